@@ -1,0 +1,1 @@
+"""One file per experiment: a tuned config and one call."""

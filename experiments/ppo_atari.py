@@ -1,0 +1,54 @@
+"""PPO on Atari from pixels: python -m experiments.ppo_atari --env Pong"""
+
+from dataclasses import replace
+
+from jaxrl import Config, run_experiment
+from jaxrl.agents.normalise import NormaliseConfig
+from jaxrl.agents.ppo import PPOConfig
+from jaxrl.networks.torsos import NetworkConfig
+
+# After the rl_games recipe (ELU, per-pixel and value normalisation, a KL-adaptive rate), with
+# four times as many updates per step.
+DEFAULTS = Config(
+    experiment="ppo_atari",
+    env="Pong",
+    total_steps=1_500_000,
+    num_envs=32,
+    agent=PPOConfig(
+        rollout_length=64,
+        epochs=4,
+        num_minibatches=4,
+        learning_rate=3e-4,
+        learning_rate_schedule="adaptive",
+        value_weight=1.0,
+        entropy_weight=0.01,
+        max_gradient_norm=1.0,
+        normalise_values=True,
+        shared_torso=True,
+        network=NetworkConfig(torso="nature", hidden_sizes=(512,), activation="elu"),
+        normalise=NormaliseConfig(observations=True, clip=5.0),
+    ),
+)
+
+# Schulman et al. 2017, table 5.
+PAPER = replace(
+    DEFAULTS,
+    total_steps=10_000_000,
+    num_envs=8,
+    agent=PPOConfig(
+        rollout_length=128,
+        epochs=3,
+        num_minibatches=4,
+        learning_rate=2.5e-4,
+        learning_rate_schedule="linear",
+        clip=0.1,
+        clip_schedule="linear",
+        value_weight=1.0,
+        entropy_weight=0.01,
+        shared_torso=True,
+        network=NetworkConfig(torso="nature", hidden_sizes=(512,), activation="relu"),
+    ),
+)
+
+if __name__ == "__main__":
+    run_experiment(DEFAULTS, {"paper": PAPER})

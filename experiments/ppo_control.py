@@ -1,0 +1,41 @@
+"""PPO on vector observations: python -m experiments.ppo_control --env HalfCheetah"""
+
+from dataclasses import replace
+
+from jaxrl import Config, run_experiment
+from jaxrl.agents.normalise import NormaliseConfig
+from jaxrl.agents.ppo import PPOConfig
+
+DEFAULTS = Config(
+    experiment="ppo_control",
+    env="CartPole-v1",
+    total_steps=1_000_000,
+    num_envs=16,
+    agent=PPOConfig(
+        rollout_length=125,
+        epochs=10,
+        num_minibatches=10,
+        learning_rate=6e-4,
+        learning_rate_schedule="linear",
+        final_fraction=0.02,
+        initial_log_std=-0.7,
+        normalise_values=True,
+        normalise=NormaliseConfig(observations=True),
+    ),
+)
+
+# Schulman et al. 2017, table 3, with the normalisation of the authors' code.
+PAPER = replace(
+    DEFAULTS,
+    num_envs=1,
+    agent=PPOConfig(
+        rollout_length=2048,
+        epochs=10,
+        num_minibatches=32,
+        learning_rate=3e-4,
+        normalise=NormaliseConfig(observations=True, rewards=True),
+    ),
+)
+
+if __name__ == "__main__":
+    run_experiment(DEFAULTS, {"paper": PAPER})

@@ -1,0 +1,121 @@
+"""Observation and reward normalisation, as a wrapper around any agent.
+
+The statistics are leaves of the policy, so actors, checkpoints and the evaluator get them with
+the weights. They change only after an update, so `learn` sees the inputs that `act` saw.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.core import (
+    Agent,
+    Array,
+    Box,
+    Metrics,
+    Plan,
+    PyTree,
+    Space,
+    Spec,
+    State,
+    TimeStep,
+    Trajectory,
+)
+from jaxrl.errors import require_range
+from jaxrl.maths.statistics import Moments
+from jaxrl.networks.inputs import Prepare, to_floats
+
+
+@dataclass(frozen=True)
+class NormaliseConfig:
+    """Running normalisation of what the agent sees."""
+
+    observations: bool = False
+    """Shift and scale each element of the observation, each pixel too, to mean 0 and variance 1."""
+    rewards: bool = False
+    """Divide rewards by the standard deviation of the discounted return."""
+    clip: float = 10.0
+    """Normalised observations and rewards are clipped to this size."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "clip", 1e-6)
+
+
+class Policy(NamedTuple):
+    agent: PyTree
+    observations: PyTree  # Moments for each normalised entry, else None
+    returns: Moments
+
+
+@dataclass(frozen=True)
+class Normalised:
+    """Adds the running discounted return to the agent's carry and extras."""
+
+    make_agent: Callable[[Prepare], Agent]
+    config: NormaliseConfig
+    spec: Spec
+    discount: float
+
+    @property
+    def plan(self) -> Plan:
+        return self._agent(None).plan
+
+    def init(self, key: Array) -> State:
+        def moments(space: Space) -> Moments | None:
+            if self.config.observations and isinstance(space, Box):
+                return Moments.empty(space.shape)
+            return None
+
+        observations = jax.tree.map(moments, self.spec.obs)
+        state = self._agent(observations).init(key)
+        return State(Policy(state.policy, observations, Moments.empty()), state.learner)
+
+    def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> PyTree:
+        carry = self._agent(policy.observations).init_carry(policy.agent, env_ids, key)
+        return carry, jnp.zeros(len(env_ids))
+
+    def act(
+        self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
+        carry, returns = carry
+        returns = jnp.where(step.first, 0.0, self.discount * returns + step.reward)
+        agent = self._agent(policy.observations)
+        action, carry, extras = agent.act(policy.agent, carry, step, key, explore=explore)
+        return action, (carry, returns), (extras, returns)
+
+    def learn(
+        self, state: State, batch: Trajectory, progress: Array, key: Array
+    ) -> tuple[State, Metrics, Array | None]:
+        policy: Policy = state.policy
+        steps, (extras, returns) = batch.steps, batch.extras
+        if self.config.rewards:
+            steps = steps._replace(reward=self._clip(steps.reward / policy.returns.std))
+        batch = batch._replace(steps=steps, extras=extras, carry=batch.carry[0])
+        state, metrics, priority = self._agent(policy.observations).learn(
+            State(policy.agent, state.learner), batch, progress, key
+        )
+        # The last row is the next rollout's first, and is counted there.
+        seen = to_floats(self.spec, jax.tree.map(lambda x: x[:-1], steps.obs))
+        observations = jax.tree.map(
+            lambda x, moments: moments and moments.update(x), seen, policy.observations
+        )
+        policy = Policy(
+            state.policy, observations, policy.returns.update(returns, ~steps.first[:-1])
+        )
+        return State(policy, state.learner), metrics, priority
+
+    def _agent(self, observations: PyTree) -> Agent:
+        return self.make_agent(partial(self._prepare, observations))
+
+    def _prepare(self, observations: PyTree, obs: PyTree) -> PyTree:
+        def normalise(x: Array, moments: Moments | None) -> Array:
+            return x if moments is None else self._clip(moments.normalise(x))
+
+        return jax.tree.map(normalise, to_floats(self.spec, obs), observations)
+
+    def _clip(self, x: Array) -> Array:
+        return jnp.clip(x, -self.config.clip, self.config.clip)

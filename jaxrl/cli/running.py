@@ -1,0 +1,52 @@
+"""What every command shares: flags from a dataclass, and exit statuses."""
+
+import sys
+from collections.abc import Callable, Sequence
+from decimal import Decimal, InvalidOperation
+from typing import Any, NoReturn
+
+import tyro
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
+
+from jaxrl.errors import InputError, RunError
+
+_RULES = ConstructorRegistry()
+
+
+@_RULES.primitive_rule
+def _whole_numbers(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[int] | None:
+    if info.type is not int:
+        return None
+    return PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="INT",
+        instance_from_str=lambda words: _whole_number(words[0]),
+        is_instance=lambda value: isinstance(value, int),
+        str_from_instance=lambda value: [str(value)],
+    )
+
+
+def _whole_number(text: str) -> int:
+    """Also as people write budgets: 1e6, 1.5e6 and 1_000_000."""
+    try:
+        number = Decimal(text)
+        if number == number.to_integral_value() and abs(number) < 10**30:
+            return int(number)
+    except InvalidOperation:
+        pass
+    raise ValueError(f"{text!r} is not a whole number such as 1000000 or 1e6")
+
+
+def parse(shape: Any, args: Sequence[str], **options: Any) -> Any:
+    return tyro.cli(shape, args=args, registry=_RULES, **options)
+
+
+def exit_with(command: Callable[[], int]) -> NoReturn:
+    """Status 2 and one message for bad input, 1 for a failed run, else the command's own."""
+    try:
+        sys.exit(command())
+    except (InputError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,1 @@
+"""EnvPool and Gymnasium behind one interface."""

@@ -1,0 +1,112 @@
+"""The keyword arguments for an EnvPool task, checked first: EnvPool crashes on bad ones."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from typing import Any
+
+from jaxrl.envs.registry import families, import_envpool, is_atari
+from jaxrl.envs.task import AtariProtocol, Task
+from jaxrl.errors import InputError, near_matches, require
+
+TRIAL_SECONDS = 120
+
+# Options that jaxrl sets or relies on, and the flag that does their job.
+_RESERVED = {
+    "num_envs": "--num-envs",
+    "batch_size": "--num-envs",
+    "num_threads": "--env-threads",
+    "seed": "--seed",
+    "env_seed": "--seed",
+    "max_episode_steps": "--max-episode-steps",
+    "max_num_players": "--env",
+    "base_path": "--env",
+    "gym_reset_return_info": "--env",
+}
+_RESERVED_ON_ATARI = {
+    "task": "--env",
+    "episodic_life": "--atari.life-loss",
+    "zero_discount_on_life_loss": "--atari.life-loss",
+    "reward_clip": "--atari.clip-rewards",
+    "noop_max": "--atari.noop-max",
+    "use_fire_reset": "--atari.fire-on-reset",
+    "frame_skip": "--atari.frame-skip",
+    "stack_num": "--atari.frame-stack",
+    "repeat_action_probability": "--atari.sticky-actions",
+    "full_action_space": "--atari.full-action-space",
+}
+
+_TRIAL = """
+import json, sys, envpool, numpy
+pool = envpool.make_gymnasium(sys.argv[1], **json.loads(sys.argv[2]))
+pool.reset()
+for _ in range(3):
+    pool.step(numpy.zeros((1, *pool.action_space.shape), pool.action_space.dtype))
+"""
+
+
+def pool_arguments(task: Task) -> dict[str, Any]:
+    defaults = import_envpool().make_spec(task.env).config._asdict()
+    require(
+        defaults["max_num_players"] == 1,
+        f"{task.env} has {defaults['max_num_players']} players, and an agent plays one. Train "
+        "one seat of a Gymnasium version of the game with --wrapper.",
+    )
+    arguments = _atari_arguments(task.atari) if is_atari(task.env) else {}
+    if task.max_episode_steps is not None:
+        arguments["max_episode_steps"] = task.max_episode_steps
+    if options := task.options:
+        if families()[task.env].startswith("mujoco"):
+            defaults["from_pixels"] = False
+        arguments |= {key: _checked(task.env, defaults, key, options[key]) for key in options}
+        _try_in_subprocess(task.env, json.dumps(arguments), " ".join(task.env_option))
+    return arguments
+
+
+def _atari_arguments(protocol: AtariProtocol) -> dict[str, Any]:
+    # Life loss and reward clipping belong to the transform stage: the pool plays whole, raw games.
+    return {
+        "noop_max": max(protocol.noop_max, 1),  # 0 is a segmentation fault
+        "use_fire_reset": protocol.fire_on_reset,
+        "frame_skip": protocol.frame_skip,
+        "stack_num": protocol.frame_stack,
+        "repeat_action_probability": protocol.sticky_actions,
+        "full_action_space": protocol.full_action_space,
+    }
+
+
+def _checked(env_id: str, defaults: dict[str, Any], key: str, value: Any) -> Any:
+    reserved = _RESERVED | (_RESERVED_ON_ATARI if is_atari(env_id) else {})
+    require(key not in reserved, f"jaxrl sets the option {key} itself. Use {reserved.get(key)}.")
+    known = [name for name in defaults if name not in reserved]
+    require(
+        key in known,
+        f"{env_id} has no option {key!r} on EnvPool.{near_matches(key, known)} "
+        f"Its options are {', '.join(known)}; --backend gymnasium may have others.",
+    )
+    expected = type(defaults[key])
+    if expected is float and type(value) is int:
+        value = float(value)
+    require(
+        type(value) is expected,
+        f"The option {key} takes a value like {json.dumps(defaults[key])}, not {value!r}.",
+    )
+    return value
+
+
+@cache
+def _try_in_subprocess(env_id: str, arguments: str, typed: str) -> None:
+    """No list names every value that aborts or hangs a simulator, so a child process finds out."""
+    command = [sys.executable, "-c", _TRIAL, env_id, arguments]
+    problem = f"{env_id} does not run with --env-option {typed}"
+    try:
+        with tempfile.TemporaryDirectory() as scratch:  # MuJoCo writes a log where it runs
+            trial = subprocess.run(
+                command, capture_output=True, text=True, timeout=TRIAL_SECONDS, cwd=scratch
+            )
+    except subprocess.TimeoutExpired as error:
+        raise InputError(f"{problem}: the simulator hangs. Change the value.") from error
+    last_words = (trial.stderr.strip().splitlines() or ["the simulator crashes"])[-1].strip()
+    require(trial.returncode == 0, f"{problem}: {last_words}. Change the value.")

@@ -1,0 +1,98 @@
+"""EnvPool's C++ environments."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium import spaces
+
+from jaxrl.core import Array, PyTree
+from jaxrl.envs.envpool_options import pool_arguments
+from jaxrl.envs.frame_rates import envpool_frame_rate
+from jaxrl.envs.pool import Outcome, TracedStep
+from jaxrl.envs.registry import GL_ADVICE, families, import_envpool, is_atari
+from jaxrl.envs.spaces import Actions, Observations
+from jaxrl.envs.task import Task
+from jaxrl.errors import InputError
+
+# A step of these costs less than handing it to a second thread.
+_CHEAP_FAMILIES = ("classic_control", "toy_text")
+
+
+class EnvPool:
+    def __init__(self, task: Task, seeds: Sequence[int], threads: int | None, render: bool) -> None:
+        self.num_envs = len(seeds)
+        self._env_id = task.env
+        self._atari = is_atari(task.env)
+        self._ram = self._atari and task.atari.ram
+        if threads is None:
+            threads = 1 if families()[task.env] in _CHEAP_FAMILIES else _available_cpus()
+        self._pool = import_envpool().make_gymnasium(
+            task.env,
+            num_envs=self.num_envs,
+            num_threads=min(threads, self.num_envs),
+            seed=list(seeds),  # one number n would seed environment i with n + i
+            render_mode="rgb_array" if render else None,
+            **pool_arguments(task),
+        )
+        with warnings.catch_warnings(action="ignore"):  # about the precision of its own bounds
+            observed, action = self._pool.observation_space, self._pool.action_space
+        self.observations = Observations(
+            spaces.Box(0, 255, (128,), np.uint8) if self._ram else observed
+        )
+        self.actions = Actions(action)
+
+    def reset(self) -> Outcome:
+        obs, info = self._pool.reset()
+        no = np.zeros(self.num_envs, bool)
+        return self._outcome(obs, np.zeros(self.num_envs), no, no, info)
+
+    def step(self, action: np.ndarray) -> Outcome:
+        return self._outcome(*self._pool.step(action))
+
+    def traced(self) -> tuple[PyTree, TracedStep] | None:
+        # MuJoCo's buffers are float64. Without x64, here and in `step`, they corrupt the heap.
+        try:
+            with jax.enable_x64(True):
+                handle, _, _, pool_step = self._pool.xla()
+        except RuntimeError:  # not Linux, or the environment's arrays change shape
+            return None
+
+        def step(handle: PyTree, action: Array) -> tuple[PyTree, Outcome]:
+            with jax.enable_x64(True):
+                native_dtype = self._pool.spec._action_spec[-1][0]
+                handle, result = pool_step(handle, action.astype(native_dtype))
+                return handle, self._outcome(*result)
+
+        return handle, step
+
+    def render(self) -> np.ndarray:
+        try:
+            return np.asarray(self._pool.render()[0])
+        except RuntimeError as error:
+            advice = GL_ADVICE if "GL" in str(error) else "Evaluate it without --video."
+            raise InputError(f"{self._env_id} cannot be drawn ({error}). {advice}") from error
+
+    def frame_rate(self) -> float:
+        return envpool_frame_rate(self._env_id, self._pool.config)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _outcome(
+        self, obs: PyTree, reward: Any, terminated: Any, truncated: Any, info: dict[str, Any]
+    ) -> Outcome:
+        obs = self.observations.convert(info["ram"] if self._ram else obs)
+        reward = reward.astype(np.float32).reshape(self.num_envs)
+        lives = info["lives"] if self._atari else np.zeros(self.num_envs, np.int32)
+        return Outcome(obs, reward, reward, terminated, truncated, lives)
+
+
+def _available_cpus() -> int:
+    """The CPUs that this job was given, which on a cluster is not all of the machine's."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,143 @@
+"""Any Gymnasium environment, stepped one after another in this process."""
+
+import numbers
+import pkgutil
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import jax
+import numpy as np
+
+from jaxrl.envs.frame_rates import UNKNOWN_RATE
+from jaxrl.envs.gymnasium_atari import make_atari
+from jaxrl.envs.pool import Outcome
+from jaxrl.envs.registry import is_atari
+from jaxrl.envs.spaces import Actions, Observations
+from jaxrl.envs.task import Task
+from jaxrl.errors import InputError, require
+
+
+class ScoreKeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Sits under the user's wrapper, so that shaped rewards never reach the logs."""
+
+    unreported: float | None = 0.0  # None: the game pays several players at once
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        single = isinstance(result[1], numbers.Real) and self.unreported is not None
+        self.unreported = (self.unreported or 0.0) + float(result[1]) if single else None
+        return result
+
+    def take(self, reward: float) -> float:
+        """The raw reward since the last call, or `reward` for a game with several players."""
+        score, self.unreported = self.unreported, 0.0
+        return reward if score is None else score
+
+
+class GymnasiumPool:
+    def __init__(self, task: Task, seeds: Sequence[int], render: bool) -> None:
+        self.num_envs = len(seeds)
+        self._task, self._seeds = task, seeds
+        self._atari = is_atari(task.env)
+        self._keepers = [ScoreKeeper(_make(task, render)) for _ in seeds]
+        self._envs = [_wrap(keeper, task.wrapper) for keeper in self._keepers]
+        self._over = np.zeros(self.num_envs, bool)
+        self.observations = Observations(self._envs[0].observation_space)
+        self.actions = Actions(self._envs[0].action_space)
+
+    def reset(self) -> Outcome:
+        return self._stack([self._reset(index, seed) for index, seed in enumerate(self._seeds)])
+
+    def step(self, action: np.ndarray) -> Outcome:
+        action = action.astype(self.actions.dtype)
+        return self._stack(
+            [
+                self._reset(index, None) if self._over[index] else self._step(index, action[index])
+                for index in range(self.num_envs)
+            ]
+        )
+
+    def traced(self) -> None:
+        return None
+
+    def render(self) -> np.ndarray:
+        try:
+            frame: Any = self._envs[0].render()
+        except (gymnasium.error.Error, NotImplementedError, ImportError) as error:
+            raise InputError(f"{self._task.env} cannot be drawn: {error!r}") from error
+        require(
+            np.ndim(frame) == 3,
+            f"{self._task.env} draws no rgb_array frames. Evaluate it without --video.",
+        )
+        return np.asarray(frame, np.uint8)[..., :3]
+
+    def frame_rate(self) -> float:
+        return float(self._envs[0].metadata.get("render_fps") or UNKNOWN_RATE)
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def _reset(self, index: int, seed: int | None) -> Outcome:
+        obs, info = self._envs[index].reset(seed=seed)
+        self._keepers[index].take(0.0)
+        return self._outcome(obs, 0.0, 0.0, False, False, info)
+
+    def _step(self, index: int, action: np.ndarray) -> Outcome:
+        obs, reward, terminated, truncated, info = self._envs[index].step(action)
+        require(
+            isinstance(reward, numbers.Real) or np.shape(reward) == (1,),
+            f"{self._task.env} paid {reward!r}, but an agent needs one number. Pick one player's "
+            "reward with a --wrapper.",
+        )
+        reward = float(np.asarray(reward).item())
+        score = info.get("raw_reward", self._keepers[index].take(reward))
+        return self._outcome(obs, reward, score, terminated, truncated, info)
+
+    def _outcome(
+        self, obs: Any, reward: float, score: float, terminated: bool, truncated: bool, info: Any
+    ) -> Outcome:
+        return Outcome(
+            self.observations.convert(obs),
+            np.float32(reward),
+            np.float32(score),
+            np.bool_(terminated),
+            np.bool_(truncated),
+            np.int32(info.get("lives", 0) if self._atari else 0),
+        )
+
+    def _stack(self, rows: list[Outcome]) -> Outcome:
+        outcome: Outcome = jax.tree.map(lambda *column: np.stack(column), *rows)
+        self._over = outcome.terminated | outcome.truncated
+        return outcome
+
+
+def _make(task: Task, render: bool) -> gymnasium.Env[Any, Any]:
+    options = task.options | ({"render_mode": "rgb_array"} if render else {})
+    try:
+        if is_atari(task.env):
+            return make_atari(task, options)
+        return gymnasium.make(
+            task.env, max_episode_steps=task.max_episode_steps, disable_env_checker=True, **options
+        )
+    except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
+        raise InputError(f"Gymnasium cannot make {task.env}: {error}") from error
+
+
+def _wrap(env: gymnasium.Env[Any, Any], wrapper: str | None) -> gymnasium.Env[Any, Any]:
+    if wrapper is None:
+        return env
+    try:
+        function = pkgutil.resolve_name(wrapper)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"Cannot import the wrapper {wrapper}: {error}. Its module must be installed, in the "
+            "current folder or on PYTHONPATH."
+        ) from error
+    wrapped: gymnasium.Env[Any, Any] = function(env)
+    require(
+        isinstance(wrapped, gymnasium.Env),
+        f"The wrapper {wrapper} must return a Gymnasium environment, not {wrapped!r}.",
+    )
+    return wrapped

@@ -1,0 +1,108 @@
+"""From the id that a person types to one environment on one back end."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TypeVar
+
+import gymnasium
+
+from jaxrl.envs.registry import families, is_atari
+from jaxrl.envs.task import Task
+from jaxrl.errors import InputError, near_matches, require
+
+AnyTask = TypeVar("AnyTask", bound=Task)
+
+_VERSION = re.compile(r"-v(\d+)$")
+_ATARI = re.compile(r"(?:ale/)?(.+?)(-ram)?(?:noframeskip|deterministic)?(?:-v[045])?", re.I)
+_DM_CONTROL = re.compile(r"dm(?:_control)?[./-](.+?)(?:-v\d)?", re.I)
+
+
+def resolve(task: AnyTask) -> AnyTask:
+    """The same task with its canonical id and a definite back end."""
+    typed = task.env.strip()
+    require(typed, "Name an environment, such as --env Pong or --env CartPole-v1.")
+    require(
+        not (task.wrapper and task.backend == "envpool"),
+        "A Gymnasium wrapper cannot wrap EnvPool's C++ environments. Drop --backend envpool.",
+    )
+    task = replace(task, env_option=tuple(dict.fromkeys(task.env_option)))
+    wants_gymnasium = task.wrapper is not None or task.backend == "gymnasium"
+    pooled = None if ":" in typed else _find_in_envpool(typed)
+    if pooled and is_atari(pooled):
+        atari = replace(task.atari, ram=task.atari.ram or "-ram" in typed.lower())
+        backend = "gymnasium" if wants_gymnasium else "envpool"
+        return replace(task, env=pooled, atari=atari, backend=backend)  # type: ignore[arg-type]
+    if pooled and not wants_gymnasium:
+        return replace(task, env=pooled, backend="envpool")
+    found = typed if ":" in typed else _find(typed, gymnasium.registry)
+    if found and task.backend != "envpool":
+        return replace(task, env=found, backend="gymnasium")
+    require(not found, f"EnvPool has no {found}, but Gymnasium does. Drop --backend envpool.")
+    require(
+        not pooled,
+        f"{pooled} exists only in EnvPool, so it takes neither --wrapper nor --backend gymnasium.",
+    )
+    known = {short_name(env_id) for env_id in [*families(), *gymnasium.registry]}
+    if not _VERSION.search(typed):
+        known = {_VERSION.sub("", name) for name in known}
+    raise InputError(
+        f"Unknown environment {typed!r}.{near_matches(typed, sorted(known))} "
+        "Name an environment of your own as module:Name-v0."
+    )
+
+
+def short_name(env_id: str) -> str:
+    """Atari games have one version, so they go without it."""
+    return _VERSION.sub("", env_id) if is_atari(env_id) else env_id
+
+
+def folder_name(task: Task) -> str:
+    """A resolved task's name as one safe path component."""
+    name = short_name(task.env) + ("-ram" if is_atari(task.env) and task.atari.ram else "")
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[-100:]
+
+
+def describe(task: Task) -> str:
+    """A resolved task's environment and protocol, in one line."""
+    parts = [f"{task.env} on {'EnvPool' if task.backend == 'envpool' else 'Gymnasium'}"]
+    if task.wrapper:
+        parts.append(f"wrapped by {task.wrapper}, which needs this back end")
+    if is_atari(task.env):
+        parts.append(task.atari.describe())
+    if task.max_episode_steps:
+        parts.append(f"at most {task.max_episode_steps} steps an episode")
+    return "; ".join([*parts, *task.env_option])
+
+
+def _find_in_envpool(typed: str) -> str | None:
+    if typed in families():
+        return typed
+    if dm_control := _DM_CONTROL.fullmatch(typed):
+        suite = [env_id for env_id, family in families().items() if family == "mujoco.dmc"]
+        return _find(dm_control[1], suite)
+    atari = _ATARI.fullmatch(typed)
+    game = atari and _find(atari[1], [env_id for env_id in families() if is_atari(env_id)])
+    return game or _find(typed, families())
+
+
+def _find(typed: str, ids: Collection[str]) -> str | None:
+    """Ignores case and punctuation. With no version typed, takes the newest."""
+    if typed in ids:
+        return typed
+    version = _VERSION.search(typed.lower())
+    matches = [
+        env_id
+        for env_id in ids
+        if _letters(env_id) == _letters(typed) and (not version or env_id.endswith(version[0]))
+    ]
+    return max(matches, key=_version_number, default=None)
+
+
+def _letters(env_id: str) -> str:
+    return re.sub(r"[\W_]", "", _VERSION.sub("", env_id.lower()))
+
+
+def _version_number(env_id: str) -> int:
+    version = _VERSION.search(env_id)
+    return int(version[1]) if version else -1

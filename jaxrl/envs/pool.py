@@ -1,0 +1,52 @@
+"""The interface that both back ends implement."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from jaxrl.core import Array, PyTree
+from jaxrl.envs.spaces import Actions, Observations
+
+
+class Outcome(NamedTuple):
+    """One step of every environment: NumPy or traced arrays that lead with [B]."""
+
+    obs: PyTree
+    reward: Any  # after the user's wrapper
+    score: Any  # the raw reward
+    terminated: Any
+    truncated: Any
+    lives: Any  # 0 outside Atari
+
+
+# (handle, legal actions) -> (handle, outcome), for use under `jax.jit`.
+TracedStep: TypeAlias = Callable[[PyTree, Array], tuple[PyTree, Outcome]]
+
+
+class Pool(Protocol):
+    """Environments that step together and play whole games.
+
+    The step after a game's end ignores its action and returns the next game's first observation.
+    """
+
+    num_envs: int
+    observations: Observations
+    actions: Actions
+
+    def reset(self) -> Outcome:
+        """Called once, before the first step."""
+
+    def step(self, action: np.ndarray) -> Outcome:
+        """Takes what `actions.legalise` returned."""
+
+    def traced(self) -> tuple[PyTree, TracedStep] | None:
+        """The first handle and a step function, or None if stepping needs Python."""
+
+    def render(self) -> np.ndarray:
+        """The first environment as [H, W, 3] bytes."""
+
+    def frame_rate(self) -> float:
+        """Steps per second of real time."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,31 @@
+"""EnvPool's catalogue. Importing EnvPool takes seconds, so it happens here, on first use."""
+
+from functools import cache
+from types import ModuleType
+
+from jaxrl.errors import InputError
+
+GL_ADVICE = (
+    "On Debian or Ubuntu: sudo apt-get install libegl1 libopengl0 libegl-mesa0 libgl1-mesa-dri"
+)
+
+
+def import_envpool() -> ModuleType:
+    try:
+        import envpool
+    except ImportError as error:
+        if "GL" not in str(error):
+            raise
+        raise InputError(f"EnvPool needs the GL libraries ({error}). {GL_ADVICE}") from error
+    return envpool
+
+
+@cache
+def families() -> dict[str, str]:
+    """Each EnvPool id's family, such as "atari" or "mujoco.gym"."""
+    specs = import_envpool().registration.registry.specs
+    return {env_id: entry[0].removeprefix("envpool.") for env_id, entry in specs.items()}
+
+
+def is_atari(env_id: str) -> bool:
+    return ":" not in env_id and families().get(env_id) == "atari"

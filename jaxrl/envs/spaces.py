@@ -1,0 +1,109 @@
+"""Between an environment's Gymnasium spaces and the plain arrays that agents use."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from jaxrl.core import Array, Box, Discrete, PyTree, Space
+from jaxrl.errors import InputError
+
+UNBOUNDED = 1e30  # simulators write "no bound" as infinity or as their largest float
+
+
+class Observations:
+    """Agents get at most 32 bits an element, discrete values from 0, and dicts made flat."""
+
+    def __init__(self, space: spaces.Space[Any]) -> None:
+        self._entries = _entries(space, ())
+        self.space: Space | dict[str, Space] = self._gather(
+            {path: _agent_space(entry) for path, entry in self._entries.items()}
+        )
+
+    def convert(self, obs: PyTree) -> PyTree:
+        """Takes NumPy arrays or traced ones, of one environment or of a batch."""
+        converted = {}
+        for path, entry in self._entries.items():
+            x = obs
+            for key in path:
+                x = x[key]
+            x = (x if hasattr(x, "astype") else np.asarray(x)).astype(_agent_dtype(entry))
+            converted[path] = x - int(entry.start) if isinstance(entry, spaces.Discrete) else x
+        return self._gather(converted)
+
+    @staticmethod
+    def _gather(by_path: dict[tuple[str, ...], Any]) -> Any:
+        if () in by_path:
+            return by_path[()]
+        return {"/".join(map(str, path)): value for path, value in by_path.items()}
+
+
+def _entries(space: Any, path: tuple[str, ...]) -> dict[tuple[str, ...], Any]:
+    """The Box and Discrete spaces inside `space` by their keys, without the empty ones."""
+    if isinstance(space, spaces.Dict):
+        nested = [_entries(entry, (*path, key)) for key, entry in space.spaces.items()]
+        return {keys: entry for entries in nested for keys, entry in entries.items()}
+    if isinstance(space, spaces.Box | spaces.Discrete):
+        return {} if 0 in (space.shape or ()) else {path: space}
+    where = f" (at {'/'.join(map(str, path))})" if path else ""
+    raise InputError(
+        f"The observation space {type(space).__name__}{where} is not supported; Box, Discrete "
+        "and Dict are. Convert it with --wrapper gymnasium.wrappers:FlattenObservation."
+    )
+
+
+def _agent_dtype(space: Any) -> str:
+    if isinstance(space, spaces.Discrete):
+        return "int32"
+    return "uint8" if space.dtype == np.uint8 else "float32"
+
+
+def _agent_space(space: Any) -> Space:
+    if isinstance(space, spaces.Discrete):
+        return Discrete(int(space.n))
+    return Box(tuple(map(int, space.shape)), _agent_dtype(space))
+
+
+class Actions:
+    """Makes any agent output legal. EnvPool crashes or hangs on an action that is not."""
+
+    def __init__(self, space: spaces.Space[Any]) -> None:
+        if not isinstance(space, spaces.Box | spaces.Discrete):
+            raise InputError(
+                f"The action space {type(space).__name__} is not supported; Box and Discrete "
+                "are. Convert it with a --wrapper."
+            )
+        self._native = space
+        self.dtype = np.dtype(space.dtype)
+        self.first = int(space.start) if isinstance(space, spaces.Discrete) else 0
+        self.space: Space = (
+            Box((space.low.size,)) if isinstance(space, spaces.Box) else Discrete(int(space.n))
+        )
+
+    def legalise(self, action: Array) -> Array:
+        """[B] indices or [B, size] values in [-1, 1] -> the environment's range and shape."""
+        native, action = self._native, jnp.nan_to_num(action)
+        if isinstance(native, spaces.Discrete):
+            index = jnp.clip(action, 0, int(native.n) - 1).astype(jnp.int32)
+            return index.reshape(len(action)) + self.first
+        low, high = _inner_bounds(native)
+        bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
+        middle = np.where(bounded, low / 2 + high / 2, 0)
+        radius = np.where(bounded, high / 2 - low / 2, 1)
+        action = middle + radius * action.reshape(len(action), *native.shape)
+        if not np.issubdtype(self.dtype, np.floating):
+            action = jnp.round(action)
+        return jnp.clip(action, low, high)
+
+
+def _inner_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """float32 bounds [1, ...] that lie within the space's own, which may be float64."""
+    exact_low, exact_high = (
+        np.clip(bound.astype(np.float64), -UNBOUNDED, UNBOUNDED)[None]
+        for bound in (space.low, space.high)
+    )
+    low, high = exact_low.astype(np.float32), exact_high.astype(np.float32)
+    low = np.where((low < exact_low) & (low > -UNBOUNDED), np.nextafter(low, high), low)
+    high = np.where((high > exact_high) & (high < UNBOUNDED), np.nextafter(high, low), high)
+    return low, high

@@ -1,0 +1,87 @@
+"""Which environment, and under which protocol."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from jaxrl.errors import require, require_range
+
+
+@dataclass(frozen=True)
+class AtariProtocol:
+    """Applies to Atari games only. The defaults are DeepMind's (Mnih et al. 2015)."""
+
+    life_loss: bool = True
+    """In training, a lost life ends the agent's episode while the game goes on."""
+    clip_rewards: bool = True
+    """In training, the agent gets the sign of each reward."""
+    noop_max: int = 30
+    """A game starts with up to this many idle frames; 0 gives every game the same start."""
+    fire_on_reset: bool = True
+    """Press FIRE once to start each game."""
+    frame_skip: int = 4
+    """Frames per agent step."""
+    frame_stack: int = 4
+    """Screens per observation."""
+    sticky_actions: float = 0.0
+    """The chance that a frame repeats the last action; 0.25 in Machado et al. 2018."""
+    full_action_space: bool = False
+    """All 18 actions, instead of those that the game uses."""
+    ram: bool = False
+    """Observe the console's 128 bytes of memory instead of the screen."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "noop_max", 0, 10_000)
+        require_range(self, "frame_skip frame_stack", 1, 1000)
+        require_range(self, "sticky_actions", 0, 1)
+
+    def describe(self) -> str:
+        switches = {
+            "RAM observations": self.ram,
+            f"84x84 grey, stack {self.frame_stack}": not self.ram,
+            f"frame skip {self.frame_skip}": True,
+            f"up to {self.noop_max} no-ops": self.noop_max,
+            "FIRE on reset": self.fire_on_reset,
+            f"sticky actions {self.sticky_actions}": self.sticky_actions,
+            "no sticky actions": not self.sticky_actions,
+            "all 18 actions": self.full_action_space,
+            "life loss in training": self.life_loss,
+            "clipped rewards in training": self.clip_rewards,
+        }
+        return ", ".join(text for text, applies in switches.items() if applies)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    env: str = ""
+    """Such as Pong, CartPole-v1, HalfCheetah, dm.cheetah.run or module:Name-v0."""
+    max_episode_steps: int | None = None
+    """Cut episodes after this many agent steps; None keeps the environment's own limit."""
+    env_option: tuple[str, ...] = ()
+    """KEY=VALUE for the environment's constructor. VALUE is read as JSON if it is valid JSON."""
+    wrapper: str | None = None
+    """module:function that takes a Gymnasium environment and returns one."""
+    backend: Literal["auto", "envpool", "gymnasium"] = "auto"
+    """Auto takes EnvPool if it has the environment and there is no wrapper."""
+    atari: AtariProtocol = AtariProtocol()
+
+    def __post_init__(self) -> None:
+        require_range(self, "max_episode_steps", 1, 2**31 - 1)
+        for option in self.env_option:
+            require("=" in option[1:], f"--env-option takes KEY=VALUE, not {option!r}.")
+        require(
+            self.wrapper is None or ":" in self.wrapper[1:-1],
+            f"--wrapper takes module:function, not {self.wrapper!r}.",
+        )
+
+    @property
+    def options(self) -> dict[str, Any]:
+        pairs = (option.split("=", 1) for option in self.env_option)
+        return {key.strip(): _read_value(text.strip()) for key, text in pairs}
+
+
+def _read_value(text: str) -> Any:
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except json.JSONDecodeError:
+        return text

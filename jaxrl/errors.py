@@ -1,0 +1,36 @@
+"""Errors that reach the user as one message, and the checks that raise them."""
+
+import difflib
+import math
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """Bad input. The message names the cause and the fix; the exit status is 2."""
+
+
+class RunError(Exception):
+    """A run cannot go on, for a known reason; the exit status is 1."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def require_range(config: object, names: str, low: float, high: float = math.inf) -> None:
+    """Each of the space-separated fields is None, or finite and within [low, high]."""
+    allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+    for name in names.split():
+        value = getattr(config, name)
+        require(
+            value is None or (math.isfinite(value) and low <= value <= high),
+            f"{name.replace('_', '-')} must be {allowed}, not {value}.",
+        )
+
+
+def near_matches(typed: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known names, or an empty string."""
+    spelling = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(typed.lower(), spelling, n=4)
+    return f" Did you mean {', '.join(spelling[name] for name in close)}?" if close else ""

@@ -1,0 +1,1 @@
+"""Stateless mathematics that agents share."""

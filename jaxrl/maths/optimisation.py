@@ -1,0 +1,75 @@
+"""Minibatches, gradients and optimiser steps."""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxrl.core import Array, Metrics, PyTree, on_cpu
+
+# (params, samples) -> each sample's loss [N], and each sample's metrics [N].
+SampleLoss: TypeAlias = Callable[[PyTree, PyTree], tuple[Array, Metrics]]
+
+IMAGE_SIZE = 4096  # samples with this many elements go through a CPU in micro-batches
+MICRO_BATCH = 32  # their convolution patches then stay in cache
+
+
+def adam(max_gradient_norm: float, epsilon: float) -> optax.GradientTransformation:
+    """Adam's direction for the clipped gradient, computed on one flat vector."""
+    clip = optax.clip_by_global_norm(max_gradient_norm)
+    return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=epsilon)))
+
+
+def descend(params: PyTree, direction: PyTree, rate: Array) -> PyTree:
+    return jax.tree.map(lambda param, step: param - rate * step, params, direction)
+
+
+def shuffled_minibatches(key: Array, size: int, count: int) -> Array:
+    """Indices [count, size / count] that name every sample once."""
+    return jax.random.permutation(key, size).reshape(count, -1)
+
+
+def mean_gradient(
+    loss: SampleLoss, params: PyTree, samples: PyTree, mask: Array
+) -> tuple[PyTree, Metrics]:
+    """The gradient of the mean loss, and the mean metrics, over the samples where `mask` holds."""
+    weights = mask / jnp.maximum(jnp.sum(mask), 1)
+
+    def gradient(part: tuple[PyTree, Array]) -> tuple[PyTree, Metrics]:
+        part_samples, part_weights = part
+
+        def total(params: PyTree) -> tuple[Array, Metrics]:
+            return jax.tree.map(lambda x: jnp.sum(x * part_weights), loss(params, part_samples))  # type: ignore[no-any-return]
+
+        return jax.grad(total, has_aux=True)(params)  # type: ignore[no-any-return]
+
+    sample_size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(samples))
+    if on_cpu() and sample_size >= IMAGE_SIZE:
+        return _sum_over_micro_batches(gradient, (samples, weights), len(mask))  # type: ignore[no-any-return]
+    return gradient((samples, weights))
+
+
+def _sum_over_micro_batches(
+    function: Callable[[PyTree], PyTree], batch: PyTree, size: int
+) -> PyTree:
+    def accumulate(parts: PyTree) -> PyTree:
+        shapes = jax.eval_shape(function, jax.tree.map(lambda x: x[0], parts))
+        return jax.lax.scan(
+            lambda total, part: (optax.tree.add(total, function(part)), None),
+            optax.tree.zeros_like(shapes),
+            parts,
+        )[0]
+
+    micro = max(n for n in range(1, MICRO_BATCH + 1) if size % n == 0)
+    parts = jax.tree.map(lambda x: x.reshape(-1, micro, *x.shape[1:]), batch)
+    half = size // micro // 2
+    if half == 0:
+        return function(batch)
+    # XLA runs two independent loops side by side, which fills the gaps between their products.
+    return optax.tree.add(
+        accumulate(jax.tree.map(lambda x: x[:half], parts)),
+        accumulate(jax.tree.map(lambda x: x[half:], parts)),
+    )

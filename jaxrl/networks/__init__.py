@@ -1,0 +1,1 @@
+"""Neural networks, from raw observations to heads."""

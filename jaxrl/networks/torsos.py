@@ -1,0 +1,105 @@
+"""Torsos: from a tree of float observations to one feature vector."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxrl.core import Array, PyTree
+from jaxrl.errors import require
+from jaxrl.networks.convolution import Convolution
+from jaxrl.networks.inputs import as_image
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": nn.tanh, "relu": nn.relu, "elu": nn.elu}
+
+
+@dataclass(frozen=True)
+class NetworkConfig:
+    """The shape of the network."""
+
+    torso: Literal["mlp", "nature", "impala"] = "mlp"
+    """What images pass through first: nothing, the Nature CNN or the IMPALA ResNet."""
+    hidden_sizes: tuple[int, ...] = (64, 64)
+    """Widths of the dense layers."""
+    activation: Literal["tanh", "relu", "elu"] = "tanh"
+    """Follows every layer of the torso."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """The torso's arithmetic; bfloat16 is for accelerators. Parameters and heads stay float32."""
+
+    def __post_init__(self) -> None:
+        require(
+            all(size >= 1 for size in self.hidden_sizes),
+            f"hidden-sizes must each be at least 1, not {self.hidden_sizes}.",
+        )
+
+
+class NatureCNN(nn.Module):
+    """The convolutions of Mnih et al. 2015."""
+
+    config: NetworkConfig
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        require(
+            min(x.shape[1:3]) >= 36,
+            f"The nature torso needs images of at least 36x36, not {x.shape[1]}x{x.shape[2]}. "
+            "Use --agent.network.torso impala or mlp.",
+        )
+        for features, size, stride in (32, 8, 4), (64, 4, 2), (64, 3, 1):
+            x = Convolution(features, size, stride, dtype=self.config.dtype)(x)
+            x = ACTIVATIONS[self.config.activation](x)
+        return x
+
+
+class ImpalaResNet(nn.Module):
+    """The deep convolutions of Espeholt et al. 2018, figure 3."""
+
+    config: NetworkConfig
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        activate = ACTIVATIONS[self.config.activation]
+
+        def convolve(x: Array, features: int) -> Array:
+            return Convolution(features, 3, padding=1, dtype=self.config.dtype)(x)
+
+        for features in 16, 32, 32:
+            x = nn.max_pool(convolve(x, features), (3, 3), strides=(2, 2), padding="SAME")
+            for _ in range(2):
+                x += convolve(activate(convolve(activate(x), features)), features)
+        return activate(x)
+
+
+class Torso(nn.Module):
+    """Convolves each image, joins all entries in the order of their keys, then applies an MLP."""
+
+    config: NetworkConfig
+
+    @nn.compact
+    def __call__(self, inputs: PyTree) -> Array:
+        config = self.config
+        parts = jax.tree.leaves(inputs)
+        if config.torso != "mlp":
+            images = [as_image(part) for part in parts]
+            require(
+                any(image is not None for image in images),
+                f"The {config.torso} torso needs images, but the observations have shape "
+                f"{', '.join(str(part.shape[1:]) for part in parts)}. "
+                "Use --agent.network.torso mlp, or an experiment for vector observations.",
+            )
+            encoder = NatureCNN if config.torso == "nature" else ImpalaResNet
+            parts = [
+                part if image is None else encoder(config)(image)
+                for part, image in zip(parts, images, strict=True)
+            ]
+        x = jnp.concatenate([part.reshape(len(part), -1) for part in parts], axis=-1)
+        for size in config.hidden_sizes:
+            x = ACTIVATIONS[config.activation](dense(size, 2**0.5, config.dtype)(x))
+        return x.astype(jnp.float32)
+
+
+def dense(features: int, gain: float, dtype: str = "float32", name: str | None = None) -> nn.Dense:
+    return nn.Dense(features, kernel_init=nn.initializers.orthogonal(gain), dtype=dtype, name=name)

@@ -1,0 +1,125 @@
+"""Checkpoints: `checkpoints/<step>/` holds record.json and the Orbax items policy and learner.
+
+An item is a flat mapping from a leaf's path to a host array, so it opens on any device, and
+does not depend on the classes that a library builds its state from.
+"""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import msgspec
+import numpy as np
+
+from jaxrl.core import PyTree, State
+from jaxrl.errors import InputError, RunError, require
+from jaxrl.runs.folder import as_json, damaged
+
+RESUMABLE = 2  # this many of the latest keep the learner; older ones keep the policy only
+
+
+@dataclass(frozen=True)
+class Record:
+    """How far a run had come."""
+
+    step: int = 0
+    episodes: int = 0
+    seconds: float = 0.0
+    recent_returns: tuple[float, ...] = ()  # of the last 100 training episodes
+
+    @property
+    def score(self) -> float | None:
+        return float(np.mean(self.recent_returns)) if self.recent_returns else None
+
+
+class Checkpoints:
+    def __init__(self, run_dir: Path) -> None:
+        self._root = run_dir.resolve() / "checkpoints"  # Orbax refuses relative paths
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self._root.glob("*") if path.name.isdecimal())
+
+    def record(self, step: int) -> Record:
+        path = self._root / str(step) / "record.json"
+        try:
+            return msgspec.json.decode(path.read_bytes(), type=Record)
+        except (OSError, msgspec.DecodeError) as error:
+            raise damaged(path, error) from error
+
+    def choose(self, which: Literal["latest", "best"] | int) -> int:
+        """The best has the highest mean of recent training games; a tie goes to the later."""
+        steps = self.steps()
+        require(steps, f"{self._root} holds no checkpoint. Train the run first.")
+        if which == "latest":
+            return steps[-1]
+        if which == "best":
+            scores = {step: self.record(step).score for step in steps}
+            scored = [(score, step) for step, score in scores.items() if score is not None]
+            return max(scored)[1] if scored else steps[-1]
+        require(which in steps, f"There is no checkpoint at step {which}. The run has {steps}.")
+        return int(which)
+
+    def save(self, record: Record, state: State, keep: Literal["all"] | int) -> None:
+        """The folder gets its name only when it is whole."""
+        partial = self._root / "partial"
+        try:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            for item, tree in state._asdict().items():
+                if arrays := _by_path(jax.device_get(tree)):
+                    _checkpointer().save(partial / item, arrays)
+            (partial / "record.json").write_bytes(as_json(record))
+            partial.rename(self._root / str(record.step))
+        except (OSError, ValueError) as error:  # Orbax reports a full disk as a ValueError
+            raise RunError(
+                f"Could not save step {record.step} in {self._root}: {error}. "
+                "Earlier checkpoints are intact."
+            ) from error
+        self._prune(keep)
+
+    def load(self, step: int, item: str, template: PyTree) -> PyTree:
+        """`template` gives the structure, and the shapes that the stored arrays must have."""
+        expected, path = _by_path(template), self._root / str(step) / item
+        if not expected:
+            return template
+        if item == "learner" and not path.exists():
+            raise InputError(
+                f"{path.parent} keeps the policy only, so it can be evaluated but not trained "
+                "further. Choose another --run-dir."
+            )
+        try:
+            stored = _checkpointer().restore(path)
+        except Exception as error:  # Orbax and TensorStore raise many types for a broken file
+            raise damaged(path, type(error).__name__) from error
+        for name, leaf in expected.items():
+            found = np.shape(stored[name]) if name in stored else "missing"
+            if found != leaf.shape:
+                raise damaged(path, f"{name} is {found}, where the config needs {leaf.shape}")
+        leaves = [np.asarray(stored[name], leaf.dtype) for name, leaf in expected.items()]
+        return jax.device_put(jax.tree.unflatten(jax.tree.structure(template), leaves))
+
+    def _prune(self, keep: Literal["all"] | int) -> None:
+        steps = self.steps()
+        kept = steps if keep == "all" else [*steps[-keep:], self.choose("best")]
+        for step in steps:
+            folder = self._root / str(step)
+            if step not in kept:
+                # Renamed first, so that a kill leaves no half-deleted checkpoint.
+                shutil.rmtree(folder.rename(self._root / "partial"))
+            elif step not in steps[-RESUMABLE:]:
+                shutil.rmtree(folder / "learner", ignore_errors=True)
+
+
+def _by_path(tree: PyTree) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".").replace("/", ".") or "value": leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # takes a second, which --help should not
+
+    return ocp.Checkpointer(ocp.StandardCheckpointHandler())

@@ -1,0 +1,116 @@
+"""A run folder's config.json, and its lock."""
+
+import fcntl
+import os
+import platform
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from jaxrl.errors import InputError, require
+
+FORMAT_VERSION = 1
+CONFIG_FILE = "config.json"
+_PACKAGES = ["jaxrl", "jax", "flax", "optax", "envpool", "gymnasium", "orbax-checkpoint", "numpy"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """The content of config.json."""
+
+    format_version: int = FORMAT_VERSION
+    agent: str
+    config: dict[str, Any]
+    spec: dict[str, Any]
+    device: str
+    versions: dict[str, str]
+    git_commit: str | None
+
+
+@dataclass(frozen=True)
+class _Versioned:
+    format_version: int
+
+
+def read_manifest(run_dir: Path) -> Manifest:
+    path = run_dir / CONFIG_FILE
+    require(
+        path.is_file(),
+        f"{run_dir} is not a run folder: it has no {CONFIG_FILE}. "
+        "Runs are at runs/<experiment>/<env>/seed<N> by default.",
+    )
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        version = msgspec.json.decode(text, type=_Versioned).format_version
+        require(
+            version <= FORMAT_VERSION,
+            f"{run_dir} has format {version}, and this jaxrl reads up to {FORMAT_VERSION}. "
+            "Upgrade jaxrl.",
+        )
+        return msgspec.json.decode(text, type=Manifest)
+    except (msgspec.DecodeError, UnicodeError, OSError) as error:
+        raise damaged(path, error) from error
+
+
+def write_manifest(run_dir: Path, manifest: Manifest) -> None:
+    write_atomically(run_dir / CONFIG_FILE, as_json(manifest))
+
+
+def as_json(value: Any) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+def damaged(path: Path, cause: object) -> InputError:
+    return InputError(f"{path} is damaged ({cause}). Restore it from a copy, or train a new run.")
+
+
+@contextmanager
+def claim(run_dir: Path) -> Iterator[None]:
+    """Create the folder if needed, and be its only writer."""
+    try:
+        run_dir.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(run_dir, os.O_RDONLY)
+    except OSError as error:
+        raise InputError(f"Cannot use {run_dir} ({error}). Choose another --run-dir.") from error
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise InputError(
+                f"Another process is training in {run_dir}. Stop it, or choose another --run-dir."
+            ) from error
+        require(
+            (run_dir / CONFIG_FILE).exists() or not any(run_dir.glob("[!.]*")),
+            f"{run_dir} holds files but no {CONFIG_FILE}. Choose a new or empty --run-dir.",
+        )
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def package_versions() -> dict[str, str]:
+    installed = {
+        name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)
+    }
+    return {"python": platform.python_version()} | installed
+
+
+def git_commit() -> str | None:
+    """The commit checked out in the current folder, if there is one."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    except OSError:
+        return None

@@ -1,0 +1,87 @@
+"""Copies of the metrics for TensorBoard and Weights & Biases."""
+
+import importlib.util
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from jaxrl.errors import InputError, require
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    """Weights & Biases, which needs the wandb extra."""
+
+    project: str | None = None
+    """Naming a project turns tracking on."""
+    entity: str | None = None
+    """The team or user that owns the project."""
+    tags: tuple[str, ...] = ()
+    """Labels for the run."""
+    notes: str | None = None
+    """A description of the run."""
+
+    def check(self) -> None:
+        require(
+            self.project or self == WandbConfig(), "The --wandb options need a --wandb.project."
+        )
+        require(
+            not self.project or importlib.util.find_spec("wandb"),
+            '--wandb.project needs the wandb extra. In the checkout: pip install ".[wandb]"',
+        )
+
+
+class Tracker(Protocol):
+    def write_metrics(self, step: int, metrics: dict[str, float]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class TensorBoard:
+    def __init__(self, run_dir: Path, step: int) -> None:
+        from tensorboardX import SummaryWriter
+
+        # purge_step hides what an earlier process logged after the resumed checkpoint.
+        folder = str(run_dir.resolve() / "tensorboard")
+        self._writer = SummaryWriter(folder, purge_step=step + 1, flush_secs=30)
+
+    def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class Wandb:
+    def __init__(self, run_dir: Path, options: WandbConfig, config: dict[str, Any]) -> None:
+        import wandb
+
+        id_file = run_dir / "wandb-id.txt"  # so that a resumed run continues the same chart
+        if not id_file.exists():
+            id_file.write_text(uuid.uuid4().hex)
+        try:
+            self._run = wandb.init(
+                project=options.project,
+                entity=options.entity,
+                tags=options.tags,
+                notes=options.notes,
+                name="/".join(run_dir.parts[-3:]),
+                id=id_file.read_text().strip(),
+                resume="allow",
+                dir=run_dir,
+                config=config,
+            )
+        except (wandb.errors.Error, ValueError) as error:
+            raise InputError(
+                f"Weights & Biases did not start: {error} WANDB_MODE=offline needs no account."
+            ) from error
+        # W&B's own step cannot go back to a checkpoint, so the charts use ours.
+        self._run.define_metric("*", step_metric="step")
+
+    def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        self._run.log({"step": step} | metrics)
+
+    def close(self) -> None:
+        self._run.finish()

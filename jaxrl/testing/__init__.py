@@ -1,0 +1,1 @@
+"""Probe environments and the contract that every agent passes."""

@@ -1,0 +1,1 @@
+"""The actor and the one training loop."""

@@ -1,0 +1,134 @@
+"""The actor plays an agent in a pool: in one compiled call, or step by step from Python."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.core import Agent, Array, PyTree, TimeStep, Trajectory
+from jaxrl.envs.pool import Outcome, Pool, TracedStep
+from jaxrl.envs.transforms import Position, Transform
+from jaxrl.training.devices import uncached
+
+
+class Report(NamedTuple):
+    """What the environments did, whatever the agent was shown. Each field is [T, B]."""
+
+    action: Any  # as the environment got it
+    score: Any  # the raw reward
+    game_over: Any
+    reset: Any  # this step only started a new game
+
+
+class _Cursor(NamedTuple):
+    position: Position
+    carry: PyTree
+    key: Array
+
+
+class _Row(NamedTuple):
+    step: TimeStep
+    action: Array
+    extras: PyTree
+    report: Report
+
+
+class Actor:
+    def __init__(
+        self,
+        agent: Agent,
+        pool: Pool,
+        transform: Transform,
+        policy: PyTree,
+        key: Array,
+        *,
+        explore: bool = True,
+        compile_rollout: bool = True,
+    ) -> None:
+        self._agent, self._pool, self._transform, self._explore = agent, pool, transform, explore
+        self._cursor = jax.jit(self._start)(policy, pool.reset(), key)
+        traced = pool.traced() if compile_rollout else None
+        self.compiled = traced is not None
+        if traced is not None:
+            handle, self._traced_step = jax.device_put(traced[0]), traced[1]
+            self._handle = handle
+            rollout = jax.jit(self._rollout, donate_argnums=(1, 2))
+            with uncached():
+                self._compiled_rollout = rollout.lower(policy, self._cursor, handle).compile()
+        else:
+            self._jitted = [jax.jit(f) for f in (self._draw_keys, self._decide, self._observe)]
+            self._jitted_assemble = jax.jit(self._assemble)
+
+    _traced_step: TracedStep
+
+    def collect(self, policy: PyTree) -> tuple[Trajectory, Report]:
+        """The next `plan.rollout_length` steps. The trajectory stays on the device."""
+        if self.compiled:
+            self._cursor, self._handle, trajectory, report = self._compiled_rollout(
+                policy, self._cursor, self._handle
+            )
+        else:
+            trajectory, report = self._rollout_from_python(policy)
+        return trajectory, jax.device_get(report)
+
+    def _rollout(
+        self, policy: PyTree, start: _Cursor, handle: PyTree
+    ) -> tuple[_Cursor, PyTree, Trajectory, Report]:
+        def step(state: PyTree, key: Array) -> tuple[PyTree, _Row]:
+            position, carry, handle = state
+            legal, carry, decision = self._decide(policy, position, carry, key)
+            handle, outcome = self._traced_step(handle, legal)
+            position, row = self._observe(position, legal, decision, outcome)
+            return (position, carry, handle), row
+
+        key, keys = self._draw_keys(start.key)
+        (position, carry, handle), rows = jax.lax.scan(
+            step, (start.position, start.carry, handle), keys
+        )
+        return _Cursor(position, carry, key), handle, self._assemble(start, rows), rows.report
+
+    def _rollout_from_python(self, policy: PyTree) -> tuple[Trajectory, Report]:
+        draw_keys, decide, observe = self._jitted
+        start = position, carry, key = self._cursor
+        key, keys = draw_keys(key)
+        rows = []
+        for step_key in keys:
+            legal, carry, decision = decide(policy, position, carry, step_key)
+            outcome = self._pool.step(np.asarray(legal))
+            position, row = observe(position, legal, decision, outcome)
+            rows.append(row)
+        stacked = jax.tree.map(lambda *column: np.stack(column), *rows)
+        self._cursor = _Cursor(position, carry, key)
+        return self._jitted_assemble(start, stacked), stacked.report
+
+    def _start(self, policy: PyTree, outcome: Outcome, key: Array) -> _Cursor:
+        key, carry_key = jax.random.split(key)
+        carry = self._agent.init_carry(policy, jnp.arange(self._pool.num_envs), carry_key)
+        return _Cursor(self._transform.start(outcome), carry, key)
+
+    def _draw_keys(self, key: Array) -> tuple[Array, Array]:
+        keys = jax.random.split(key, self._agent.plan.rollout_length + 1)
+        return keys[0], keys[1:]
+
+    def _decide(
+        self, policy: PyTree, position: Position, carry: PyTree, key: Array
+    ) -> tuple[Array, PyTree, tuple[Array, PyTree]]:
+        action, carry, extras = self._agent.act(
+            policy, carry, position.step, key, explore=self._explore
+        )
+        return self._pool.actions.legalise(action), carry, (action, extras)
+
+    def _observe(
+        self, before: Position, legal: Array, decision: tuple[Array, PyTree], outcome: Outcome
+    ) -> tuple[Position, _Row]:
+        position = self._transform.advance(before, outcome)
+        report = Report(legal, outcome.score, position.game_over, reset=before.game_over)
+        return position, _Row(position.step, *decision, report)
+
+    def _assemble(self, start: _Cursor, rows: _Row) -> Trajectory:
+        steps = jax.tree.map(
+            lambda head, tail: jnp.concatenate([head[None], tail]), start.position.step, rows.step
+        )
+        weight = jnp.ones(self._pool.num_envs)
+        return Trajectory(steps, rows.action, rows.extras, start.carry, weight)

@@ -1,0 +1,69 @@
+"""A run's config: what is learned, which is fixed, and how the run operates, which is free."""
+
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+from jaxrl.core import AgentConfig
+from jaxrl.envs.task import Task
+from jaxrl.errors import require, require_range
+from jaxrl.runs.trackers import WandbConfig
+from jaxrl.training.devices import DeviceName
+
+AgentConfigT = TypeVar("AgentConfigT", bound=AgentConfig)
+
+MAX_ENVS = 65_536
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation:
+    """These may change when a run resumes."""
+
+    total_steps: int = 1_000_000
+    """The budget in agent steps over all environments, rounded up to whole rollouts."""
+    total_episodes: int | None = None
+    """A budget in finished episodes, which takes the place of total-steps."""
+    run_dir: str | None = None
+    """None is runs/<experiment>/<env>/seed<N>."""
+    experiment: str = "custom"
+    """Names the default run folder."""
+    device: DeviceName = "auto"
+    """Auto takes an accelerator if JAX finds one."""
+    env_threads: int | None = None
+    """EnvPool's threads. None is one per CPU, or one in all for the cheapest environments."""
+    compile_rollout: bool = True
+    """Step EnvPool inside the compiled rollout instead of from Python."""
+    log_every: int = 10_000
+    """Steps between rows of metrics.jsonl."""
+    checkpoint_every: int | None = None
+    """Steps between checkpoints; None is a tenth of total-steps."""
+    checkpoint_seconds: float = 600.0
+    """Also save when the last checkpoint is this old."""
+    keep_checkpoints: int | Literal["all"] = 2
+    """How many of the latest to keep beside the best. All but two keep the policy only."""
+    tensorboard: bool = True
+    """Also write the metrics for TensorBoard."""
+    wandb: WandbConfig = WandbConfig()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Operation, Task, Generic[AgentConfigT]):
+    """Train an agent. The same command again resumes the run."""
+
+    agent: AgentConfigT
+    seed: int = 1
+    """Determines the whole run."""
+    num_envs: int = 8
+    """Environments that step together."""
+    schedule_steps: int | None = None
+    """Schedules end here and then hold their last value. None is total-steps at the first start."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "seed checkpoint_seconds", 0)
+        require_range(self, "num_envs env_threads", 1, MAX_ENVS)
+        require_range(self, "total_steps total_episodes schedule_steps", 1, 10**18)
+        require_range(self, "log_every checkpoint_every", 1)
+        require(
+            self.keep_checkpoints == "all" or self.keep_checkpoints >= 1,
+            f"keep-checkpoints must be at least 1, or all, not {self.keep_checkpoints}.",
+        )

@@ -1,0 +1,51 @@
+"""The device that a run uses, and the compilation cache."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import jax
+
+from jaxrl.errors import InputError
+
+DeviceName: TypeAlias = Literal["auto", "cpu", "gpu", "tpu"]
+
+_CACHE_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
+
+
+def find_device(name: DeviceName) -> Any:
+    try:
+        return jax.local_devices(backend=None if name == "auto" else name)[0]
+    except (RuntimeError, AssertionError) as error:  # the latter if JAX_PLATFORMS names none here
+        wanted = jax.config.jax_platforms if name == "auto" else name
+        raise InputError(
+            f"JAX finds no {wanted} device here. Install the cuda or the tpu extra (in the "
+            'checkout: pip install ".[cuda]"), or use --device cpu and leave JAX_PLATFORMS unset.'
+        ) from error
+
+
+def describe_device(device: Any) -> str:
+    kind, platform = str(device.device_kind), str(device.platform)
+    return platform if kind == platform else f"{platform} ({kind})"
+
+
+def use_compilation_cache() -> None:
+    """Keep compiled programs between runs, where JAX_COMPILATION_CACHE_DIR says if it is set."""
+    if jax.config.jax_compilation_cache_dir is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "jaxrl"))
+    jax.config.update(_CACHE_THRESHOLD, 0.1)
+
+
+@contextmanager
+def uncached() -> Iterator[None]:
+    """For a program that holds a pool's address, which no other process can use."""
+    threshold = getattr(jax.config, _CACHE_THRESHOLD)
+    jax.config.update(_CACHE_THRESHOLD, math.inf)
+    try:
+        yield
+    finally:
+        jax.config.update(_CACHE_THRESHOLD, threshold)

@@ -1,0 +1,103 @@
+"""A run's bookkeeping: counts, logs, the progress display, and when a checkpoint is due."""
+
+import time
+from collections import deque
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from jaxrl.envs.pool import Pool
+from jaxrl.runs.checkpoints import Record
+from jaxrl.runs.logs import Logs
+from jaxrl.runs.trackers import TensorBoard, Tracker, Wandb
+from jaxrl.training.actor import Report
+from jaxrl.training.config import Config
+from jaxrl.training.display import Display
+from jaxrl.training.tallies import GameTally, MetricTally
+
+RECENT_EPISODES = 100
+
+
+def spent(config: Config[Any], record: Record) -> tuple[str, int, int]:
+    """The budget's unit, how much of it is used, and its size."""
+    if config.total_episodes is not None:
+        return "episodes", record.episodes, config.total_episodes
+    return "steps", record.step, config.total_steps
+
+
+def is_finished(config: Config[Any], record: Record) -> bool:
+    _, done, total = spent(config, record)
+    return done >= total
+
+
+class Journal:
+    def __init__(
+        self, run_dir: Path, config: Config[Any], pool: Pool, record: Record, stack: ExitStack
+    ) -> None:
+        """What the journal opens is closed with `stack`."""
+        self.record = self._logged = self._saved = record
+        self._config = config
+        self._recent = deque(record.recent_returns, maxlen=RECENT_EPISODES)
+        self._games = GameTally(pool.num_envs)
+        self._metrics = MetricTally(pool.actions.space, pool.actions.first)
+        self._logs = stack.enter_context(closing(Logs(run_dir, record.step)))
+        self._trackers: list[Tracker] = [self._logs]
+        if config.tensorboard:
+            self._trackers.append(stack.enter_context(closing(TensorBoard(run_dir, record.step))))
+        if config.wandb.project:
+            wandb = Wandb(run_dir, config.wandb, asdict(config))
+            self._trackers.append(stack.enter_context(closing(wandb)))
+        self._display = stack.enter_context(closing(Display(*spent(config, record))))
+        self._origin = time.monotonic() - record.seconds
+
+    def add(self, report: Report, metrics: dict[str, float]) -> None:
+        """Account for one rollout and its update."""
+        seconds = time.monotonic() - self._origin
+        episodes = self._games.add(report, self.record.step)
+        self._logs.write_episodes(episodes, seconds)
+        self._recent.extend(episode.score for episode in episodes)
+        self._metrics.add(metrics, report)
+        self.record = Record(
+            step=self.record.step + report.score.size,
+            episodes=self.record.episodes + len(episodes),
+            seconds=seconds,
+            recent_returns=tuple(self._recent),
+        )
+        self._display.update(spent(self._config, self.record)[1], self.record.score, self._speed())
+        if self._crossed(self._logged, self._config.log_every):
+            self.log()
+
+    def log(self) -> None:
+        """Write a row of metrics, unless this step has one."""
+        record = self.record
+        if record.step == self._logged.step:
+            return
+        row = {
+            "seconds": record.seconds,
+            "steps_per_second": self._speed(),
+            "episodes": record.episodes,
+        }
+        if record.score is not None:
+            row["mean_return"] = record.score
+        row |= self._metrics.take()
+        for tracker in self._trackers:
+            tracker.write_metrics(record.step, row)
+        self._logged = record
+
+    def take_due_checkpoint(self) -> bool:
+        """Whether to save now; if so, the interval starts again."""
+        config = self._config
+        due = (
+            self._crossed(self._saved, config.checkpoint_every or max(config.total_steps // 10, 1))
+            or self.record.seconds - self._saved.seconds >= config.checkpoint_seconds
+        )
+        if due:
+            self._saved = self.record
+        return due
+
+    def _crossed(self, since: Record, interval: int) -> bool:
+        return self.record.step // interval > since.step // interval
+
+    def _speed(self) -> float:
+        return (self.record.step - self._logged.step) / (self.record.seconds - self._logged.seconds)

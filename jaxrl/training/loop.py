@@ -1,0 +1,145 @@
+"""The one training loop."""
+
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxrl.core import Agent, State
+from jaxrl.envs import ids
+from jaxrl.envs.make import make_pool, spec_of
+from jaxrl.envs.pool import Pool
+from jaxrl.envs.seeds import Stream, derive_key, derive_seed
+from jaxrl.envs.transforms import Transform
+from jaxrl.errors import RunError
+from jaxrl.runs.checkpoints import Checkpoints, Record
+from jaxrl.runs.folder import claim
+from jaxrl.training import stored
+from jaxrl.training.actor import Actor
+from jaxrl.training.config import Config
+from jaxrl.training.devices import describe_device, find_device, use_compilation_cache
+from jaxrl.training.display import say
+from jaxrl.training.journal import Journal, is_finished
+from jaxrl.training.memory import require_rollout_fits
+from jaxrl.training.signals import stop_requests
+from jaxrl.training.updater import NotFiniteError, Updater
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    run_dir: str
+    steps: int
+    episodes: int
+    mean_return: float | None  # of the last 100 training episodes
+    stopped_by: int | None  # the signal that ended the run before its budget
+
+
+def train(config: Config[Any]) -> TrainingResult:
+    """Train to the config's budget, going on from the run folder's latest checkpoint if any."""
+    config = stored.checked(config)
+    config.wandb.check()
+    device = find_device(config.device)
+    config = ids.resolve(config)
+    default_dir = Path("runs", config.experiment, ids.folder_name(config), f"seed{config.seed}")
+    run_dir = Path(config.run_dir or default_dir).expanduser()
+    use_compilation_cache()
+    with jax.default_device(device), ExitStack() as stack:
+        # Whatever can be refused is refused before the folder is touched.
+        with closing(make_pool(config, [0])) as sample_pool:
+            spec = spec_of(sample_pool, config.num_envs)
+        agent = config.agent.build(spec)
+        require_rollout_fits(spec, agent.plan)
+        init = jax.jit(agent.init)
+        init_key = derive_key(config.seed, Stream.PARAMETERS)
+        template = init.eval_shape(init_key)
+
+        stack.enter_context(claim(run_dir))
+        config = stored.register(run_dir, config, spec, describe_device(device))
+        say(f"Device: {describe_device(device)}")
+        say(f"Environment: {config.num_envs} x {ids.describe(config)}")
+        say(f"Run folder: {run_dir}")
+        signals = stack.enter_context(stop_requests())
+        checkpoints = Checkpoints(run_dir)
+        if not checkpoints.steps():
+            record, state = Record(), init(init_key)
+            checkpoints.save(record, state, config.keep_checkpoints)
+        else:
+            record = checkpoints.record(checkpoints.choose("latest"))
+            if is_finished(config, record):
+                say(f"The run is complete at step {record.step:,}. A larger budget extends it.")
+                return _result(run_dir, record, None)
+            state = _resume(config, checkpoints, record, template)
+
+        seeds = [
+            derive_seed(config.seed, Stream.TRAINING_ENVS, record.step, index)
+            for index in range(config.num_envs)
+        ]
+        pool = stack.enter_context(closing(make_pool(config, seeds, threads=config.env_threads)))
+        record = _learn(config, agent, pool, state, run_dir, record, signals)
+
+    if is_finished(config, record):
+        say(f"Done at step {record.step:,}. Score it with: jaxrl evaluate {run_dir}")
+        return _result(run_dir, record, None)
+    say(f"Stopped and saved at step {record.step:,}. The same command goes on from there.")
+    return _result(run_dir, record, signals[0])
+
+
+def _learn(
+    config: Config[Any],
+    agent: Agent,
+    pool: Pool,
+    state: State,
+    run_dir: Path,
+    record: Record,
+    signals: list[int],
+) -> Record:
+    checkpoints = Checkpoints(run_dir)
+    actor = Actor(
+        agent,
+        pool,
+        Transform.for_training(config),
+        state.policy,
+        derive_key(config.seed, Stream.ACTING, record.step),
+        compile_rollout=config.compile_rollout,
+    )
+    update = Updater(agent, derive_key(config.seed, Stream.LEARNING, record.step))
+    say(f"Rollout: {'one compiled call' if actor.compiled else 'stepped from Python'}")
+    with ExitStack() as stack:
+        journal = Journal(run_dir, config, pool, record, stack)
+        while True:
+            step = journal.record.step
+            batch, report = actor.collect(state.policy)
+            progress = min(step / (config.schedule_steps or 1), 1.0)
+            try:
+                state, metrics = update(state, batch, report, progress)
+            except NotFiniteError as cause:
+                raise RunError(
+                    f"NaN or infinity in {cause}, between steps {step:,} and "
+                    f"{step + report.score.size:,}. The last good checkpoint, at step "
+                    f"{checkpoints.choose('latest'):,}, is kept in {run_dir}."
+                ) from None
+            journal.add(report, metrics)
+            ending = bool(signals) or is_finished(config, journal.record)
+            if ending:
+                journal.log()
+            if journal.take_due_checkpoint() or ending:
+                checkpoints.save(journal.record, state, config.keep_checkpoints)
+            if ending:
+                return journal.record
+
+
+def _resume(
+    config: Config[Any], checkpoints: Checkpoints, record: Record, template: State
+) -> State:
+    items = template._asdict().items()
+    state = State(*(checkpoints.load(record.step, item, shapes) for item, shapes in items))
+    say(f"Resuming from step {record.step:,}, with fresh episodes on new seeds.")
+    if config.total_steps > (config.schedule_steps or 0):
+        say(f"Schedules end at step {config.schedule_steps:,} and hold their last values after it.")
+    return state
+
+
+def _result(run_dir: Path, record: Record, signal: int | None) -> TrainingResult:
+    return TrainingResult(str(run_dir), record.step, record.episodes, record.score, signal)

@@ -1,0 +1,114 @@
+"""A config on its way into and out of a run folder."""
+
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import msgspec
+
+from jaxrl.core import Spec
+from jaxrl.errors import InputError, require
+from jaxrl.runs import agent_names, folder
+from jaxrl.training.config import Config, Operation
+
+
+def checked(config: Config[Any]) -> Config[Any]:
+    """The config as it would read back, which also refuses values of the wrong type."""
+    try:
+        return _from_json(msgspec.to_builtins(config), type(config.agent))
+    except (msgspec.ValidationError, TypeError) as error:
+        raise InputError(f"The config is not valid: {error}.") from error
+
+
+def register(run_dir: Path, config: Config[Any], spec: Spec, device: str) -> Config[Any]:
+    """Write config.json, unless the folder holds a run that learns something else.
+
+    Returns the config with its schedule horizon fixed.
+    """
+    agent = agent_names.name_of(type(config.agent))
+    horizon = config.total_steps
+    stored = None
+    if (run_dir / folder.CONFIG_FILE).exists():
+        manifest = folder.read_manifest(run_dir)
+        require(
+            manifest.agent == agent,
+            f"{run_dir} holds a run of the agent {manifest.agent}, not {agent}. "
+            "Choose another --run-dir.",
+        )
+        stored = _stored_config(run_dir, manifest, type(config.agent))
+        horizon = stored.schedule_steps or horizon
+    config = replace(config, schedule_steps=config.schedule_steps or horizon)
+    if stored is not None:
+        _require_same_learning(run_dir, stored, config)
+    folder.write_manifest(
+        run_dir,
+        folder.Manifest(
+            agent=agent,
+            config=asdict(replace(config, run_dir=None)),  # the folder can be moved
+            spec=spec_as_json(spec),
+            device=device,
+            versions=folder.package_versions(),
+            git_commit=folder.git_commit(),
+        ),
+    )
+    return config
+
+
+def load_config(run_dir: Path, trust: bool) -> Config[Any]:
+    """Importing a module runs it, so one that only the folder names needs the user's trust."""
+    manifest = folder.read_manifest(run_dir)
+    env, wrapper = manifest.config.get("env"), manifest.config.get("wrapper")
+    named = [
+        *([manifest.agent] if manifest.agent not in agent_names.BUILT_IN else []),
+        *([env] if ":" in str(env) else []),
+        *([wrapper] if wrapper else []),
+    ]
+    require(
+        trust or not named,
+        f"{run_dir} needs code from outside jaxrl: {', '.join(map(str, named))}. "
+        "Add --trust to import it.",
+    )
+    return _stored_config(run_dir, manifest, agent_names.class_named(manifest.agent))
+
+
+def spec_as_json(spec: Spec) -> dict[str, Any]:
+    spaces = jax.tree.map(
+        lambda space: {"type": type(space).__name__} | asdict(space),
+        {"obs": spec.obs, "action": spec.action},
+    )
+    return dict(msgspec.json.decode(msgspec.json.encode(spaces)))
+
+
+def _from_json(values: Any, agent_class: type) -> Config[Any]:
+    config: Config[Any] = msgspec.convert(values, Config[agent_class])  # type: ignore[valid-type]
+    return config
+
+
+def _stored_config(run_dir: Path, manifest: folder.Manifest, agent_class: type) -> Config[Any]:
+    try:
+        return _from_json(manifest.config, agent_class)
+    except (msgspec.ValidationError, InputError) as error:
+        raise folder.damaged(run_dir / folder.CONFIG_FILE, error) from error
+
+
+def _require_same_learning(run_dir: Path, stored: Config[Any], asked: Config[Any]) -> None:
+    before, now = _learning_flags(stored), _learning_flags(asked)
+    changes = [
+        f"\n  --{flag.replace('_', '-')}: {before[flag]} in the folder, {now[flag]} now"
+        for flag in now
+        if before[flag] != now[flag]
+    ]
+    require(
+        not changes,
+        f"{run_dir} holds a run that learns something else:{''.join(changes)}\n"
+        "Give the folder's values to resume it, or choose another --run-dir.",
+    )
+
+
+def _learning_flags(config: Config[Any]) -> dict[str, Any]:
+    operating = {field.name for field in fields(Operation)}
+    learning = {name: value for name, value in asdict(config).items() if name not in operating}
+    learning["env_option"] = sorted(config.options.items())
+    leaves = jax.tree.leaves_with_path(learning, is_leaf=lambda x: not isinstance(x, dict))
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
