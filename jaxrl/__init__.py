@@ -2,7 +2,8 @@
 
 from jaxrl.cli.experiment import run_experiment
 from jaxrl.errors import InputError, RunError
+from jaxrl.evaluation.evaluator import evaluate
 from jaxrl.training.config import Config
 from jaxrl.training.loop import train
 
-__all__ = ["Config", "InputError", "RunError", "run_experiment", "train"]
+__all__ = ["Config", "InputError", "RunError", "evaluate", "run_experiment", "train"]

@@ -72,13 +72,11 @@ class Plan:
     rollout_length: int
 
 
-class Agent(Protocol):
-    """Four pure functions. Arrays lead with the environment axis B."""
+class Player(Protocol):
+    """The half of an agent that an actor needs. Arrays lead with the environment axis B."""
 
     @property
     def plan(self) -> Plan: ...
-
-    def init(self, key: Array) -> State: ...
 
     def init_carry(self, policy: PyTree, env_ids: Array, key: Array) -> PyTree:
         """What `act` hands from one step to the next."""
@@ -87,6 +85,12 @@ class Agent(Protocol):
         self, policy: PyTree, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
         """The action, the next carry, and extras that come back to `learn`."""
+
+
+class Agent(Player, Protocol):
+    """Four pure functions."""
+
+    def init(self, key: Array) -> State: ...
 
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from jaxrl.cli.running import exit_with, parse
 from jaxrl.errors import require
-from jaxrl.training.config import Config
+from jaxrl.training.config import Config, config_type
 from jaxrl.training.loop import train
 
 
@@ -42,7 +42,7 @@ def _run(defaults: Config[Any], presets: Mapping[str, Config[Any]], args: Sequen
     )
     base = presets.get(early.preset, defaults)
     config = parse(
-        Config[type(base.agent)],  # type: ignore[misc]
+        config_type(type(base.agent)),
         args,
         default=base,
         prog=f"python -m experiments.{base.experiment}",

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
+from pathlib import Path
 from typing import Any, NoReturn
 
 import tyro
@@ -43,6 +44,9 @@ def parse(shape: Any, args: Sequence[str], **options: Any) -> Any:
 
 def exit_with(command: Callable[[], int]) -> NoReturn:
     """Status 2 and one message for bad input, 1 for a failed run, else the command's own."""
+    # As under `python -m`, so that the jaxrl script finds a user's modules in this folder too.
+    # Last on the path: a downloaded run folder cannot stand in for an installed package.
+    sys.path.append(str(Path.cwd()))
     try:
         sys.exit(command())
     except (InputError, RunError) as error:

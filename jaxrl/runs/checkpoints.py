@@ -7,7 +7,7 @@ does not depend on the classes that a library builds its state from.
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import jax
 import msgspec
@@ -16,6 +16,8 @@ import numpy as np
 from jaxrl.core import PyTree, State
 from jaxrl.errors import InputError, RunError, require
 from jaxrl.runs.folder import as_json, damaged
+
+CheckpointName: TypeAlias = int | Literal["latest", "best"]
 
 RESUMABLE = 2  # this many of the latest keep the learner; older ones keep the policy only
 
@@ -48,7 +50,7 @@ class Checkpoints:
         except (OSError, msgspec.DecodeError) as error:
             raise damaged(path, error) from error
 
-    def choose(self, which: Literal["latest", "best"] | int) -> int:
+    def choose(self, which: CheckpointName) -> int:
         """The best has the highest mean of recent training games; a tie goes to the later."""
         steps = self.steps()
         require(steps, f"{self._root} holds no checkpoint. Train the run first.")

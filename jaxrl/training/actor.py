@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import Agent, Array, PyTree, TimeStep, Trajectory
+from jaxrl.core import Array, Player, PyTree, TimeStep, Trajectory
 from jaxrl.envs.pool import Outcome, Pool, TracedStep
 from jaxrl.envs.transforms import Position, Transform
 from jaxrl.training.devices import uncached
@@ -37,7 +37,7 @@ class _Row(NamedTuple):
 class Actor:
     def __init__(
         self,
-        agent: Agent,
+        agent: Player,
         pool: Pool,
         transform: Transform,
         policy: PyTree,

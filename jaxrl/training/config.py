@@ -1,7 +1,7 @@
 """A run's config: what is learned, which is fixed, and how the run operates, which is free."""
 
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from jaxrl.core import AgentConfig
 from jaxrl.envs.task import Task
@@ -67,3 +67,8 @@ class Config(Operation, Task, Generic[AgentConfigT]):
             self.keep_checkpoints == "all" or self.keep_checkpoints >= 1,
             f"keep-checkpoints must be at least 1, or all, not {self.keep_checkpoints}.",
         )
+
+
+def config_type(agent_config: type) -> type[Config[Any]]:
+    """`Config` with its agent's class filled in, for parsing flags and JSON."""
+    return Config[agent_config]  # type: ignore[valid-type]

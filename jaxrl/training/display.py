@@ -30,8 +30,9 @@ class Display:
         now, gained = time.monotonic(), done - self._done_at_start
         seconds = (now - self._began) * max(self._total - done, 0) / max(gained, 1)
         left = timedelta(seconds=round(min(seconds, 1e9))) if gained else "?"
+        mean = "-" if score is None else f"{score:.1f}"
         self._line = (
-            f"{done:,}/{self._total:,} {self._unit}  score {'-' if score is None else f'{score:.1f}'}"
+            f"{done:,}/{self._total:,} {self._unit}  score {mean}"
             f"  {steps_per_second:,.0f} steps/s  {left} left"
         )
         if self._bar:

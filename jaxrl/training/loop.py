@@ -18,7 +18,7 @@ from jaxrl.runs.checkpoints import Checkpoints, Record
 from jaxrl.runs.folder import claim
 from jaxrl.training import stored
 from jaxrl.training.actor import Actor
-from jaxrl.training.config import Config
+from jaxrl.training.config import Config, config_type
 from jaxrl.training.devices import describe_device, find_device, use_compilation_cache
 from jaxrl.training.display import say
 from jaxrl.training.journal import Journal, is_finished
@@ -38,7 +38,7 @@ class TrainingResult:
 
 def train(config: Config[Any]) -> TrainingResult:
     """Train to the config's budget, going on from the run folder's latest checkpoint if any."""
-    config = stored.checked(config)
+    config = stored.checked(config, config_type(type(config.agent)))
     config.wandb.check()
     device = find_device(config.device)
     config = ids.resolve(config)

@@ -1,24 +1,34 @@
 """A config on its way into and out of a run folder."""
 
+import os
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import msgspec
+import numpy as np
 
 from jaxrl.core import Spec
 from jaxrl.errors import InputError, require
 from jaxrl.runs import agent_names, folder
-from jaxrl.training.config import Config, Operation
+from jaxrl.training.config import Config, Operation, config_type
 
 
-def checked(config: Config[Any]) -> Config[Any]:
+T = TypeVar("T")
+
+
+def checked(config: Any, shape: type[T]) -> T:
     """The config as it would read back, which also refuses values of the wrong type."""
     try:
-        return _from_json(msgspec.to_builtins(config), type(config.agent))
+        return msgspec.convert(msgspec.to_builtins(config, enc_hook=_plain), shape)
     except (msgspec.ValidationError, TypeError) as error:
         raise InputError(f"The config is not valid: {error}.") from error
+
+
+def _plain(value: Any) -> Any:
+    """Paths and NumPy scalars are what scripts pass for strings and numbers."""
+    return value.item() if isinstance(value, np.generic) else os.fspath(value)
 
 
 def register(run_dir: Path, config: Config[Any], spec: Spec, device: str) -> Config[Any]:
@@ -41,12 +51,13 @@ def register(run_dir: Path, config: Config[Any], spec: Spec, device: str) -> Con
     config = replace(config, schedule_steps=config.schedule_steps or horizon)
     if stored is not None:
         _require_same_learning(run_dir, stored, config)
+        require_same_spaces(run_dir, spec)
     folder.write_manifest(
         run_dir,
         folder.Manifest(
             agent=agent,
             config=asdict(replace(config, run_dir=None)),  # the folder can be moved
-            spec=spec_as_json(spec),
+            spec=_spec_as_json(spec),
             device=device,
             versions=folder.package_versions(),
             git_commit=folder.git_commit(),
@@ -72,7 +83,16 @@ def load_config(run_dir: Path, trust: bool) -> Config[Any]:
     return _stored_config(run_dir, manifest, agent_names.class_named(manifest.agent))
 
 
-def spec_as_json(spec: Spec) -> dict[str, Any]:
+def require_same_spaces(run_dir: Path, spec: Spec) -> None:
+    before, now = folder.read_manifest(run_dir).spec, _spec_as_json(spec)
+    require(
+        before == now,
+        f"The environment has changed since {run_dir} was trained. Its spaces were {before}, and "
+        f"are now {now}. Restore the environment, or train a new run.",
+    )
+
+
+def _spec_as_json(spec: Spec) -> dict[str, Any]:
     spaces = jax.tree.map(
         lambda space: {"type": type(space).__name__} | asdict(space),
         {"obs": spec.obs, "action": spec.action},
@@ -80,14 +100,9 @@ def spec_as_json(spec: Spec) -> dict[str, Any]:
     return dict(msgspec.json.decode(msgspec.json.encode(spaces)))
 
 
-def _from_json(values: Any, agent_class: type) -> Config[Any]:
-    config: Config[Any] = msgspec.convert(values, Config[agent_class])  # type: ignore[valid-type]
-    return config
-
-
 def _stored_config(run_dir: Path, manifest: folder.Manifest, agent_class: type) -> Config[Any]:
     try:
-        return _from_json(manifest.config, agent_class)
+        return msgspec.convert(manifest.config, config_type(agent_class))
     except (msgspec.ValidationError, InputError) as error:
         raise folder.damaged(run_dir / folder.CONFIG_FILE, error) from error
 

@@ -1,0 +1,3 @@
+from jaxrl.cli.main import main
+
+main()

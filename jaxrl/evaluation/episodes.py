@@ -1,0 +1,90 @@
+"""Whole episodes of a saved policy. Episode i is the same however many are played at once."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.core import Array, Plan, Player, PyTree, TimeStep
+from jaxrl.envs.make import make_pool
+from jaxrl.envs.seeds import Stream, derive_key, derive_seed
+from jaxrl.envs.transforms import Transform
+from jaxrl.errors import RunError
+from jaxrl.evaluation.saved import SavedPolicy
+from jaxrl.training.actor import Actor, Report
+
+CHUNK = 50  # steps between looks at which episodes have ended
+BLOCK = 10  # rounding depends on the batch size, so the policy always sees this one
+
+
+class Played(NamedTuple):
+    env_seed: int
+    score: float
+    actions: np.ndarray  # as the environment got them; with the seed, they replay the episode
+    capped: bool
+
+
+def play_episodes(
+    saved: SavedPolicy, *, count: int, num_envs: int, seed: int, explore: bool, max_steps: int
+) -> Iterator[Played]:
+    """Each environment plays one episode to its end, so short episodes gain no weight."""
+    key = derive_key(seed, Stream.EVALUATION_ACTING)
+    for first in range(0, count, num_envs):
+        numbers = range(first, min(first + num_envs, count))
+        seeds = [derive_seed(seed, Stream.EVALUATION_ENVS, number) for number in numbers]
+        with closing(make_pool(saved.config, seeds)) as pool:
+            player = _KeyPerEpisode(saved.agent, first)
+            actor = Actor(player, pool, Transform(), saved.policy, key, explore=explore)
+            report = _play_until_all_end(actor, saved.policy, max_steps)
+        for env, env_seed in enumerate(seeds):
+            ends = np.flatnonzero(report.game_over[:, env])
+            length = ends[0] + 1 if len(ends) else max_steps
+            score = float(report.score[:length, env].sum(dtype=np.float64))
+            if not np.isfinite(score):
+                raise RunError(f"The environment paid NaN or infinity in episode {first + env}.")
+            yield Played(env_seed, score, report.action[:length, env], capped=not len(ends))
+
+
+def _play_until_all_end(actor: Actor, policy: PyTree, max_steps: int) -> Report:
+    reports, ended = [], np.array(False)
+    while not ended.all() and len(reports) * CHUNK < max_steps:
+        reports.append(actor.collect(policy)[1])
+        ended = ended | reports[-1].game_over.any(axis=0)
+    return Report(*(np.concatenate(column)[:max_steps] for column in zip(*reports, strict=True)))
+
+
+@dataclass(frozen=True)
+class _KeyPerEpisode:
+    """Plays an agent in each environment apart, with a key that only its episode uses."""
+
+    agent: Player
+    first_episode: int
+    plan: Plan = Plan(CHUNK)
+
+    def init_carry(self, policy: PyTree, env_ids: Array, key: Array) -> PyTree:
+        def start(episode: Array) -> PyTree:
+            carry_key, act_key = jax.random.split(jax.random.fold_in(key, episode))
+            return self.agent.init_carry(policy, jnp.zeros(1, jnp.int32), carry_key), act_key
+
+        return jax.vmap(start)(self.first_episode + env_ids)
+
+    def act(
+        self, policy: PyTree, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
+        def act_alone(row: PyTree) -> PyTree:
+            (carry, key), step = row
+            key, act_key = jax.random.split(key)
+            step = jax.tree.map(lambda x: x[None], step)
+            action, carry, _ = self.agent.act(policy, carry, step, act_key, explore=explore)
+            return action[0], (carry, key)
+
+        count = len(step.reward)
+        whole_blocks = np.arange(-(-count // BLOCK) * BLOCK) % count
+        rows = jax.tree.map(lambda x: x[whole_blocks], (carry, step))
+        results = jax.lax.map(act_alone, rows, batch_size=BLOCK)
+        action, carry = jax.tree.map(lambda x: x[:count], results)
+        return action, carry, ()
