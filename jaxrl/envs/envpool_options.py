@@ -1,6 +1,7 @@
 """The keyword arguments for an EnvPool task, checked first: EnvPool crashes on bad ones."""
 
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -90,7 +91,7 @@ def _checked(env_id: str, defaults: dict[str, Any], key: str, value: Any) -> Any
     if expected is float and type(value) is int:
         value = float(value)
     require(
-        type(value) is expected,
+        type(value) is expected and (expected is not float or not math.isnan(value)),
         f"The option {key} takes a value like {json.dumps(defaults[key])}, not {value!r}.",
     )
     return value

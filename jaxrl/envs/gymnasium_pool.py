@@ -122,7 +122,8 @@ def _make(task: Task, render: bool) -> gymnasium.Env[Any, Any]:
             task.env, max_episode_steps=task.max_episode_steps, disable_env_checker=True, **options
         )
     except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
-        raise InputError(f"Gymnasium cannot make {task.env}: {error}") from error
+        advice = " If it takes no render_mode, evaluate it without --video." if render else ""
+        raise InputError(f"Gymnasium cannot make {task.env}: {error}{advice}") from error
 
 
 def _wrap(env: gymnasium.Env[Any, Any], wrapper: str | None) -> gymnasium.Env[Any, Any]:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import gymnasium
 
 from jaxrl.envs.registry import families, is_atari
-from jaxrl.envs.task import Task
+from jaxrl.envs.task import AtariProtocol, Task
 from jaxrl.errors import InputError, near_matches, require
 
 AnyTask = TypeVar("AnyTask", bound=Task)
@@ -33,6 +33,10 @@ def resolve(task: AnyTask) -> AnyTask:
         atari = replace(task.atari, ram=task.atari.ram or "-ram" in typed.lower())
         backend = "gymnasium" if wants_gymnasium else "envpool"
         return replace(task, env=pooled, atari=atari, backend=backend)  # type: ignore[arg-type]
+    require(
+        task.atari == AtariProtocol(),
+        f"{typed} is not an Atari game, so it takes no --atari flags.",
+    )
     if pooled and not wants_gymnasium:
         return replace(task, env=pooled, backend="envpool")
     found = typed if ":" in typed else _find(typed, gymnasium.registry)
@@ -46,8 +50,9 @@ def resolve(task: AnyTask) -> AnyTask:
     known = {short_name(env_id) for env_id in [*families(), *gymnasium.registry]}
     if not _VERSION.search(typed):
         known = {_VERSION.sub("", name) for name in known}
+    bare = re.sub(r"^(ale/|dm[./-])|noframeskip-v4$|-v5$", "", typed, flags=re.I)
     raise InputError(
-        f"Unknown environment {typed!r}.{near_matches(typed, sorted(known))} "
+        f"Unknown environment {typed!r}.{near_matches(bare, sorted(known))} "
         "Name an environment of your own as module:Name-v0."
     )
 

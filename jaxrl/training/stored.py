@@ -14,7 +14,6 @@ from jaxrl.errors import InputError, require
 from jaxrl.runs import agent_names, folder
 from jaxrl.training.config import Config, Operation, config_type
 
-
 T = TypeVar("T")
 
 

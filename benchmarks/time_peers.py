@@ -1,0 +1,88 @@
+"""Times Stable-Baselines3 and SBX on EnvPool."""
+
+import importlib
+import time
+from typing import Any
+
+import envpool
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+from benchmarks.rows import LEARNING_RATE, Row
+
+
+class PoolAsVecEnv(VecEnv):  # type: ignore[misc]
+    """The least that the peers need: resets in the same step, and the final observation."""
+
+    def __init__(self, row: Row, threads: int) -> None:
+        options: dict[str, Any] = {"reward_clip": True, "episodic_life": True} if row.pixels else {}
+        self.pool = envpool.make_gymnasium(
+            row.env, num_envs=row.num_envs, num_threads=min(threads, row.num_envs), **options
+        )
+        action: Any = self.pool.action_space
+        if isinstance(action, spaces.Box):
+            action = spaces.Box(action.low.astype(np.float32), action.high.astype(np.float32))
+        super().__init__(row.num_envs, self.pool.observation_space, action)
+
+    def reset(self) -> Any:
+        return self.pool.reset()[0]
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self.pool.send(actions)
+
+    def step_wait(self) -> Any:
+        result: Any = self.pool.recv()
+        obs, reward, terminated, truncated, _ = result
+        done = terminated | truncated
+        infos: list[dict[str, Any]] = [{} for _ in done]
+        if len(ended := np.flatnonzero(done)):
+            for env in ended:
+                infos[env]["terminal_observation"] = obs[env].copy()
+                infos[env]["TimeLimit.truncated"] = truncated[env]
+            obs[ended] = self.pool.reset(ended)[0]
+        return obs, reward, done, infos
+
+    def get_attr(self, *args: Any, **kwargs: Any) -> list[None]:
+        return [None] * len(self.pool)
+
+    def close(self) -> None:
+        self.pool.close()
+
+    # Abstract in VecEnv, and never called in training.
+    set_attr = env_method = env_is_wrapped = get_attr
+
+
+class Clock(BaseCallback):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.rollout_starts: list[float] = []
+
+    def _on_rollout_start(self) -> None:
+        self.rollout_starts.append(time.perf_counter())
+
+    def _on_step(self) -> bool:
+        return True
+
+
+def interval_ends(library: str, row: Row, intervals: int, threads: int) -> list[float]:
+    """Seconds from the first rollout's start to the end of each interval."""
+    torch.set_num_threads(threads)
+    model = importlib.import_module(library).PPO(
+        "CnnPolicy" if row.pixels else "MlpPolicy",
+        PoolAsVecEnv(row, threads),
+        learning_rate=LEARNING_RATE,
+        n_steps=row.rollout_length,
+        n_epochs=row.epochs,
+        batch_size=row.minibatch_size,
+        # Their own advice is to keep small networks on the CPU.
+        device="auto" if row.pixels else "cpu",
+    )
+    if row.pixels and library == "stable_baselines3":
+        model.policy.to(memory_format=torch.channels_last)  # torch's faster layout
+    clock = Clock()
+    model.learn(intervals * row.peer_rollouts * row.rollout_size, callback=clock)
+    times = [*clock.rollout_starts, time.perf_counter()]
+    return [end - times[0] for end in times[row.peer_rollouts :: row.peer_rollouts]]

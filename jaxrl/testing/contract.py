@@ -1,0 +1,268 @@
+"""What every agent must do. Each check rules out a kind of fault that fails silently in RL.
+
+@pytest.mark.parametrize("check", checks_for(candidate))
+def test_contract(check, tmp_path):
+    check(Trial(candidate, tmp_path))
+"""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeAlias
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.core import TimeStep
+from jaxrl.errors import InputError, RunError
+from jaxrl.evaluation.evaluator import evaluate
+from jaxrl.evaluation.saved import load_policy
+from jaxrl.runs.checkpoints import Checkpoints
+from jaxrl.runs.folder import as_json
+from jaxrl.testing.trial import (
+    Candidate,
+    Trial,
+    extra,
+    logged_episodes,
+    logged_metrics,
+    rollout,
+    saved_state,
+)
+
+Check: TypeAlias = Callable[[Trial], None]
+
+_FOR_ALL: list[Check] = []
+_FOR_LEARNERS: list[Check] = []
+
+
+def checks_for(candidate: Candidate) -> list[Check]:
+    return _FOR_ALL + (_FOR_LEARNERS if candidate.learns else [])
+
+
+def _every_agent(check: Check) -> Check:
+    _FOR_ALL.append(check)
+    return check
+
+
+def _learners(check: Check) -> Check:
+    _FOR_LEARNERS.append(check)
+    return check
+
+
+@contextmanager
+def _raises(kind: type[Exception], *words: str) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        assert all(word in str(error) for word in words), f"{error} lacks one of {words}"
+    else:
+        raise AssertionError(f"No {kind.__name__} was raised.")
+
+
+def _assert_values(run_dir: Path, expected: float) -> None:
+    batch, _ = rollout(run_dir)
+    values = extra(batch.extras, "value")[~batch.steps.last[:-1]]
+    np.testing.assert_allclose(values.mean(), expected, rtol=0.08)
+
+
+@_learners
+def time_limits_bootstrap(trial: Trial) -> None:
+    """Reward 1 forever at discount 0.9 is worth 10; a limit taken for an ending gives about 3."""
+    _assert_values(trial.solve(trial.probe("Const", length=5)), 10.0)
+
+
+@_learners
+def endings_do_not_bootstrap(trial: Trial) -> None:
+    _assert_values(trial.solve(trial.probe("Const", length=1, ends=True)), 1.0)
+
+
+@_learners
+def reset_steps_are_not_learned_from(trial: Trial) -> None:
+    for task in trial.probe("Count", length=3), trial.pooled(max_episode_steps=3):
+        run_dir = trial.train(task, name=task["env"][:4])
+        learn = jax.jit(load_policy(run_dir, "latest", trust=True).agent.learn)
+        state, (batch, _) = saved_state(run_dir), rollout(run_dir)
+        reset = np.asarray(batch.steps.last[:-1])
+        assert reset[3].all() and not reset[:3].any()
+        results = []
+        for rows in np.zeros_like(reset), reset, ~reset:
+            reward, action = np.array(batch.steps.reward), np.array(batch.action)
+            reward[1:][rows], action[rows] = -7.0, 0
+            spoiled = batch._replace(steps=batch.steps._replace(reward=reward), action=action)
+            results.append(learn(state, spoiled, jnp.zeros(()), jax.random.key(0))[0])
+        chex.assert_trees_all_equal(results[0], results[1])
+        with _raises(AssertionError):
+            chex.assert_trees_all_equal(results[0], results[2])
+
+
+@_every_agent
+def episodes_are_logged_once_and_whole(trial: Trial) -> None:
+    num_envs = trial.candidate.num_envs
+    for task in trial.probe("Count", length=6), trial.pooled(max_episode_steps=6):
+        run_dir = trial.train(task, name=task["env"][:4])
+        rows, steps = logged_episodes(run_dir), Checkpoints(run_dir).choose("latest")
+        # A game takes six steps, and one more starts the next.
+        ends = [
+            t * num_envs + env + 1
+            for t in range(5, steps // num_envs, 7)
+            for env in range(num_envs)
+        ]
+        assert [row["step"] for row in rows] == ends
+        assert {row["length"] for row in rows} == {6}
+        if task["env"] != "Pendulum-v1":
+            assert {row["return"] for row in rows} == {6}
+
+
+@_every_agent
+def evaluation_does_not_depend_on_num_envs(trial: Trial) -> None:
+    for task in trial.probe("Uneven"), trial.pooled():
+        run_dir = trial.train(task, name=task["env"][:4])
+        few, all_at_once = (
+            evaluate(run_dir, episodes=12, num_envs=n, actions="sampled", trust=True)
+            for n in (7, 12)
+        )
+        assert (few.returns, few.lengths) == (all_at_once.returns, all_at_once.lengths)
+        assert len(set(few.returns)) > 3
+
+
+@_every_agent
+def intervals_do_not_change_the_result(trial: Trial) -> None:
+    plain = trial.train(trial.pooled(), name="plain")
+    busy = trial.train(
+        trial.pooled(),
+        name="busy",
+        log_every=1,
+        checkpoint_every=1,
+        tensorboard=True,
+        env_threads=2,
+    )
+    chex.assert_trees_all_equal(saved_state(plain), saved_state(busy))
+    assert logged_episodes(plain) == logged_episodes(busy)
+
+
+@_every_agent
+def both_rollout_paths_agree(trial: Trial) -> None:
+    run_dir = trial.train(trial.pooled(max_episode_steps=5))
+    compiled, stepped = (rollout(run_dir, compile_rollout=path) for path in (True, False))
+    chex.assert_trees_all_close(compiled, stepped, rtol=1e-5, atol=1e-5)
+
+
+@_learners
+def off_centre_optimum_is_reached_and_survives_reload(trial: Trial) -> None:
+    """The cue sits at 1,000 +- 1, so a new process fails without the normaliser's statistics."""
+    run_dir = trial.solve(trial.probe("Target", shift=1000))
+    here = evaluate(run_dir, episodes=20, trust=True)
+    assert here.mean_return > 0.9, here.returns
+    command = ["-m", "jaxrl", "evaluate", str(run_dir), "--episodes", "20", "--trust", "--json"]
+    output = subprocess.run([sys.executable, *command], capture_output=True, check=True).stdout
+    assert json.loads(output)["returns"] == here.returns
+
+
+@_every_agent
+def resume_goes_on_to_the_budget(trial: Trial) -> None:
+    budget = trial.candidate.steps // 4
+    task = trial.pooled(max_episode_steps=9, log_every=1, schedule_steps=budget)
+    unbroken = trial.train(task, name="unbroken", total_steps=budget)
+    run_dir = trial.train(task, total_steps=budget // 2)
+    first_half = logged_episodes(run_dir)
+    trial.train(task, total_steps=budget)
+    episodes, metrics = logged_episodes(run_dir), logged_metrics(run_dir)
+    assert first_half and episodes[: len(first_half)] == first_half != episodes
+    assert np.all(np.diff([row["step"] for row in episodes]) > 0)
+    for name in "step", "learning_rate":
+        assert [row.get(name) for row in metrics] == [r.get(name) for r in logged_metrics(unbroken)]
+    # The episodes differ after the break, but whatever counts updates must not.
+    counters = [
+        [int(x) for x in jax.tree.leaves(saved_state(run)) if x.shape == () and x.dtype == np.int32]
+        for run in (run_dir, unbroken)
+    ]
+    assert counters[0] == counters[1]
+
+
+@_every_agent
+def another_config_is_refused(trial: Trial) -> None:
+    run_dir = trial.train(trial.pooled())
+    before = {path: path.read_bytes() for path in run_dir.rglob("*") if path.is_file()}
+    with _raises(InputError, "--seed: 1 in the folder, 2 now"):
+        trial.train(trial.pooled(), seed=2)
+    assert before == {path: path.read_bytes() for path in run_dir.rglob("*") if path.is_file()}
+
+
+@_every_agent
+def noise_is_drawn_apart(trial: Trial) -> None:
+    """10,000 draws for two environments that observe the same thing."""
+    _, agent, policy, _ = load_policy(trial.train(trial.probe("Const")), 0, trust=True)
+    no = jnp.zeros(2, bool)
+    step = TimeStep(jnp.ones((2, 1)), jnp.zeros(2), ~no, no, no)
+
+    def draw(key: jax.Array) -> jax.Array:
+        carry_key, act_key = jax.random.split(key)
+        carry = agent.init_carry(policy, jnp.arange(2), carry_key)
+        return agent.act(policy, carry, step, act_key, explore=True)[0].ravel()
+
+    draws = np.asarray(jax.jit(jax.vmap(draw))(jax.random.split(jax.random.key(0), 10_000)))
+    spread = draws.std(axis=0)
+    assert spread.min() > 0.05 and spread.max() < 1.1 * spread.min()
+    np.testing.assert_allclose(np.corrcoef(draws.T), np.eye(len(spread)), atol=0.05)
+
+
+@_every_agent
+def nan_stops_the_run_and_keeps_a_good_checkpoint(trial: Trial) -> None:
+    steps, num_envs = trial.candidate.steps, trial.candidate.num_envs
+    task = trial.probe("Const", nan_from=steps // 8 // num_envs)
+    with _raises(RunError, "NaN", "reward of environment 0", "between steps"):
+        trial.train(task, total_steps=steps, checkpoint_every=1)
+    assert 0 < Checkpoints(trial.folder / "run").choose("latest") < steps
+    chex.assert_tree_all_finite(saved_state(trial.folder / "run"))
+
+
+@_every_agent
+def dict_key_order_does_not_matter(trial: Trial) -> None:
+    one, other = (
+        trial.train(trial.probe("Target", keys=keys), name=keys[0])
+        for keys in (["cue", "extra"], ["extra", "cue"])
+    )
+    chex.assert_trees_all_equal(rollout(one)[1].action, rollout(other)[1].action)
+
+
+@_every_agent
+def budgets_pass_32_bits(trial: Trial) -> None:
+    task = trial.pooled(max_episode_steps=5, log_every=1)
+    short = trial.train(task, name="short")
+    run_dir = trial.train(task, total_steps=3 * 10**9, total_episodes=1)
+    starts = [logged_metrics(run)[0].get("learning_rate") for run in (short, run_dir)]
+    assert starts[0] == starts[1]
+    # Skip ahead, and run the last steps of the budget.
+    checkpoints, late = Checkpoints(run_dir), 3 * 10**9 - 1
+    record = checkpoints.record(checkpoints.choose("latest"))
+    moved = (run_dir / f"checkpoints/{record.step}").rename(run_dir / f"checkpoints/{late}")
+    (moved / "record.json").write_bytes(as_json(replace(record, step=late)))
+    trial.train(task, total_steps=3 * 10**9)
+    assert logged_metrics(run_dir)[-1]["step"] >= 3 * 10**9
+    assert logged_episodes(run_dir)[-1]["step"] > late
+
+
+@_every_agent
+def nothing_recompiles(trial: Trial) -> None:
+    """A long run compiles no more functions than a run of one update."""
+    traces: list[str] = []
+
+    def listen(event: str, duration_secs: float, **details: str | int) -> None:
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            traces.append(event)
+
+    trial.train(trial.pooled(), name="warm-up", total_steps=1)
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        trial.train(trial.pooled(), name="short", total_steps=1)
+        short = len(traces)
+        trial.train(trial.pooled(), name="long")
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert 0 < len(traces) - short <= short

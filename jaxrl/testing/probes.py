@@ -1,0 +1,123 @@
+"""Tiny environments whose right answers are known on paper.
+
+Name one as `probe("Const")`, and set its constructor's arguments with --env-option.
+"""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+def probe(name: str) -> str:
+    return f"{__name__}:{name}Probe-v0"
+
+
+def _floats(*values: float) -> np.ndarray:
+    return np.array(values, np.float32)
+
+
+class Const(gymnasium.Env[Any, Any]):
+    """A fixed observation and a reward of 1, cut by a time limit after `length` steps.
+
+    With `ends`, the last step is a real ending. An illegal action is an error, and the bounds are
+    off centre on purpose. From the environment's step `nan_from` on, the reward is NaN.
+    """
+
+    def __init__(
+        self, box: bool = False, length: int = 5, ends: bool = False, nan_from: int | None = None
+    ) -> None:
+        self.action_space = (
+            spaces.Box(_floats(2, -30), _floats(6, -10)) if box else spaces.Discrete(3, start=5)
+        )
+        self.observation_space = spaces.Box(-np.inf, np.inf, np.shape(self.blank()))
+        self.length, self.ends, self.nan_from = length, ends, nan_from
+        self.episode, self.time, self.lifetime = -1, 0, 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        super().reset(seed=seed)
+        self.episode, self.time = self.episode + 1, 0
+        self.begin()
+        return self.observe(), {}
+
+    def step(self, action: Any) -> Any:
+        assert self.action_space.contains(action), f"{action!r} is not in {self.action_space}"
+        assert self.time < self.length, "stepped past the end of an episode"
+        self.time, self.lifetime = self.time + 1, self.lifetime + 1
+        broken = self.nan_from is not None and self.lifetime >= self.nan_from
+        reward, over = np.nan if broken else self.pay(action), self.time == self.length
+        return self.observe(), reward, over and self.ends, over and not self.ends, {}
+
+    def blank(self) -> np.ndarray:
+        return _floats(0)
+
+    def begin(self) -> None:
+        """Draw what is random about a new episode."""
+
+    def observe(self) -> Any:
+        return _floats(1)
+
+    def pay(self, action: Any) -> float:
+        return 1.0
+
+
+class Count(Const):
+    """Observes (a number that tells environments apart, episode, step), and records its actions."""
+
+    def blank(self) -> np.ndarray:
+        return _floats(0, 0, 0)
+
+    def begin(self) -> None:
+        if self.episode == 0:
+            self.name = float(self.np_random.random())
+            self.actions: list[Any] = []
+
+    def observe(self) -> Any:
+        return _floats(self.name, self.episode, self.time)
+
+    def pay(self, action: Any) -> float:
+        self.actions.append(action)
+        return 1.0
+
+
+class Uneven(Const):
+    """Episodes last 1 step or 60. Each step pays its action's size, so the score shows the keys."""
+
+    def begin(self) -> None:
+        self.length = int(self.np_random.choice([1, 60]))
+
+    def pay(self, action: Any) -> float:
+        return float(np.abs(action).sum())
+
+
+class Target(Const):
+    """One step, which pays up to 1 for the action that a cue of -1 or 1 asks for.
+
+    The observation is `shift` + cue. With `keys` it is a dict in that order, with the cue at "cue".
+    """
+
+    def __init__(
+        self, box: bool = False, shift: float = 0.0, keys: list[str] | None = None
+    ) -> None:
+        super().__init__(box, length=1, ends=True)
+        self.shift, self.keys = shift, keys
+        if keys:
+            self.observation_space = spaces.Dict([(key, self.observation_space) for key in keys])
+
+    def begin(self) -> None:
+        self.cue = int(self.np_random.choice([-1, 1]))
+
+    def observe(self) -> Any:
+        cue = _floats(self.shift + self.cue)
+        return {key: cue if key == "cue" else _floats(3) for key in self.keys} if self.keys else cue
+
+    def pay(self, action: Any) -> float:
+        if isinstance(self.action_space, spaces.Discrete):
+            return float(action == 6 + self.cue)
+        best, radius = _floats(4 + self.cue, -20 - 7 * self.cue), _floats(2, 10)
+        return float(1 - np.abs((action - best) / radius).mean())
+
+
+for _probe in Const, Count, Uneven, Target:
+    gymnasium.register(f"{_probe.__name__}Probe-v0", f"{__name__}:{_probe.__name__}")

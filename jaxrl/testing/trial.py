@@ -1,0 +1,98 @@
+"""One agent under test, with shortcuts to train it and to look inside the result."""
+
+import csv
+import json
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxrl.core import AgentConfig, PyTree, State, Trajectory
+from jaxrl.envs.make import make_pool
+from jaxrl.envs.transforms import Transform
+from jaxrl.evaluation.saved import load_policy
+from jaxrl.runs.checkpoints import Checkpoints
+from jaxrl.testing.probes import probe
+from jaxrl.training.actor import Actor, Report
+from jaxrl.training.config import Config
+from jaxrl.training.loop import train
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """An agent's entry in the contract suite.
+
+    `agent` should be small, have a discount of 0.9, normalise observations, and solve a probe
+    within `steps`. An agent with a critic reports it as `value` among its extras.
+    """
+
+    agent: AgentConfig
+    box: bool = False  # continuous actions instead of discrete ones
+    learns: bool = True
+    steps: int = 8000
+    num_envs: int = 8
+
+
+class Trial:
+    def __init__(self, candidate: Candidate, folder: Path) -> None:
+        self.candidate, self.folder = candidate, folder
+
+    def probe(self, name: str, **options: Any) -> dict[str, Any]:
+        """Settings for a probe with the candidate's kind of action."""
+        pairs = (options | {"box": self.candidate.box}).items()
+        return {"env": probe(name), "env_option": tuple(f"{k}={json.dumps(v)}" for k, v in pairs)}
+
+    def pooled(self, **settings: Any) -> dict[str, Any]:
+        """Settings for an EnvPool task with the candidate's kind of action."""
+        return {"env": "Pendulum-v1" if self.candidate.box else "CartPole-v1"} | settings
+
+    def train(self, task: dict[str, Any], name: str = "run", **settings: Any) -> Path:
+        """A brief run, unless `settings` give another budget."""
+        defaults = {
+            "agent": self.candidate.agent,
+            "num_envs": self.candidate.num_envs,
+            "total_steps": self.candidate.steps // 8,
+            "checkpoint_every": 10**12,
+            "tensorboard": False,
+            "run_dir": str(self.folder / name),
+        }
+        return Path(train(Config(**defaults | task | settings)).run_dir)
+
+    def solve(self, task: dict[str, Any]) -> Path:
+        return self.train(task, total_steps=self.candidate.steps)
+
+
+def saved_state(run_dir: Path, step: int | None = None) -> State:
+    saved = load_policy(run_dir, "latest" if step is None else step, trust=True)
+    learner = jax.eval_shape(saved.agent.init, jax.random.key(0)).learner
+    return State(saved.policy, Checkpoints(run_dir).load(saved.step, "learner", learner))
+
+
+def rollout(run_dir: Path, *, compile_rollout: bool = True) -> tuple[Trajectory, Report]:
+    """What the latest policy collects in training, on fixed seeds."""
+    config, agent, policy, _ = load_policy(run_dir, "latest", trust=True)
+    with closing(make_pool(config, range(config.num_envs))) as pool:
+        transform, key = Transform.for_training(config), jax.random.key(0)
+        actor = Actor(agent, pool, transform, policy, key, compile_rollout=compile_rollout)
+        return actor.collect(policy)
+
+
+def extra(extras: PyTree, name: str) -> Any:
+    """The entry of an agent's extras with this field name or key, however deeply it is wrapped."""
+    for path, leaf in jax.tree.leaves_with_path(extras):
+        if jax.tree_util.keystr(path[-1:], simple=True) == name:
+            return leaf
+    raise LookupError(f"The agent's extras have no {name!r}.")
+
+
+def logged_episodes(run_dir: Path) -> list[dict[str, float]]:
+    """The rows of episodes.csv, without the one column that depends on the clock."""
+    with (run_dir / "episodes.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    return [{name: float(row[name]) for name in row if name != "seconds"} for row in rows]
+
+
+def logged_metrics(run_dir: Path) -> list[dict[str, float]]:
+    return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]

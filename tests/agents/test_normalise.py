@@ -1,0 +1,66 @@
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.agents.normalise import NormaliseConfig, Normalised
+from jaxrl.core import Box, Discrete, Spec, State, TimeStep, Trajectory
+
+KEY = jax.random.key(0)
+SPEC = Spec({"x": Box((2,)), "pixel": Box((1,), "uint8"), "n": Discrete(2)}, Discrete(2), 3)
+
+
+@dataclass
+class Spy:
+    """Reports what it is shown."""
+
+    prepare: object
+
+    def init(self, key):
+        return State((), ())
+
+    def init_carry(self, policy, env_ids, key):
+        return ()
+
+    def act(self, policy, carry, step, key, *, explore):
+        return jnp.zeros(3, int), carry, ()
+
+    def learn(self, state, batch, progress, key):
+        return state, {"obs": self.prepare(batch.steps.obs), "reward": batch.steps.reward}, None
+
+
+def test_statistics_match_a_plain_loop_and_apply_from_the_next_update():
+    rng = np.random.default_rng(0)
+    obs = {
+        "x": rng.normal(1000, 3, (9, 3, 2)).astype("f"),
+        "pixel": rng.integers(256, size=(9, 3, 1), dtype=np.uint8),
+        "n": rng.integers(2, size=(9, 3)),
+    }
+    reward, first = rng.normal(size=(9, 3)).astype("f"), rng.random((9, 3)) < 0.3
+    steps = TimeStep(obs, reward, first, first, first)
+    agent = Normalised(Spy, NormaliseConfig(True, True, clip=1.5), SPEC, discount=0.9)
+    state = agent.init(KEY)
+    start = carry = agent.init_carry(state.policy, jnp.arange(3), KEY)
+    extras, returns, running = [], [], np.zeros(3)
+    for t in range(8):
+        step = jax.tree.map(lambda x, t=t: x[t], steps)
+        _, carry, extra = agent.act(state.policy, carry, step, KEY, explore=True)
+        extras.append(extra)
+        for env in range(3):
+            running[env] = 0 if first[t, env] else 0.9 * running[env] + reward[t, env]
+            returns += [] if first[t, env] else [running[env]]
+    batch = Trajectory(steps, None, jax.tree.map(lambda *x: jnp.stack(x), *extras), start, None)
+
+    learn = jax.jit(agent.learn)
+    state, seen, _ = learn(state, batch, 0.0, KEY)
+    np.testing.assert_allclose(seen["obs"]["pixel"], obs["pixel"] / 255, atol=1e-6)
+    _, seen, _ = learn(state, batch, 0.0, KEY)
+    for name in "x", "pixel":
+        rows = obs[name][:-1].astype(float)
+        expected = (obs[name] - rows.mean((0, 1))) / rows.std((0, 1))
+        np.testing.assert_allclose(seen["obs"][name], expected.clip(-1.5, 1.5), atol=1e-3)
+    np.testing.assert_array_equal(seen["obs"]["n"], np.eye(2)[obs["n"]])
+    np.testing.assert_allclose(
+        seen["reward"], (reward / np.std(returns)).clip(-1.5, 1.5), atol=1e-5
+    )

@@ -1,0 +1,59 @@
+import hypothesis
+import jax
+import pytest
+
+from jaxrl import Config, train
+from jaxrl.agents.ppo import PPOConfig
+from jaxrl.networks.torsos import NetworkConfig
+
+# A silent broadcast of [N] against [N, 1] is the classic way to break a loss.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
+hypothesis.settings.load_profile("seeded")
+
+TINY_PPO = PPOConfig(rollout_length=16, epochs=1, network=NetworkConfig(hidden_sizes=(8,)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """One cache for the tests and their child processes, apart from the user's own."""
+    folder = str(tmp_path_factory.mktemp("compilation-cache"))
+    jax.config.update("jax_compilation_cache_dir", folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", folder)
+        yield
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Trains a tiny PPO in tmp_path/run, at 64 steps an update, and returns that folder."""
+
+    def run(**settings):
+        defaults = {
+            "env": "CartPole-v1",
+            "agent": TINY_PPO,
+            "num_envs": 4,
+            "total_steps": 128,
+            "checkpoint_every": 10**9,
+            "tensorboard": False,
+            "run_dir": tmp_path / "run",
+        }
+        config = Config(**defaults | settings)
+        train(config)
+        return config.run_dir
+
+    return run
+
+
+@pytest.fixture
+def user_module(tmp_path, monkeypatch, request):
+    """Writes a module as a user would, and returns its name."""
+
+    def write(source):
+        name = f"user_code_{abs(hash(request.node.nodeid))}"
+        (tmp_path / f"{name}.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path)
+        return name
+
+    return write

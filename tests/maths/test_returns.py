@@ -1,0 +1,44 @@
+import jax
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxrl.core import TimeStep
+from jaxrl.maths.returns import generalised_advantages, transitions
+
+
+@jax.jit
+def advantages(reward, last, terminal, values, discount, lambda_):
+    steps = TimeStep(None, reward, np.zeros(last.shape, bool), last, terminal)
+    return generalised_advantages(transitions(steps, discount), values, lambda_)
+
+
+def column(*values, dtype=np.float32):
+    return np.array(values, dtype)[:, None]
+
+
+def test_a_time_limit_bootstraps_from_the_final_observation_and_an_ending_does_not():
+    reward, values = column(0, 1, 1, 0, 1), column(2, 2, 2, 50, 50)
+    last = column(0, 0, 1, 0, 0, dtype=bool)
+    at_limit = advantages(reward, last, last & False, values, 0.9, 0.5)
+    np.testing.assert_allclose(at_limit[:, 0], [0.8 + 0.45 * 0.8, 0.8, 0, -4], rtol=1e-6)
+    at_ending = advantages(reward, last, last, values, 0.9, 0.5)
+    np.testing.assert_allclose(at_ending[:, 0], [0.8 - 0.45, -1, 0, -4], rtol=1e-6)
+
+
+@given(st.integers(0, 1000), st.floats(0, 1, width=32), st.floats(0, 1, width=32))
+def test_advantages_equal_the_forward_sum_of_td_errors(seed, discount, lambda_):
+    rng = np.random.default_rng(seed)
+    reward, values = rng.normal(size=(2, 13, 3)).astype(np.float32)
+    last = rng.random((13, 3)) < 0.25
+    terminal = last & (rng.random((13, 3)) < 0.5)
+    expected = np.zeros((12, 3))
+    for start, env in np.ndindex(12, 3):
+        for t in range(start, 12):
+            if last[t, env]:
+                break
+            following = 0 if terminal[t + 1, env] else values[t + 1, env]
+            delta = reward[t + 1, env] + discount * following - values[t, env]
+            expected[start, env] += (discount * lambda_) ** (t - start) * delta
+    found = advantages(reward, last, terminal, values, discount, lambda_)
+    np.testing.assert_allclose(found, expected, atol=1e-5)

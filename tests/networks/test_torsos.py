@@ -1,0 +1,94 @@
+from functools import partial
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl.core import Box, Discrete, Spec
+from jaxrl.errors import InputError
+from jaxrl.networks import convolution
+from jaxrl.networks.convolution import matmul_convolution, native_convolution
+from jaxrl.networks.inputs import as_image, to_floats
+from jaxrl.networks.torsos import NetworkConfig, Torso
+
+KEY = jax.random.key(0)
+
+
+@pytest.mark.parametrize(
+    ("height", "width", "size", "stride"),
+    [(20, 20, 8, 4), (23, 18, 8, 4), (9, 12, 4, 2), (7, 5, 3, 1)],
+)
+def test_the_matrix_product_is_a_convolution_with_the_same_gradients(height, width, size, stride):
+    rng = np.random.default_rng(0)
+    x, kernel = rng.normal(size=(2, height, width, 3)), rng.normal(size=(size, size, 3, 5)) / size
+
+    @partial(jax.jit, static_argnums=0)
+    def results(convolve):
+        y, pull_back = jax.vjp(partial(convolve, stride=stride), x.astype("f"), kernel.astype("f"))
+        return y, pull_back(jnp.cos(y))
+
+    found = results(matmul_convolution)
+    chex.assert_trees_all_close(found, results(native_convolution), atol=2e-4)
+    window = x[1, stride : stride + size, :size]
+    np.testing.assert_allclose(found[0][1, 1, 0], np.tensordot(window, kernel, 3), atol=1e-4)
+
+
+@pytest.mark.parametrize(("torso", "count"), [("nature", 1_684_128), ("impala", 2_080_736)])
+def test_parameter_counts_on_atari(torso, count):
+    network = Torso(NetworkConfig(torso, hidden_sizes=(512,)))
+    params = jax.eval_shape(network.init, KEY, jnp.zeros((1, 4, 84, 84)))
+    assert sum(x.size for x in jax.tree.leaves(params)) == count
+
+
+@pytest.mark.parametrize("torso", ["nature", "impala"])
+def test_one_set_of_parameters_serves_cpu_accelerator_and_bfloat16(torso, monkeypatch):
+    x = jax.random.uniform(KEY, (2, 2, 36, 40))
+    network, half = (Torso(NetworkConfig(torso, (16,), "relu", d)) for d in ("float32", "bfloat16"))
+    params = jax.jit(network.init)(KEY, x)
+
+    def apply(network):
+        function = jax.jit(lambda params: network.apply(params, x))
+        return function(params), "stablehlo.convolution" in function.lower(params).as_text()
+
+    monkeypatch.setattr(convolution, "on_cpu", lambda: True)
+    on_cpu, native = apply(network)
+    assert not native and on_cpu.any()
+    monkeypatch.setattr(convolution, "on_cpu", lambda: False)
+    on_accelerator, native = apply(network)
+    assert native
+    np.testing.assert_allclose(on_accelerator, on_cpu, atol=1e-4 * on_cpu.max())
+    rounded, _ = apply(half)
+    assert rounded.dtype == jnp.float32 and (rounded != on_accelerator).any()
+    np.testing.assert_allclose(rounded, on_cpu, atol=0.05 * on_cpu.max())
+    chex.assert_trees_all_equal_shapes_and_dtypes(jax.eval_shape(half.init, KEY, x), params)
+
+
+@pytest.mark.parametrize(
+    ("shape", "image"),
+    [
+        ((4, 84, 84), (84, 84, 4)),
+        ((96, 96, 3), (96, 96, 3)),
+        ((40, 50), (40, 50, 1)),
+        ((4, 40, 50, 3), (40, 50, 12)),
+        ((128,), None),
+        ((4, 17), None),
+    ],
+)
+def test_image_layouts(shape, image):
+    found = as_image(jnp.zeros((2, *shape)))
+    assert (None if found is None else found.shape[1:]) == image
+
+
+def test_inputs_become_floats():
+    spec = Spec({"a": Discrete(3), "b": Box((1,), "uint8"), "c": Box((1,))}, Discrete(2), 1)
+    obs = {"c": jnp.array([[51.0]]), "a": jnp.array([2]), "b": jnp.array([[51]], jnp.uint8)}
+    expected = {"a": np.array([[0, 0, 1.0]]), "b": np.array([[0.2]]), "c": np.array([[51.0]])}
+    chex.assert_trees_all_close(to_floats(spec, obs), expected)
+
+
+@pytest.mark.parametrize(("shape", "message"), [((4,), "needs images"), ((7, 7, 3), "36x36")])
+def test_the_nature_torso_refuses_what_it_cannot_convolve(shape, message):
+    with pytest.raises(InputError, match=message):
+        jax.eval_shape(Torso(NetworkConfig("nature")).init, KEY, jnp.zeros((1, *shape)))

@@ -1,0 +1,154 @@
+import json
+import os
+import shutil
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from tensorboardX.proto.event_pb2 import Event
+
+from jaxrl import InputError, RunError, evaluate
+from jaxrl.agents.ppo import PPOConfig
+from jaxrl.agents.uniform import RandomAgent, RandomConfig
+from jaxrl.core import Plan, State
+from jaxrl.runs.checkpoints import Checkpoints
+from jaxrl.runs.folder import claim
+from jaxrl.runs.trackers import WandbConfig
+from jaxrl.testing import probe
+from jaxrl.testing.trial import logged_episodes, logged_metrics, rollout
+from jaxrl.training.updater import Updater
+
+
+def test_the_run_folder(run, tmp_path):
+    run_dir = run(agent=RandomConfig(100), total_steps=4000, log_every=1000, tensorboard=True)
+    text = (run_dir / "config.json").read_text()
+    stored = json.loads(text)
+    assert (stored["format_version"], stored["agent"]) == (1, "random")
+    assert stored["config"]["schedule_steps"] == 4000
+    assert stored["spec"]["action"] == {"type": "Discrete", "size": 2}
+    assert stored["versions"]["jax"] == jax.__version__ and str(tmp_path) not in text
+    assert (run_dir / "episodes.csv").read_text().startswith("step,env,return,length,seconds\n")
+
+    episodes, metrics = logged_episodes(run_dir), logged_metrics(run_dir)
+    assert [row["step"] for row in metrics] == [1200, 2000, 3200, 4000]
+    last = metrics[-1]
+    assert last["episodes"] == len(episodes) > 100 and last["steps_per_second"] > 0
+    assert last["mean_return"] == pytest.approx(np.mean([row["return"] for row in episodes[-100:]]))
+    assert last["action/frequency_0"] + last["action/frequency_1"] == pytest.approx(1)
+
+    [events] = (run_dir / "tensorboard").iterdir()
+    data, scalars = events.read_bytes(), {}
+    while data:  # a record is its length, a checksum, the event and a checksum
+        size = int.from_bytes(data[:8], "little")
+        event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+        scalars |= {(event.step, value.tag): value.simple_value for value in event.summary.value}
+    assert scalars[4000, "mean_return"] == pytest.approx(last["mean_return"])
+
+
+def test_action_statistics_are_in_the_environment_s_units(run):
+    options = {"env": probe("Const"), "env_option": ("box=true",)}
+    row = logged_metrics(run(agent=RandomConfig(500), total_steps=2000, **options))[-1]
+    found = [row[f"action/{name}"] for name in ("mean_0", "mean_1", "std_0", "std_1")]
+    np.testing.assert_allclose(found, [4, -20, 4 / 12**0.5, 20 / 12**0.5], rtol=0.05)
+
+
+def test_a_budget_in_episodes(run):
+    settings = {"agent": RandomConfig(6), "max_episode_steps": 5, "total_steps": 1}
+    assert len(logged_episodes(run(total_episodes=20, **settings))) == 20
+    assert len(logged_episodes(run(total_episodes=28, **settings))) == 28
+
+
+def test_a_finished_run_is_left_alone_and_a_moved_one_goes_on(run, tmp_path, capsys):
+    run_dir = run()
+    before = logged_metrics(run_dir)
+    assert logged_metrics(run()) == before
+    assert "complete at step 128" in capsys.readouterr().err
+    moved = run_dir.rename(tmp_path / "a [moved] run, ünicode $HOME")
+    run(run_dir=moved, total_steps=256)
+    assert evaluate(moved, episodes=1).step == 256
+
+
+def test_logs_are_cut_back_to_the_checkpoint(run):
+    run_dir = run(total_steps=384, checkpoint_every=192, log_every=1)
+    kept = [row for row in logged_episodes(run_dir) if row["step"] <= 192]
+    shutil.rmtree(run_dir / "checkpoints/384")
+    for name, torn in ("episodes.csv", "1"), ("metrics.jsonl", '{"step": 4'):
+        with (run_dir / name).open("a") as file:
+            file.write(torn)
+    run(total_steps=384, log_every=1)
+    assert [row["step"] for row in logged_metrics(run_dir)] == [64, 128, 192, 256, 320, 384]
+    episodes = logged_episodes(run_dir)
+    assert episodes[: len(kept)] == kept and (np.diff([row["step"] for row in episodes]) > 0).all()
+
+
+def test_each_difference_from_the_stored_run_is_shown(run):
+    run(agent=PPOConfig(rollout_length=16))
+    with pytest.raises(InputError) as refusal:
+        run(agent=PPOConfig(rollout_length=16, discount=0.5), env="Acrobot-v1")
+    assert "--agent.discount: 0.99 in the folder, 0.5 now" in str(refusal.value)
+    assert "--env: CartPole-v1 in the folder, Acrobot-v1 now" in str(refusal.value)
+    with pytest.raises(InputError, match="agent ppo, not random"):
+        run(agent=RandomConfig())
+
+
+def test_a_folder_in_use_or_with_other_files_is_refused(run, tmp_path):
+    with claim(tmp_path / "run"), pytest.raises(InputError, match="Another process"):
+        run()
+    (tmp_path / "run/notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="holds files but no config"):
+        run()
+    with pytest.raises(InputError, match="Cannot use"):
+        run(run_dir=tmp_path / "run/notes.txt")
+
+
+def test_values_of_the_wrong_type_are_refused_from_python_too(run):
+    with pytest.raises(InputError, match="learning_rate_schedule"):
+        run(agent=PPOConfig(learning_rate_schedule="cosine"))
+
+
+@dataclass(frozen=True)
+class Diverging(RandomAgent):
+    def init(self, key):
+        return State(jnp.float32(2.5), ())
+
+    def learn(self, state, batch, progress, key):
+        return State(state.policy - 1, ()), {"loss": jnp.log(state.policy - 1)}, None
+
+
+@dataclass(frozen=True)
+class DivergingConfig:
+    def build(self, spec):
+        return Diverging(Plan(16), spec.action)
+
+
+def test_a_diverging_update_is_named_and_never_saved(run, tmp_path):
+    with pytest.raises(RunError, match=r"update \(loss\), between steps 128 and 192.*step 128"):
+        run(agent=DivergingConfig(), total_steps=640, checkpoint_every=1)
+    assert Checkpoints(tmp_path / "run").load(128, "policy", jnp.zeros(())) == 0.5
+
+
+def test_the_update_donates_the_state(run):
+    batch, report = rollout(run())
+    state = State(jnp.float32(5), ())
+    Updater(Diverging(Plan(16), None), jax.random.key(0))(state, batch, report, 0.0)
+    assert state.policy.is_deleted()
+
+
+def test_the_update_is_cached_on_disk_and_the_rollout_is_not(run):
+    run()
+    names = os.listdir(jax.config.jax_compilation_cache_dir)  # noqa: PTH208
+    assert any("update" in name for name in names)
+    assert not any("rollout" in name for name in names)
+
+
+def test_wandb_gets_the_run_s_labels_and_metrics(run, monkeypatch, tmp_path):
+    for name in "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR":
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    wandb = WandbConfig(project="my-project", tags=("my-tag",), notes="my notes")
+    [log] = run(wandb=wandb).glob("wandb/offline-run-*/*.wandb")
+    for word in b"my-project", b"my-tag", b"my notes", b"value_loss":
+        assert word in log.read_bytes()
