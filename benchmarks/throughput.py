@@ -29,17 +29,17 @@ class Timing:
     slowest: float
     fastest: float
     start_up_seconds: float  # imports, set-up and compilation: all time not spent at that rate
-    threads: int | None
+    threads: int
 
 
-def _measure(library: str, row_name: str, intervals: int, threads: int | None) -> Timing:
+def _measure(library: str, row_name: str, intervals: int, threads: int) -> Timing:
     """Runs in a new process. The first interval warms up and is not counted."""
     began, row = time.perf_counter(), ROWS[row_name]
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # errors travel as exceptions
-    if threads is None:
+    if library == "jaxrl":
         from benchmarks import time_jaxrl
 
-        ends, rollouts = time_jaxrl.interval_ends(row, intervals + 1), row.jaxrl_rollouts
+        ends, rollouts = time_jaxrl.interval_ends(row, intervals + 1, threads), row.jaxrl_rollouts
     else:
         from benchmarks import time_peers
 
@@ -53,13 +53,13 @@ def _measure(library: str, row_name: str, intervals: int, threads: int | None) -
 
 
 def _time_row(row_name: str, libraries: list[str], intervals: int) -> dict[str, Timing]:
-    """jaxrl runs at its defaults. A peer gets its best of one thread and one per CPU."""
+    """On small networks, each library gets its better of one thread and one per CPU."""
     cpus = len(os.sched_getaffinity(0))
     choices = {cpus} if ROWS[row_name].pixels else {1, cpus}
     timings = {}
     for library in libraries:
         tries = []
-        for threads in choices if library in PEERS else [None]:
+        for threads in choices:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 tries.append(
                     process.submit(_measure, library, row_name, intervals, threads).result()

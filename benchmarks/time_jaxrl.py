@@ -10,7 +10,7 @@ from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.testing.trial import logged_metrics
 
 
-def interval_ends(row: Row, intervals: int) -> list[float]:
+def interval_ends(row: Row, intervals: int, threads: int) -> list[float]:
     """Seconds from the first rollout's start to the end of each interval."""
     agent = PPOConfig(
         rollout_length=row.rollout_length,
@@ -26,6 +26,7 @@ def interval_ends(row: Row, intervals: int) -> list[float]:
             env=row.env,
             num_envs=row.num_envs,
             agent=agent,
+            xla_threads=threads,
             total_steps=intervals * interval,
             log_every=interval,
             checkpoint_every=intervals * interval,  # the peers save nothing while they are timed

@@ -1,6 +1,7 @@
 """Times Stable-Baselines3 and SBX on EnvPool."""
 
 import importlib
+import os
 import time
 from typing import Any
 
@@ -17,8 +18,10 @@ from benchmarks.rows import LEARNING_RATE, Row
 class PoolAsVecEnv(VecEnv):  # type: ignore[misc]
     """The least that the peers need: resets in the same step, and the final observation."""
 
-    def __init__(self, row: Row, threads: int) -> None:
+    def __init__(self, row: Row) -> None:
         options: dict[str, Any] = {"reward_clip": True, "episodic_life": True} if row.pixels else {}
+        # As jaxrl does: one thread for the cheapest steps, else one per CPU.
+        threads = 1 if row.env.startswith("CartPole") else len(os.sched_getaffinity(0))
         self.pool = envpool.make_gymnasium(
             row.env, num_envs=row.num_envs, num_threads=min(threads, row.num_envs), **options
         )
@@ -70,9 +73,10 @@ class Clock(BaseCallback):  # type: ignore[misc]
 def interval_ends(library: str, row: Row, intervals: int, threads: int) -> list[float]:
     """Seconds from the first rollout's start to the end of each interval."""
     torch.set_num_threads(threads)
+    os.environ["PJRT_NPROC"] = str(threads)  # XLA's threads, for SBX
     model = importlib.import_module(library).PPO(
         "CnnPolicy" if row.pixels else "MlpPolicy",
-        PoolAsVecEnv(row, threads),
+        PoolAsVecEnv(row),
         learning_rate=LEARNING_RATE,
         n_steps=row.rollout_length,
         n_epochs=row.epochs,

@@ -11,6 +11,7 @@ DEFAULTS = Config(
     env="CartPole-v1",
     total_steps=1_000_000,
     num_envs=16,
+    xla_threads=1,
     agent=PPOConfig(
         rollout_length=125,
         epochs=10,

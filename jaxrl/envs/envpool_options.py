@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import subprocess
 import sys
 import tempfile
@@ -40,8 +41,9 @@ _RESERVED_ON_ATARI = {
 }
 
 _TRIAL = """
-import json, sys, envpool, numpy
-pool = envpool.make_gymnasium(sys.argv[1], **json.loads(sys.argv[2]))
+import json, sys, numpy
+from jaxrl.envs.registry import import_envpool
+pool = import_envpool().make_gymnasium(sys.argv[1], **json.loads(sys.argv[2]))
 pool.reset()
 for _ in range(3):
     pool.step(numpy.zeros((1, *pool.action_space.shape), pool.action_space.dtype))
@@ -49,14 +51,26 @@ for _ in range(3):
 
 
 def pool_arguments(task: Task) -> dict[str, Any]:
-    defaults = import_envpool().make_spec(task.env).config._asdict()
+    try:
+        defaults = import_envpool().make_spec(task.env).config._asdict()
+    except ImportError as error:  # its message names the system package that a family needs
+        raise InputError(f"{task.env} cannot be loaded. {error}") from error
     require(
         defaults["max_num_players"] == 1,
         f"{task.env} has {defaults['max_num_players']} players, and an agent plays one. Train "
         "one seat of a Gymnasium version of the game with --wrapper.",
     )
+    require(
+        "-AutoReset" not in task.env,
+        f"{task.env} hides the last observation of each episode. Use "
+        f"{task.env.replace('-AutoReset', '')}, which jaxrl resets itself.",
+    )
     arguments = _atari_arguments(task.atari) if is_atari(task.env) else {}
     if task.max_episode_steps is not None:
+        require(
+            not _keeps_own_limit(task.env),
+            f"{task.env} ignores --max-episode-steps on EnvPool. Leave the flag out.",
+        )
         arguments["max_episode_steps"] = task.max_episode_steps
     if options := task.options:
         if families()[task.env].startswith("mujoco"):
@@ -64,6 +78,11 @@ def pool_arguments(task: Task) -> dict[str, Any]:
         arguments |= {key: _checked(task.env, defaults, key, options[key]) for key in options}
         _try_in_subprocess(task.env, json.dumps(arguments), " ".join(task.env_option))
     return arguments
+
+
+def _keeps_own_limit(env_id: str) -> bool:
+    whole_family = families()[env_id] in ("highway", "procgen", "jumanji", "gfootball")
+    return whole_family or env_id.startswith(("Catch", "CliffWalking"))
 
 
 def _atari_arguments(protocol: AtariProtocol) -> dict[str, Any]:
@@ -105,7 +124,13 @@ def _try_in_subprocess(env_id: str, arguments: str, typed: str) -> None:
     try:
         with tempfile.TemporaryDirectory() as scratch:  # MuJoCo writes a log where it runs
             trial = subprocess.run(
-                command, capture_output=True, text=True, timeout=TRIAL_SECONDS, cwd=scratch
+                command,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                timeout=TRIAL_SECONDS,
+                cwd=scratch,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             )
     except subprocess.TimeoutExpired as error:
         raise InputError(f"{problem}: the simulator hangs. Change the value.") from error

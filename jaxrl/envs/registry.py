@@ -1,5 +1,7 @@
 """EnvPool's catalogue. Importing EnvPool takes seconds, so it happens here, on first use."""
 
+import ctypes
+import sys
 from functools import cache
 from types import ModuleType
 
@@ -10,10 +12,14 @@ GL_ADVICE = (
 )
 
 
+@cache
 def import_envpool() -> ModuleType:
     try:
+        if sys.platform == "linux":
+            # Without EGL's symbols in view, EnvPool 1.2.5 ends the process at a MuJoCo frame.
+            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
         import envpool
-    except ImportError as error:
+    except (ImportError, OSError) as error:
         if "GL" not in str(error):
             raise
         raise InputError(f"EnvPool needs the GL libraries ({error}). {GL_ADVICE}") from error

@@ -49,7 +49,7 @@ def _entries(space: Any, path: tuple[str, ...]) -> dict[tuple[str, ...], Any]:
     where = f" (at {'/'.join(map(str, path))})" if path else ""
     raise InputError(
         f"The observation space {type(space).__name__}{where} is not supported; Box, Discrete "
-        "and Dict are. Convert it with --wrapper gymnasium.wrappers:FlattenObservation."
+        "and Dict are. On Gymnasium, use --wrapper gymnasium.wrappers:FlattenObservation."
     )
 
 
@@ -72,7 +72,7 @@ class Actions:
         if not isinstance(space, spaces.Box | spaces.Discrete):
             raise InputError(
                 f"The action space {type(space).__name__} is not supported; Box and Discrete "
-                "are. Convert it with a --wrapper."
+                "are. On Gymnasium, convert it with a --wrapper."
             )
         self._native = space
         self.dtype = np.dtype(space.dtype)

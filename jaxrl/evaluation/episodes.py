@@ -1,5 +1,6 @@
 """Whole episodes of a saved policy. Episode i is the same however many are played at once."""
 
+import math
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from jaxrl.evaluation.saved import SavedPolicy
 from jaxrl.training.actor import Actor, Report
 
 CHUNK = 50  # steps between looks at which episodes have ended
-BLOCK = 10  # rounding depends on the batch size, so the policy always sees this one
+BLOCK = 10  # rounding depends on the batch size and the place in the batch, so both are fixed
 
 
 class Played(NamedTuple):
@@ -70,7 +71,8 @@ class _KeyPerEpisode:
             carry_key, act_key = jax.random.split(jax.random.fold_in(key, episode))
             return self.agent.init_carry(policy, jnp.zeros(1, jnp.int32), carry_key), act_key
 
-        return jax.vmap(start)(self.first_episode + env_ids)
+        carry = self._in_blocks(jax.vmap(start)(self.first_episode + env_ids))
+        return carry, jnp.int32(len(carry[1]))
 
     def act(
         self, policy: PyTree, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
@@ -82,9 +84,26 @@ class _KeyPerEpisode:
             action, carry, _ = self.agent.act(policy, carry, step, act_key, explore=explore)
             return action[0], (carry, key)
 
-        count = len(step.reward)
-        whole_blocks = np.arange(-(-count // BLOCK) * BLOCK) % count
-        rows = jax.tree.map(lambda x: x[whole_blocks], (carry, step))
-        results = jax.lax.map(act_alone, rows, batch_size=BLOCK)
-        action, carry = jax.tree.map(lambda x: x[:count], results)
-        return action, carry, ()
+        def act_in_block(index: Array, results: PyTree) -> PyTree:
+            block = jax.vmap(act_alone)(jax.tree.map(lambda x: x[index], (carry, steps)))
+            return jax.tree.map(lambda x, new: x.at[index].set(new), results, block)
+
+        carry, blocks = carry
+        count, steps = len(step.reward), self._in_blocks(step)
+        empty = jax.eval_shape(jax.vmap(jax.vmap(act_alone)), (carry, steps))[0]
+        # The number of blocks is data, or XLA would unroll a single one and round it differently.
+        action, carry = jax.lax.fori_loop(0, blocks, act_in_block, (jnp.zeros_like(empty), carry))
+        return jax.lax.collapse(action, 0, 2)[self._first_lane :][:count], (carry, blocks), ()
+
+    @property
+    def _first_lane(self) -> int:
+        return self.first_episode % BLOCK
+
+    def _in_blocks(self, tree: PyTree) -> PyTree:
+        """[N, ...] -> [blocks, BLOCK, ...], with episode i in lane i % BLOCK. Copies fill gaps."""
+
+        def split(x: Array) -> Array:
+            blocks = math.ceil((self._first_lane + len(x)) / BLOCK)
+            return x[(np.arange(blocks * BLOCK).reshape(blocks, BLOCK) - self._first_lane) % len(x)]
+
+        return jax.tree.map(split, tree)

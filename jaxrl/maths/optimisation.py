@@ -14,7 +14,7 @@ from jaxrl.core import Array, Metrics, PyTree, on_cpu
 SampleLoss: TypeAlias = Callable[[PyTree, PyTree], tuple[Array, Metrics]]
 
 IMAGE_SIZE = 4096  # samples with this many elements go through a CPU in micro-batches
-MICRO_BATCH = 32  # their convolution patches then stay in cache
+MICRO_BATCH = 64  # their activations then stay in cache
 
 
 def adam(max_gradient_norm: float, epsilon: float) -> optax.GradientTransformation:

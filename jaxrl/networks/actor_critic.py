@@ -5,7 +5,8 @@ import jax.numpy as jnp
 
 from jaxrl.core import Array, Discrete, PyTree, Space
 from jaxrl.maths.distributions import Categorical, Distribution, Gaussian
-from jaxrl.networks.torsos import NetworkConfig, Torso, dense
+from jaxrl.networks.dense import dense
+from jaxrl.networks.torsos import NetworkConfig, Torso
 
 
 class ActorCritic(nn.Module):

@@ -5,8 +5,11 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxrl.core import Array, on_cpu
+from jaxrl.core import Array, PyTree, on_cpu
+
+PATCH_BYTES = 4_000_000
 
 
 def native_convolution(x: Array, kernel: Array, stride: int) -> Array:
@@ -20,17 +23,57 @@ def matmul_convolution(x: Array, kernel: Array, stride: int) -> Array:
     """The same result, for a stride that divides K.
 
     XLA's CPU convolution has a gradient that is tens of times slower inside a loop. Here the
-    stride is folded into the channels, so a few shifted slices make up all the patches.
+    stride is folded into the channels, which leaves a few long rows to copy for each patch.
     """
-    features = kernel.shape[-1]
-    x = _fold_stride(x, stride)
-    kernel = _fold_stride(kernel.reshape(1, *kernel.shape[:2], -1), stride)
-    size = kernel.shape[1]
-    height, width = x.shape[1] - size + 1, x.shape[2] - size + 1
-    shifted = [x[:, i : i + height, j : j + width] for i in range(size) for j in range(size)]
-    patches = jnp.concatenate(shifted, axis=-1)
-    product = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, features)
-    return product.reshape(len(x), height, width, features)
+    folded = _fold_stride(kernel.reshape(1, *kernel.shape[:2], -1), stride)[0]
+    folded = folded.reshape(*folded.shape[:2], -1, kernel.shape[-1])
+    return _convolve(_fold_stride(x, stride), folded)
+
+
+def _forward(x: Array, kernel: Array) -> Array:
+    """Stride 1: each patch times the kernel."""
+    size, _, _, features = kernel.shape
+    matrix = kernel.reshape(-1, features)
+    y = jax.lax.map(lambda x: _patches(x, size) @ matrix, _in_chunks(x, x, size))
+    return y.reshape(len(x), x.shape[1] - size + 1, x.shape[2] - size + 1, features)
+
+
+def _backward(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    """Copies the patches again, which is quicker than keeping them or scattering into them."""
+    x, kernel = inputs
+    size, _, _, features = kernel.shape
+
+    def add_chunk(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + chunk[1].reshape(-1, features).T @ _patches(chunk[0], size), None
+
+    zeros = jnp.zeros((features, kernel.size // features), kernel.dtype)
+    transposed, _ = jax.lax.scan(add_chunk, zeros, _in_chunks((x, dy), x, size))
+    dx = _forward(_pad(dy, size - 1), kernel[::-1, ::-1].swapaxes(2, 3))
+    return dx, transposed.T.reshape(kernel.shape)
+
+
+_convolve = jax.custom_vjp(_forward)
+_convolve.defvjp(lambda x, kernel: (_forward(x, kernel), (x, kernel)), _backward)
+
+
+def _patches(x: Array, size: int) -> Array:
+    """[B, H, W, C] -> a row of size * size * C values for each position of the kernel."""
+    batch, height, width, channels = x.shape
+    pixels = np.arange(batch * height * width, dtype=np.int32).reshape(batch, height, width)
+    windows = np.lib.stride_tricks.sliding_window_view(pixels, (size, size), axis=(1, 2))
+    rows = x.reshape(-1, channels).at[windows.ravel()].get(mode="promise_in_bounds")
+    return rows.reshape(-1, size * size * channels)
+
+
+def _in_chunks(tree: PyTree, x: Array, size: int) -> PyTree:
+    """[B, ...] -> [chunks, B / chunks, ...], so that the patches of `x` stay in cache."""
+    most = max(PATCH_BYTES // (x[0].nbytes * size**2), 1)
+    count = max(n for n in range(1, most + 1) if len(x) % n == 0)
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, count, *leaf.shape[1:]), tree)
+
+
+def _pad(x: Array, border: int) -> Array:
+    return jnp.pad(x, ((0, 0), (border, border), (border, border), (0, 0)))
 
 
 def _fold_stride(x: Array, stride: int) -> Array:
@@ -56,9 +99,6 @@ class Convolution(nn.Module):
         kernel = self.param("kernel", nn.initializers.orthogonal(2**0.5), shape)
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         x, kernel, bias = (array.astype(self.dtype) for array in (x, kernel, bias))
-        if self.padding:
-            border = (self.padding, self.padding)
-            x = jnp.pad(x, ((0, 0), border, border, (0, 0)))
         as_matmul = on_cpu() and self.size % self.stride == 0
         convolve = matmul_convolution if as_matmul else native_convolution
-        return convolve(x, kernel, self.stride) + bias[None, None, None]
+        return convolve(_pad(x, self.padding), kernel, self.stride) + bias[None, None, None]

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxrl.core import Array, PyTree
 from jaxrl.errors import require
 from jaxrl.networks.convolution import Convolution
+from jaxrl.networks.dense import dense
 from jaxrl.networks.inputs import as_image
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": nn.tanh, "relu": nn.relu, "elu": nn.elu}
@@ -99,7 +100,3 @@ class Torso(nn.Module):
         for size in config.hidden_sizes:
             x = ACTIVATIONS[config.activation](dense(size, 2**0.5, config.dtype)(x))
         return x.astype(jnp.float32)
-
-
-def dense(features: int, gain: float, dtype: str = "float32", name: str | None = None) -> nn.Dense:
-    return nn.Dense(features, kernel_init=nn.initializers.orthogonal(gain), dtype=dtype, name=name)

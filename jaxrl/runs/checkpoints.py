@@ -124,4 +124,5 @@ def _by_path(tree: PyTree) -> dict[str, Any]:
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # takes a second, which --help should not
 
-    return ocp.Checkpointer(ocp.StandardCheckpointHandler())
+    # OCDBT finds its parts by a glob, and silently loses them under a path such as "runs/[old]".
+    return ocp.Checkpointer(ocp.StandardCheckpointHandler(use_ocdbt=False))

@@ -28,6 +28,8 @@ class Operation:
     """Names the default run folder."""
     device: DeviceName = "auto"
     """Auto takes an accelerator if JAX finds one."""
+    xla_threads: int | None = None
+    """XLA's CPU threads. None is one per CPU; 1 is faster for small networks and batches."""
     env_threads: int | None = None
     """EnvPool's threads. None is one per CPU, or one in all for the cheapest environments."""
     compile_rollout: bool = True
@@ -60,7 +62,7 @@ class Config(Operation, Task, Generic[AgentConfigT]):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "seed checkpoint_seconds", 0)
-        require_range(self, "num_envs env_threads", 1, MAX_ENVS)
+        require_range(self, "num_envs env_threads xla_threads", 1, MAX_ENVS)
         require_range(self, "total_steps total_episodes schedule_steps", 1, 10**18)
         require_range(self, "log_every checkpoint_every", 1)
         require(

@@ -13,10 +13,15 @@ from jaxrl.errors import InputError
 
 DeviceName: TypeAlias = Literal["auto", "cpu", "gpu", "tpu"]
 
+_XLA_THREADS = "PJRT_NPROC"
 _CACHE_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 
 
-def find_device(name: DeviceName) -> Any:
+def find_device(name: DeviceName, cpu_threads: int | None = None) -> Any:
+    """XLA reads its number of threads once, when a process first uses JAX."""
+    sets_threads = cpu_threads is not None and _XLA_THREADS not in os.environ
+    if sets_threads:
+        os.environ[_XLA_THREADS] = str(cpu_threads)
     try:
         return jax.local_devices(backend=None if name == "auto" else name)[0]
     except (RuntimeError, AssertionError) as error:  # the latter if JAX_PLATFORMS names none here
@@ -25,6 +30,9 @@ def find_device(name: DeviceName) -> Any:
             f"JAX finds no {wanted} device here. Install the cuda or the tpu extra (in the "
             'checkout: pip install ".[cuda]"), or use --device cpu and leave JAX_PLATFORMS unset.'
         ) from error
+    finally:
+        if sets_threads:
+            del os.environ[_XLA_THREADS]  # child processes make their own choice
 
 
 def describe_device(device: Any) -> str:

@@ -40,7 +40,7 @@ def train(config: Config[Any]) -> TrainingResult:
     """Train to the config's budget, going on from the run folder's latest checkpoint if any."""
     config = stored.checked(config, config_type(type(config.agent)))
     config.wandb.check()
-    device = find_device(config.device)
+    device = find_device(config.device, config.xla_threads)
     config = ids.resolve(config)
     default_dir = Path("runs", config.experiment, ids.folder_name(config), f"seed{config.seed}")
     run_dir = Path(config.run_dir or default_dir).expanduser()

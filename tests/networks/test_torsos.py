@@ -35,7 +35,10 @@ def test_the_matrix_product_is_a_convolution_with_the_same_gradients(height, wid
     np.testing.assert_allclose(found[0][1, 1, 0], np.tensordot(window, kernel, 3), atol=1e-4)
 
 
-@pytest.mark.parametrize(("torso", "count"), [("nature", 1_684_128), ("impala", 2_080_736)])
+@pytest.mark.parametrize(
+    ("torso", "count"),
+    [("nature", 1_684_128), ("impala", 592 + 4 * 2320 + 4640 + 9 * 9248 + 3873 * 512)],
+)
 def test_parameter_counts_on_atari(torso, count):
     network = Torso(NetworkConfig(torso, hidden_sizes=(512,)))
     params = jax.eval_shape(network.init, KEY, jnp.zeros((1, 4, 84, 84)))
