@@ -85,6 +85,7 @@ class GymnasiumPool:
         return self._outcome(obs, 0.0, 0.0, False, False, info)
 
     def _step(self, index: int, action: np.ndarray) -> Outcome:
+        reward: Any
         obs, reward, terminated, truncated, info = self._envs[index].step(action)
         require(
             isinstance(reward, numbers.Real) or np.shape(reward) == (1,),

@@ -51,7 +51,8 @@ def play_episodes(
 
 
 def _play_until_all_end(actor: Actor, policy: PyTree, max_steps: int) -> Report:
-    reports, ended = [], np.array(False)
+    reports: list[Report] = []
+    ended = np.array(False)
     while not ended.all() and len(reports) * CHUNK < max_steps:
         reports.append(actor.collect(policy)[1])
         ended = ended | reports[-1].game_over.any(axis=0)

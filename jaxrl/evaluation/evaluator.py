@@ -92,7 +92,8 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
         say(f"Device: {describe_device(device)}")
         say(f"Environment: {ids.describe(task)}")
         say(f"Playing {count} whole episodes at step {saved.step:,}, with {actions} actions.")
-        returns, lengths, videos, capped = [], [], [], 0
+        returns: list[float] = []
+        lengths, videos, capped = [], [], 0
         for episode in play_episodes(
             saved,
             count=count,

@@ -42,13 +42,13 @@ def mean_gradient(
         part_samples, part_weights = part
 
         def total(params: PyTree) -> tuple[Array, Metrics]:
-            return jax.tree.map(lambda x: jnp.sum(x * part_weights), loss(params, part_samples))  # type: ignore[no-any-return]
+            return jax.tree.map(lambda x: jnp.sum(x * part_weights), loss(params, part_samples))
 
-        return jax.grad(total, has_aux=True)(params)  # type: ignore[no-any-return]
+        return jax.grad(total, has_aux=True)(params)
 
     sample_size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(samples))
     if on_cpu() and sample_size >= IMAGE_SIZE:
-        return _sum_over_micro_batches(gradient, (samples, weights), len(mask))  # type: ignore[no-any-return]
+        return _sum_over_micro_batches(gradient, (samples, weights), len(mask))
     return gradient((samples, weights))
 
 

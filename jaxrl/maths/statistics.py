@@ -25,7 +25,7 @@ def standardise(x: Array, mask: Array) -> Array:
 class Moments(NamedTuple):
     """The mean and variance of all samples so far; 0 and 1 before the first."""
 
-    count: Array  # a float, so that it cannot overflow
+    count: Array  # type: ignore[assignment]  # a float, so that it cannot overflow
     mean: Array
     variance: Array
 

@@ -1,5 +1,6 @@
 """Dense layers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -20,6 +21,6 @@ def _dot(x: Array, kernel: Array, *args: Any, **kwargs: Any) -> Array:
     if on_cpu() and kernel.size >= LARGE_KERNEL and len(x) <= SMALL_BATCH:
         # A CPU product copies its right side first, which for a few rows costs more than the
         # arithmetic. A rollout transposes the kernel once; the barriers stop XLA undoing it.
-        barrier = jax.lax.optimization_barrier
-        return barrier(barrier(kernel.T) @ x.T).T  # type: ignore[no-any-return]
+        barrier: Callable[[Array], Array] = jax.lax.optimization_barrier
+        return barrier(barrier(kernel.T) @ x.T).T
     return jax.lax.dot_general(x, kernel, *args, **kwargs)

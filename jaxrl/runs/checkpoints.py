@@ -4,8 +4,10 @@ An item is a flat mapping from a leaf's path to a host array, so it opens on any
 does not depend on the classes that a library builds its state from.
 """
 
+import logging
 import shutil
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -121,8 +123,11 @@ def _by_path(tree: PyTree) -> dict[str, Any]:
     }
 
 
+@cache
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # takes a second, which --help should not
 
     # OCDBT finds its parts by a glob, and silently loses them under a path such as "runs/[old]".
+    # Without it, Orbax warns at every save that there are no parts to merge.
+    logging.getLogger("absl").addFilter(lambda log: "merge of OCDBT" not in str(log.msg))
     return ocp.Checkpointer(ocp.StandardCheckpointHandler(use_ocdbt=False))

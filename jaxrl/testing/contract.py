@@ -92,8 +92,8 @@ def reset_steps_are_not_learned_from(trial: Trial) -> None:
         assert reset[3].all() and not reset[:3].any()
         results = []
         for rows in np.zeros_like(reset), reset, ~reset:
-            reward, action = np.array(batch.steps.reward), np.array(batch.action)
-            reward[1:][rows], action[rows] = -7.0, 0
+            reward = batch.steps.reward.at[1:].add(-7.0 * rows)
+            action = batch.action.at[rows].set(0)
             spoiled = batch._replace(steps=batch.steps._replace(reward=reward), action=action)
             results.append(learn(state, spoiled, jnp.zeros(()), jax.random.key(0))[0])
         chex.assert_trees_all_equal(results[0], results[1])

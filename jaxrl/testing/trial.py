@@ -50,7 +50,7 @@ class Trial:
 
     def train(self, task: dict[str, Any], name: str = "run", **settings: Any) -> Path:
         """A brief run, unless `settings` give another budget."""
-        defaults = {
+        defaults: dict[str, Any] = {
             "agent": self.candidate.agent,
             "num_envs": self.candidate.num_envs,
             "total_steps": self.candidate.steps // 8,

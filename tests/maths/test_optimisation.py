@@ -8,11 +8,11 @@ from jaxrl.maths.schedules import adapt_to_kl
 
 
 @pytest.mark.parametrize("width", [3, IMAGE_SIZE], ids=["whole", "micro-batched"])
-@pytest.mark.parametrize("size", [8, 37, 96, 128])
+@pytest.mark.parametrize("size", [8, 67, 192, 256])
 def test_the_gradient_is_that_of_the_masked_mean(size, width):
     rng = np.random.default_rng(0)
     x, w = rng.normal(size=(size, width)).astype("f"), rng.normal(size=width).astype("f") / width
-    mask = np.arange(size) % 5 > np.arange(size) // 40
+    mask = np.arange(size) % 5 > np.arange(size) // 80
 
     def loss(w, x):
         return (x @ w) ** 2, {"first": x[:, 0]}

@@ -10,6 +10,7 @@ from jaxrl.core import Box, Discrete, Spec
 from jaxrl.errors import InputError
 from jaxrl.networks import convolution
 from jaxrl.networks.convolution import matmul_convolution, native_convolution
+from jaxrl.networks.dense import dense
 from jaxrl.networks.inputs import as_image, to_floats
 from jaxrl.networks.torsos import NetworkConfig, Torso
 
@@ -20,7 +21,11 @@ KEY = jax.random.key(0)
     ("height", "width", "size", "stride"),
     [(20, 20, 8, 4), (23, 18, 8, 4), (9, 12, 4, 2), (7, 5, 3, 1)],
 )
-def test_the_matrix_product_is_a_convolution_with_the_same_gradients(height, width, size, stride):
+@pytest.mark.parametrize("patch_bytes", [1, 10**9], ids=["chunked", "whole"])
+def test_the_matrix_product_is_a_convolution_with_the_same_gradients(
+    height, width, size, stride, patch_bytes, monkeypatch
+):
+    monkeypatch.setattr(convolution, "PATCH_BYTES", patch_bytes)
     rng = np.random.default_rng(0)
     x, kernel = rng.normal(size=(2, height, width, 3)), rng.normal(size=(size, size, 3, 5)) / size
 
@@ -82,6 +87,14 @@ def test_one_set_of_parameters_serves_cpu_accelerator_and_bfloat16(torso, monkey
 def test_image_layouts(shape, image):
     found = as_image(jnp.zeros((2, *shape)))
     assert (None if found is None else found.shape[1:]) == image
+
+
+def test_a_large_dense_layer_gives_the_same_result_for_few_rows_and_for_many():
+    x, layer = jax.random.normal(KEY, (64, 2048)), dense(256, 1.0)
+    kernel = jax.random.normal(KEY, (2048, 256)) / 45
+    params = {"params": {"kernel": kernel, "bias": jnp.ones(256)}}
+    for rows in x[:3], x:
+        np.testing.assert_allclose(layer.apply(params, rows), rows @ kernel + 1, atol=1e-3)
 
 
 def test_inputs_become_floats():
