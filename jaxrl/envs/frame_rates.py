@@ -32,7 +32,9 @@ def envpool_frame_rate(env_id: str, config: dict[str, Any]) -> float:
         case "highway":
             return float(config["policy_frequency"])
         case "mujoco.gym":
-            return _mujoco_rate(assets / "assets_gym" / config["xml_file"], config["frame_skip"])
+            model = assets / "assets_gym" / config["xml_file"]
+            patched = model.with_stem(f"{model.stem}_envpool")  # EnvPool prefers its own copy
+            return _mujoco_rate(patched if patched.exists() else model, config["frame_skip"])
         case "mujoco.dmc":
             models = [
                 model

@@ -1,6 +1,6 @@
 """Any Gymnasium environment, stepped one after another in this process."""
 
-import numbers
+import inspect
 import pkgutil
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +18,11 @@ from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
 
 
+def _one_number(reward: Any) -> float | None:
+    array = np.asarray(reward)
+    return float(array.item()) if array.size == 1 and array.dtype.kind in "biuf" else None
+
+
 class ScoreKeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Sits under the user's wrapper, so that shaped rewards never reach the logs."""
 
@@ -25,8 +30,9 @@ class ScoreKeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        single = isinstance(result[1], numbers.Real) and self.unreported is not None
-        self.unreported = (self.unreported or 0.0) + float(result[1]) if single else None
+        if self.unreported is not None:
+            reward = _one_number(result[1])
+            self.unreported = None if reward is None else self.unreported + reward
         return result
 
     def take(self, reward: float) -> float:
@@ -85,14 +91,12 @@ class GymnasiumPool:
         return self._outcome(obs, 0.0, 0.0, False, False, info)
 
     def _step(self, index: int, action: np.ndarray) -> Outcome:
-        reward: Any
-        obs, reward, terminated, truncated, info = self._envs[index].step(action)
-        require(
-            isinstance(reward, numbers.Real) or np.shape(reward) == (1,),
-            f"{self._task.env} paid {reward!r}, but an agent needs one number. Pick one player's "
-            "reward with a --wrapper.",
-        )
-        reward = float(np.asarray(reward).item())
+        obs, paid, terminated, truncated, info = self._envs[index].step(action)
+        if (reward := _one_number(paid)) is None:
+            raise InputError(
+                f"{self._task.env} paid {paid!r}, but an agent needs one number. Pick one "
+                "player's reward with a --wrapper."
+            )
         score = info.get("raw_reward", self._keepers[index].take(reward))
         return self._outcome(obs, reward, score, terminated, truncated, info)
 
@@ -122,9 +126,12 @@ def _make(task: Task, render: bool) -> gymnasium.Env[Any, Any]:
         return gymnasium.make(
             task.env, max_episode_steps=task.max_episode_steps, disable_env_checker=True, **options
         )
-    except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
+    except Exception as error:
+        # A constructor can raise anything at a bad option; without one, the fault is its own.
+        if not options and not isinstance(error, gymnasium.error.Error | ImportError):
+            raise
         advice = " If it takes no render_mode, evaluate it without --video." if render else ""
-        raise InputError(f"Gymnasium cannot make {task.env}: {error}{advice}") from error
+        raise InputError(f"Gymnasium cannot make {task.env}: {error!r}.{advice}") from error
 
 
 def _wrap(env: gymnasium.Env[Any, Any], wrapper: str | None) -> gymnasium.Env[Any, Any]:
@@ -136,6 +143,12 @@ def _wrap(env: gymnasium.Env[Any, Any], wrapper: str | None) -> gymnasium.Env[An
         raise InputError(
             f"Cannot import the wrapper {wrapper}: {error}. Its module must be installed, in the "
             "current folder or on PYTHONPATH."
+        ) from error
+    try:
+        inspect.signature(function).bind(env)
+    except TypeError as error:
+        raise InputError(
+            f"The wrapper {wrapper} must take the environment as its one argument: {error}."
         ) from error
     wrapped: gymnasium.Env[Any, Any] = function(env)
     require(

@@ -14,7 +14,7 @@ class AtariProtocol:
     life_loss: bool = True
     """In training, a lost life ends the agent's episode while the game goes on."""
     clip_rewards: bool = True
-    """In training, the agent gets the sign of each reward."""
+    """In training, rewards are clipped to [-1, 1]."""
     noop_max: int = 30
     """A game starts with up to this many idle frames; 0 gives every game the same start."""
     fire_on_reset: bool = True

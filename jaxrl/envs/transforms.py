@@ -42,7 +42,8 @@ class Transform:
             terminal = terminal | (lost_life & ~position.game_over)
         step = TimeStep(
             obs=outcome.obs,
-            reward=jnp.sign(outcome.reward) if self.clip_rewards else outcome.reward,
+            # The sign of a game's whole points, but gentler than that on a wrapper's shaping.
+            reward=jnp.clip(outcome.reward, -1, 1) if self.clip_rewards else outcome.reward,
             first=position.step.last,
             last=terminal | outcome.truncated,
             terminal=terminal,

@@ -54,7 +54,10 @@ def _play_until_all_end(actor: Actor, policy: PyTree, max_steps: int) -> Report:
     reports: list[Report] = []
     ended = np.array(False)
     while not ended.all() and len(reports) * CHUNK < max_steps:
-        reports.append(actor.collect(policy)[1])
+        batch, report = actor.collect(policy)
+        if not np.isfinite(batch.action).all():
+            raise RunError("The policy gave an action that is NaN or infinite.")
+        reports.append(report)
         ended = ended | reports[-1].game_over.any(axis=0)
     return Report(*(np.concatenate(column)[:max_steps] for column in zip(*reports, strict=True)))
 

@@ -33,7 +33,7 @@ class EvaluationOptions:
     actions: Literal["auto", "deterministic", "sampled"] = "auto"
     """Auto samples on Atari, where a fixed policy can loop forever, and nowhere else."""
     max_episode_steps: int | None = None
-    """Stop an episode here. None is 27,000, or the run's own limit if that is higher."""
+    """Stop an episode here. None is the run's own --max-episode-steps, or else 27,000."""
     seed: int = 0
     """With its number, determines each episode."""
     num_envs: int = 50
@@ -85,12 +85,15 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
         count = options.episodes or (3 if options.video else 20 if atari else 100)
         explore = atari if options.actions == "auto" else options.actions == "sampled"
         actions = "sampled" if explore else "deterministic"
-        cap = options.max_episode_steps or max(DEFAULT_CAP, task.max_episode_steps or 0)
+        cap = options.max_episode_steps or task.max_episode_steps or DEFAULT_CAP
+        if task.max_episode_steps:  # the cap takes its place, and counts what it stops
+            task = replace(task, max_episode_steps=min(cap + 1, 2**31 - 1))
+            saved = saved._replace(config=task)
         if options.video:
             require_drawable(task)
         out = _output_folder(run_dir, options.out)
         say(f"Device: {describe_device(device)}")
-        say(f"Environment: {ids.describe(task)}")
+        say(f"Environment: {ids.describe(replace(task, max_episode_steps=cap))}")
         say(f"Playing {count} whole episodes at step {saved.step:,}, with {actions} actions.")
         returns: list[float] = []
         lengths, videos, capped = [], [], 0

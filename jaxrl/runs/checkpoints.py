@@ -5,7 +5,9 @@ does not depend on the classes that a library builds its state from.
 """
 
 import logging
+import os
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -50,7 +52,7 @@ class Checkpoints:
         try:
             return msgspec.json.decode(path.read_bytes(), type=Record)
         except (OSError, msgspec.DecodeError) as error:
-            raise damaged(path, error) from error
+            raise self._damaged(step, path, error) from error
 
     def choose(self, which: CheckpointName) -> int:
         """The best has the highest mean of recent training games; a tie goes to the later."""
@@ -59,13 +61,16 @@ class Checkpoints:
         if which == "latest":
             return steps[-1]
         if which == "best":
-            scores = {step: self.record(step).score for step in steps}
-            scored = [(score, step) for step, score in scores.items() if score is not None]
+            scored = []
+            for step in steps:
+                with suppress(InputError):  # a damaged record competes for nothing
+                    if (score := self.record(step).score) is not None:
+                        scored.append((score, step))
             return max(scored)[1] if scored else steps[-1]
         require(which in steps, f"There is no checkpoint at step {which}. The run has {steps}.")
         return int(which)
 
-    def save(self, record: Record, state: State, keep: Literal["all"] | int) -> None:
+    def save(self, record: Record, state: State, keep: Literal["all"] | int | None) -> None:
         """The folder gets its name only when it is whole."""
         partial = self._root / "partial"
         try:
@@ -75,13 +80,17 @@ class Checkpoints:
                 if arrays := _by_path(jax.device_get(tree)):
                     _checkpointer().save(partial / item, arrays)
             (partial / "record.json").write_bytes(as_json(record))
-            partial.rename(self._root / str(record.step))
+            for path in [*partial.rglob("*"), partial]:
+                _flush_to_disk(path)
+            whole = self._root / str(record.step)
+            shutil.rmtree(whole, ignore_errors=True)  # step 0 of a start that failed
+            partial.rename(whole)
         except (OSError, ValueError) as error:  # Orbax reports a full disk as a ValueError
             raise RunError(
                 f"Could not save step {record.step} in {self._root}: {error}. "
                 "Earlier checkpoints are intact."
             ) from error
-        self._prune(keep)
+        self._prune(keep or RESUMABLE)
 
     def load(self, step: int, item: str, template: PyTree) -> PyTree:
         """`template` gives the structure, and the shapes that the stored arrays must have."""
@@ -96,13 +105,21 @@ class Checkpoints:
         try:
             stored = _checkpointer().restore(path)
         except Exception as error:  # Orbax and TensorStore raise many types for a broken file
-            raise damaged(path, type(error).__name__) from error
+            raise self._damaged(step, path, type(error).__name__) from error
         for name, leaf in expected.items():
             found = np.shape(stored[name]) if name in stored else "missing"
             if found != leaf.shape:
-                raise damaged(path, f"{name} is {found}, where the config needs {leaf.shape}")
+                raise self._damaged(
+                    step, path, f"{name} is {found}, where the config needs {leaf.shape}"
+                )
         leaves = [np.asarray(stored[name], leaf.dtype) for name, leaf in expected.items()]
         return jax.device_put(jax.tree.unflatten(jax.tree.structure(template), leaves))
+
+    def _damaged(self, step: int, path: Path, cause: object) -> InputError:
+        if earlier := [other for other in self.steps() if other < step]:
+            fix = f"Move {path.parent} away to fall back on step {earlier[-1]}."
+            return damaged(path, cause, fix)
+        return damaged(path, cause)
 
     def _prune(self, keep: Literal["all"] | int) -> None:
         steps = self.steps()
@@ -114,6 +131,14 @@ class Checkpoints:
                 shutil.rmtree(folder.rename(self._root / "partial"))
             elif step not in steps[-RESUMABLE:]:
                 shutil.rmtree(folder / "learner", ignore_errors=True)
+
+
+def _flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _by_path(tree: PyTree) -> dict[str, Any]:

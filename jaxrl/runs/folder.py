@@ -72,8 +72,10 @@ def write_atomically(path: Path, content: bytes) -> None:
     partial.replace(path)
 
 
-def damaged(path: Path, cause: object) -> InputError:
-    return InputError(f"{path} is damaged ({cause}). Restore it from a copy, or train a new run.")
+def damaged(
+    path: Path, cause: object, fix: str = "Restore it from a copy, or train a new run."
+) -> InputError:
+    return InputError(f"{path} is damaged ({cause}). {fix}")
 
 
 @contextmanager

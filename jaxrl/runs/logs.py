@@ -19,6 +19,15 @@ class Episode(NamedTuple):
     length: int
 
 
+def has_rows(run_dir: Path) -> bool:
+    """Whether any training was logged."""
+    sizes = {"episodes.csv": len(EPISODES_HEADER), "metrics.jsonl": 0}
+    return any(
+        (run_dir / name).exists() and (run_dir / name).stat().st_size > empty
+        for name, empty in sizes.items()
+    )
+
+
 class Logs:
     """Opening the logs drops what was written after `step`, the checkpoint that is resumed."""
 

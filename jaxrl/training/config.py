@@ -40,8 +40,8 @@ class Operation:
     """Steps between checkpoints; None is a tenth of total-steps."""
     checkpoint_seconds: float = 600.0
     """Also save when the last checkpoint is this old."""
-    keep_checkpoints: int | Literal["all"] = 2
-    """How many of the latest to keep beside the best. All but two keep the policy only."""
+    keep_checkpoints: int | Literal["all"] | None = None
+    """How many of the latest to keep beside the best. None is 2, or what the run kept so far."""
     tensorboard: bool = True
     """Also write the metrics for TensorBoard."""
     wandb: WandbConfig = WandbConfig()
@@ -66,7 +66,7 @@ class Config(Operation, Task, Generic[AgentConfigT]):
         require_range(self, "total_steps total_episodes schedule_steps", 1, 10**18)
         require_range(self, "log_every checkpoint_every", 1)
         require(
-            self.keep_checkpoints == "all" or self.keep_checkpoints >= 1,
+            not isinstance(self.keep_checkpoints, int) or self.keep_checkpoints >= 1,
             f"keep-checkpoints must be at least 1, or all, not {self.keep_checkpoints}.",
         )
 

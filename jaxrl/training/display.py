@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 from rich.console import Console
@@ -11,7 +12,9 @@ LINE_SECONDS = 10
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    # Ctrl-C also ends the reader of `train | tee log`, and the run still has to save.
+    with suppress(OSError):
+        print(message, file=sys.stderr, flush=True)
 
 
 class Display:

@@ -1,7 +1,7 @@
 """The one training loop."""
 
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from jaxrl.envs.make import make_pool, spec_of
 from jaxrl.envs.pool import Pool
 from jaxrl.envs.seeds import Stream, derive_key, derive_seed
 from jaxrl.envs.transforms import Transform
-from jaxrl.errors import RunError
+from jaxrl.errors import RunError, require
 from jaxrl.runs.checkpoints import Checkpoints, Record
 from jaxrl.runs.folder import claim
+from jaxrl.runs.logs import has_rows
 from jaxrl.training import stored
 from jaxrl.training.actor import Actor
 from jaxrl.training.config import Config, config_type
@@ -56,21 +57,30 @@ def train(config: Config[Any]) -> TrainingResult:
         template = init.eval_shape(init_key)
 
         stack.enter_context(claim(run_dir))
-        config = stored.register(run_dir, config, spec, describe_device(device))
-        say(f"Device: {describe_device(device)}")
-        say(f"Environment: {config.num_envs} x {ids.describe(config)}")
-        say(f"Run folder: {run_dir}")
-        signals = stack.enter_context(stop_requests())
         checkpoints = Checkpoints(run_dir)
-        if not checkpoints.steps():
-            record, state = Record(), init(init_key)
-            checkpoints.save(record, state, config.keep_checkpoints)
-        else:
+        # A start that failed before it logged anything has nothing to lose.
+        resuming = any(checkpoints.steps()) or has_rows(run_dir)
+        if resuming:
+            config = stored.continued(run_dir, config, spec)
+            require(
+                checkpoints.steps(),
+                f"{run_dir} has logs but no checkpoint to go on from. Restore its checkpoints, "
+                "or choose another --run-dir.",
+            )
             record = checkpoints.record(checkpoints.choose("latest"))
             if is_finished(config, record):
-                say(f"The run is complete at step {record.step:,}. A larger budget extends it.")
+                say(f"{run_dir} is complete at step {record.step:,}. A larger budget extends it.")
                 return _result(run_dir, record, None)
-            state = _resume(config, checkpoints, record, template)
+            items = template._asdict().items()
+            state = State(*(checkpoints.load(record.step, item, tree) for item, tree in items))
+        else:
+            config = replace(config, schedule_steps=config.schedule_steps or config.total_steps)
+            record, state = Record(), init(init_key)
+        _announce(config, describe_device(device), run_dir, record)
+        signals = stack.enter_context(stop_requests())
+        stored.write_config(run_dir, config, spec, describe_device(device))
+        if not resuming:
+            checkpoints.save(record, state, config.keep_checkpoints)
 
         seeds = [
             derive_seed(config.seed, Stream.TRAINING_ENVS, record.step, index)
@@ -130,15 +140,17 @@ def _learn(
                 return journal.record
 
 
-def _resume(
-    config: Config[Any], checkpoints: Checkpoints, record: Record, template: State
-) -> State:
-    items = template._asdict().items()
-    state = State(*(checkpoints.load(record.step, item, shapes) for item, shapes in items))
-    say(f"Resuming from step {record.step:,}, with fresh episodes on new seeds.")
-    if config.total_steps > (config.schedule_steps or 0):
-        say(f"Schedules end at step {config.schedule_steps:,} and hold their last values after it.")
-    return state
+def _announce(config: Config[Any], device: str, run_dir: Path, record: Record) -> None:
+    say(f"Device: {device}")
+    say(f"Environment: {config.num_envs} x {ids.describe(config)}")
+    say(f"Run folder: {run_dir}")
+    if record.step:
+        say(f"Resuming from step {record.step:,}, with fresh episodes on new seeds.")
+    if config.total_episodes or config.total_steps > (config.schedule_steps or 0):
+        say(
+            f"Schedules end at step {config.schedule_steps:,} and then hold their last value. "
+            "A learning rate that falls to 0 learns nothing after that."
+        )
 
 
 def _result(run_dir: Path, record: Record, signal: int | None) -> TrainingResult:

@@ -30,31 +30,30 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else os.fspath(value)
 
 
-def register(run_dir: Path, config: Config[Any], spec: Spec, device: str) -> Config[Any]:
-    """Write config.json, unless the folder holds a run that learns something else.
+def continued(run_dir: Path, config: Config[Any], spec: Spec) -> Config[Any]:
+    """`config` with its open choices taken from the folder's run, which must learn the same."""
+    manifest, agent = folder.read_manifest(run_dir), agent_names.name_of(type(config.agent))
+    require(
+        manifest.agent == agent,
+        f"{run_dir} holds a run of the agent {manifest.agent}, not {agent}. "
+        "Choose another --run-dir.",
+    )
+    stored = _stored_config(run_dir, manifest, type(config.agent))
+    config = replace(
+        config,
+        schedule_steps=config.schedule_steps or stored.schedule_steps,
+        keep_checkpoints=config.keep_checkpoints or stored.keep_checkpoints,
+    )
+    _require_same_learning(run_dir, stored, config)
+    require_same_spaces(run_dir, spec)
+    return config
 
-    Returns the config with its schedule horizon fixed.
-    """
-    agent = agent_names.name_of(type(config.agent))
-    horizon = config.total_steps
-    stored = None
-    if (run_dir / folder.CONFIG_FILE).exists():
-        manifest = folder.read_manifest(run_dir)
-        require(
-            manifest.agent == agent,
-            f"{run_dir} holds a run of the agent {manifest.agent}, not {agent}. "
-            "Choose another --run-dir.",
-        )
-        stored = _stored_config(run_dir, manifest, type(config.agent))
-        horizon = stored.schedule_steps or horizon
-    config = replace(config, schedule_steps=config.schedule_steps or horizon)
-    if stored is not None:
-        _require_same_learning(run_dir, stored, config)
-        require_same_spaces(run_dir, spec)
+
+def write_config(run_dir: Path, config: Config[Any], spec: Spec, device: str) -> None:
     folder.write_manifest(
         run_dir,
         folder.Manifest(
-            agent=agent,
+            agent=agent_names.name_of(type(config.agent)),
             config=asdict(replace(config, run_dir=None)),  # the folder can be moved
             spec=_spec_as_json(spec),
             device=device,
@@ -62,7 +61,6 @@ def register(run_dir: Path, config: Config[Any], spec: Spec, device: str) -> Con
             git_commit=folder.git_commit(),
         ),
     )
-    return config
 
 
 def load_config(run_dir: Path, trust: bool) -> Config[Any]:

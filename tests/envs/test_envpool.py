@@ -6,6 +6,7 @@ import pytest
 
 from jaxrl import InputError
 from jaxrl.envs import ids, registry
+from jaxrl.envs.frame_rates import envpool_frame_rate
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.seeds import Stream, derive_seed
 from jaxrl.envs.task import Task
@@ -73,6 +74,7 @@ def test_missing_gl_libraries_are_named_with_their_packages(monkeypatch):
         ("LunarLander", 50),
         ("HalfCheetah", 20),
         ("Hopper", 125),
+        ("Walker2d", 125),
         ("Humanoid", 1 / 0.015),
         ("dm.cheetah.run", 100),
         ("dm.walker.walk", 40),
@@ -82,6 +84,13 @@ def test_missing_gl_libraries_are_named_with_their_packages(monkeypatch):
 def test_real_time_frame_rates(env, rate):
     with pool_for(env) as pool:
         assert pool.frame_rate() == pytest.approx(rate)
+
+
+def test_every_mujoco_model_is_found_for_its_frame_rate():
+    for env, family in registry.families().items():
+        if family in ("mujoco.gym", "mujoco.dmc"):
+            config = registry.import_envpool().make_spec(env).config._asdict()
+            assert 10 <= envpool_frame_rate(env, config) <= 500, env
 
 
 def test_no_stream_is_shared_between_seeds_resumes_or_evaluation():

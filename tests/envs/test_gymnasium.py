@@ -6,11 +6,12 @@ from jaxrl.testing.trial import logged_episodes, rollout
 
 SOURCE = """
 import gymnasium
+import numpy
 from gymnasium import spaces, wrappers
 
 
 def shape(env):
-    return wrappers.TransformReward(env, lambda reward: reward + 10)
+    return wrappers.TransformReward(env, lambda reward: numpy.array(reward + 10))
 
 
 class Duel(gymnasium.Env):
@@ -81,6 +82,8 @@ def test_bad_modules_are_named_and_leave_no_folder(run, user_module, tmp_path):
         ({"env": "absent:Thing-v0"}, "cannot make absent:Thing-v0"),
         ({"env": f"{module}:Thing-v0"}, "cannot make"),
         ({"backend": "gymnasium", "env_option": ("gravity=3",)}, "gravity"),
+        ({"env": "FrozenLake", "backend": "gymnasium", "env_option": ("map_name=9x9",)}, "9x9"),
+        ({"wrapper": "gymnasium.wrappers:TimeLimit"}, "as its one argument"),
     ]:
         with pytest.raises(InputError, match=message):
             run(**settings)

@@ -22,6 +22,14 @@ def test_short_episodes_get_no_extra_weight_and_the_cap_is_counted(run):
     assert evaluate(run_dir, episodes=9, max_episode_steps=60, trust=True).capped == 0
 
 
+def test_the_cap_takes_the_place_of_the_run_s_time_limit(run):
+    run_dir = run(agent=RandomConfig(32), max_episode_steps=5)
+    limited = evaluate(run_dir, episodes=4)
+    assert (limited.lengths, limited.capped, limited.max_episode_steps) == ([5] * 4, 4, 5)
+    whole = evaluate(run_dir, episodes=4, max_episode_steps=500)
+    assert min(whole.lengths) > 5 and whole.capped == 0
+
+
 def test_seeds_and_kinds_of_action(run):
     run_dir = run(env=probe("Uneven"))
 

@@ -62,8 +62,9 @@ def test_a_budget_in_episodes(run):
 
 def test_a_finished_run_is_left_alone_and_a_moved_one_goes_on(run, tmp_path, capsys):
     run_dir = run()
-    before = logged_metrics(run_dir)
-    assert logged_metrics(run()) == before
+    before = logged_metrics(run_dir), (run_dir / "config.json").read_text()
+    run(total_steps=64)
+    assert (logged_metrics(run_dir), (run_dir / "config.json").read_text()) == before
     assert "complete at step 128" in capsys.readouterr().err
     moved = run_dir.rename(tmp_path / "a [moved] run, ünicode $HOME")
     run(run_dir=moved, total_steps=256)
@@ -81,6 +82,35 @@ def test_logs_are_cut_back_to_the_checkpoint(run):
     assert [row["step"] for row in logged_metrics(run_dir)] == [64, 128, 192, 256, 320, 384]
     episodes = logged_episodes(run_dir)
     assert episodes[: len(kept)] == kept and (np.diff([row["step"] for row in episodes]) > 0).all()
+
+
+def test_resuming_loses_neither_kept_checkpoints_nor_orphaned_logs(run):
+    run(keep_checkpoints="all", checkpoint_every=1)
+    run_dir = run(total_steps=192)
+    assert Checkpoints(run_dir).steps() == [0, 64, 128, 192]
+    (run_dir / "checkpoints/192/record.json").write_text("")
+    with pytest.raises(InputError, match="fall back on step 128"):
+        run(total_steps=256)
+    shutil.rmtree(run_dir / "checkpoints")
+    with pytest.raises(InputError, match="logs but no checkpoint"):
+        run(total_steps=256)
+    assert logged_metrics(run_dir)[-1]["step"] == 192
+
+
+def test_a_start_that_failed_at_once_does_not_hold_the_folder(run):
+    with pytest.raises(RunError):
+        run(env=probe("Const"), env_option=("nan_from=1",), agent=RandomConfig(32))
+    assert Checkpoints(run(agent=RandomConfig(32))).steps() == [0, 128]
+
+
+def test_a_closed_pipe_does_not_cost_the_checkpoint(run, monkeypatch):
+    def write(text):
+        raise BrokenPipeError
+
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.stderr.write", write)
+        run_dir = run(agent=RandomConfig(32))
+    assert Checkpoints(run_dir).choose("latest") == 128
 
 
 def test_each_difference_from_the_stored_run_is_shown(run):
