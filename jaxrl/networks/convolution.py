@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl.core import Array, PyTree, on_cpu
 
-PATCH_BYTES = 4_000_000
+PATCH_BYTES = 4_000_000  # how much to gather at a time
 
 
 def native_convolution(x: Array, kernel: Array, stride: int) -> Array:

@@ -9,7 +9,7 @@ import jax
 from jaxrl.core import Array, on_cpu
 
 LARGE_KERNEL = 2**19  # elements; such a kernel does not fit in a core's own cache
-SMALL_BATCH = 16
+SMALL_BATCH = 16  # rows
 
 
 def dense(features: int, gain: float, dtype: str = "float32", name: str | None = None) -> nn.Dense:

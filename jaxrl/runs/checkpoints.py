@@ -57,7 +57,10 @@ class Checkpoints:
     def choose(self, which: CheckpointName) -> int:
         """The best has the highest mean of recent training games; a tie goes to the later."""
         steps = self.steps()
-        require(steps, f"{self._root} holds no checkpoint. Train the run first.")
+        require(
+            steps,
+            f"{self._root} holds no checkpoint. Restore it from a copy, or train in a new folder.",
+        )
         if which == "latest":
             return steps[-1]
         if which == "best":
@@ -91,6 +94,9 @@ class Checkpoints:
                 "Earlier checkpoints are intact."
             ) from error
         self._prune(keep or RESUMABLE)
+
+    def load_state(self, step: int, template: State) -> State:
+        return State(*(self.load(step, item, tree) for item, tree in template._asdict().items()))
 
     def load(self, step: int, item: str, template: PyTree) -> PyTree:
         """`template` gives the structure, and the shapes that the stored arrays must have."""

@@ -93,10 +93,13 @@ def claim(run_dir: Path) -> Iterator[None]:
             raise InputError(
                 f"Another process is training in {run_dir}. Stop it, or choose another --run-dir."
             ) from error
-        require(
-            (run_dir / CONFIG_FILE).exists() or not any(run_dir.glob("[!.]*")),
-            f"{run_dir} holds files but no {CONFIG_FILE}. Choose a new or empty --run-dir.",
-        )
+        if (run_dir / CONFIG_FILE).exists():
+            read_manifest(run_dir)  # another program's config.json is never overwritten
+        else:
+            require(
+                not any(run_dir.glob("[!.]*")),
+                f"{run_dir} holds files but no {CONFIG_FILE}. Choose a new or empty --run-dir.",
+            )
         yield
     finally:
         os.close(descriptor)

@@ -64,10 +64,10 @@ class Trial:
         return self.train(task, total_steps=self.candidate.steps)
 
 
-def saved_state(run_dir: Path, step: int | None = None) -> State:
-    saved = load_policy(run_dir, "latest" if step is None else step, trust=True)
-    learner = jax.eval_shape(saved.agent.init, jax.random.key(0)).learner
-    return State(saved.policy, Checkpoints(run_dir).load(saved.step, "learner", learner))
+def saved_state(run_dir: Path) -> State:
+    saved = load_policy(run_dir, "latest", trust=True)
+    template = jax.eval_shape(saved.agent.init, jax.random.key(0))
+    return Checkpoints(run_dir).load_state(saved.step, template)
 
 
 def rollout(run_dir: Path, *, compile_rollout: bool = True) -> tuple[Trajectory, Report]:

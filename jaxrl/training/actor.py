@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Array, Player, PyTree, TimeStep, Trajectory
-from jaxrl.envs.pool import Outcome, Pool, TracedStep
+from jaxrl.envs.pool import Outcome, Pool
 from jaxrl.envs.transforms import Position, Transform
 from jaxrl.training.devices import uncached
 
@@ -51,16 +51,13 @@ class Actor:
         traced = pool.traced() if compile_rollout else None
         self.compiled = traced is not None
         if traced is not None:
-            handle, self._traced_step = jax.device_put(traced[0]), traced[1]
-            self._handle = handle
+            self._handle, self._traced_step = jax.device_put(traced[0]), traced[1]
             rollout = jax.jit(self._rollout, donate_argnums=(1, 2))
             with uncached():
-                self._compiled_rollout = rollout.lower(policy, self._cursor, handle).compile()
+                self._compiled_rollout = rollout.lower(policy, self._cursor, self._handle).compile()
         else:
             self._jitted = [jax.jit(f) for f in (self._draw_keys, self._decide, self._observe)]
             self._jitted_assemble = jax.jit(self._assemble)
-
-    _traced_step: TracedStep
 
     def collect(self, policy: PyTree) -> tuple[Trajectory, Report]:
         """The next `plan.rollout_length` steps. The trajectory stays on the device."""

@@ -13,7 +13,7 @@ from jaxrl.envs.make import make_pool, spec_of
 from jaxrl.envs.pool import Pool
 from jaxrl.envs.seeds import Stream, derive_key, derive_seed
 from jaxrl.envs.transforms import Transform
-from jaxrl.errors import RunError, require
+from jaxrl.errors import RunError
 from jaxrl.runs.checkpoints import Checkpoints, Record
 from jaxrl.runs.folder import claim
 from jaxrl.runs.logs import has_rows
@@ -62,17 +62,11 @@ def train(config: Config[Any]) -> TrainingResult:
         resuming = any(checkpoints.steps()) or has_rows(run_dir)
         if resuming:
             config = stored.continued(run_dir, config, spec)
-            require(
-                checkpoints.steps(),
-                f"{run_dir} has logs but no checkpoint to go on from. Restore its checkpoints, "
-                "or choose another --run-dir.",
-            )
             record = checkpoints.record(checkpoints.choose("latest"))
             if is_finished(config, record):
                 say(f"{run_dir} is complete at step {record.step:,}. A larger budget extends it.")
                 return _result(run_dir, record, None)
-            items = template._asdict().items()
-            state = State(*(checkpoints.load(record.step, item, tree) for item, tree in items))
+            state = checkpoints.load_state(record.step, template)
         else:
             config = replace(config, schedule_steps=config.schedule_steps or config.total_steps)
             record, state = Record(), init(init_key)

@@ -92,7 +92,7 @@ def test_resuming_loses_neither_kept_checkpoints_nor_orphaned_logs(run):
     with pytest.raises(InputError, match="fall back on step 128"):
         run(total_steps=256)
     shutil.rmtree(run_dir / "checkpoints")
-    with pytest.raises(InputError, match="logs but no checkpoint"):
+    with pytest.raises(InputError, match="holds no checkpoint"):
         run(total_steps=256)
     assert logged_metrics(run_dir)[-1]["step"] == 192
 
@@ -128,6 +128,9 @@ def test_a_folder_in_use_or_with_other_files_is_refused(run, tmp_path):
         run()
     (tmp_path / "run/notes.txt").write_text("mine")
     with pytest.raises(InputError, match="holds files but no config"):
+        run()
+    (tmp_path / "run/config.json").write_text('{"another": "program"}')
+    with pytest.raises(InputError, match="format_version"):
         run()
     with pytest.raises(InputError, match="Cannot use"):
         run(run_dir=tmp_path / "run/notes.txt")
