@@ -27,7 +27,7 @@ SCORES = {
     "HalfCheetah-v5": Score("ppo_control", 1_000_000),
     "Hopper-v5": Score("ppo_control", 1_000_000),
     "Walker2d-v5": Score("ppo_control", 1_000_000),
-    "Pong": Score("ppo_atari", 409_600, seeds=(1,), keep_policy=True),
+    "Pong": Score("ppo_atari", 512_000, seeds=(1,), keep_policy=True),
 }
 
 
