@@ -104,7 +104,8 @@ def test_damage_is_named(run, tmp_path):
         (lambda d: shutil.rmtree(d / "checkpoints"), "holds no checkpoint"),
         (lambda d: shutil.rmtree(d / "checkpoints/128/policy"), "policy is damaged"),
         (lambda d: truncate(d, "checkpoints/128/policy/**/*"), "policy is damaged"),
-        (lambda d: truncate(d, "checkpoints/128/policy/**/d/*"), "policy is damaged"),
+        (lambda d: truncate(d, "checkpoints/128/policy/*kernel/0.0"), "policy is damaged"),
+        (lambda d: next(d.glob("checkpoints/128/policy/*kernel/0.0")).unlink(), "is damaged"),
     ]
     for index, (damage, message) in enumerate(damages):
         run_dir = shutil.copytree(original, tmp_path / str(index))
