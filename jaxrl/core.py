@@ -109,5 +109,5 @@ class AgentConfig(Protocol):
 
 def on_cpu() -> bool:
     """Whether the code being traced will run on a CPU, where other formulations are faster."""
-    device = jax.config.jax_default_device or jax.devices()[0]
+    device = jax.config.values["jax_default_device"] or jax.devices()[0]
     return bool(getattr(device, "platform", device) == "cpu")

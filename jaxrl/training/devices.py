@@ -25,7 +25,7 @@ def find_device(name: DeviceName, cpu_threads: int | None = None) -> Any:
     try:
         return jax.local_devices(backend=None if name == "auto" else name)[0]
     except (RuntimeError, AssertionError) as error:  # the latter if JAX_PLATFORMS names none here
-        wanted = jax.config.jax_platforms if name == "auto" else name
+        wanted = jax.config.values["jax_platforms"] if name == "auto" else name
         raise InputError(
             f"JAX finds no {wanted} device here. Install the cuda or the tpu extra (in the "
             'checkout: pip install ".[cuda]"), or use --device cpu and leave JAX_PLATFORMS unset.'
@@ -42,7 +42,7 @@ def describe_device(device: Any) -> str:
 
 def use_compilation_cache() -> None:
     """Keep compiled programs between runs, where JAX_COMPILATION_CACHE_DIR says if it is set."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "jaxrl"))
     jax.config.update(_CACHE_THRESHOLD, 0.1)
@@ -51,7 +51,7 @@ def use_compilation_cache() -> None:
 @contextmanager
 def uncached() -> Iterator[None]:
     """For a program that holds a pool's address, which no other process can use."""
-    threshold = getattr(jax.config, _CACHE_THRESHOLD)
+    threshold = jax.config.values[_CACHE_THRESHOLD]
     jax.config.update(_CACHE_THRESHOLD, math.inf)
     try:
         yield
