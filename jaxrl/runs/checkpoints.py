@@ -7,6 +7,7 @@ does not depend on the classes that a library builds its state from.
 import logging
 import os
 import shutil
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -23,6 +24,7 @@ from jaxrl.runs.folder import as_json, damaged
 
 CheckpointName: TypeAlias = int | Literal["latest", "best"]
 
+CHECKSUMS = "checksums.json"
 RESUMABLE = 2  # this many of the latest keep the learner; older ones keep the policy only
 
 
@@ -82,6 +84,7 @@ class Checkpoints:
             for item, tree in state._asdict().items():
                 if arrays := _by_path(jax.device_get(tree)):
                     _checkpointer().save(partial / item, arrays)
+                    _write_checksums(partial / item)
             (partial / "record.json").write_bytes(as_json(record))
             for path in [*partial.rglob("*"), partial]:
                 _flush_to_disk(path)
@@ -109,9 +112,10 @@ class Checkpoints:
                 "further. Choose another --run-dir."
             )
         try:
-            stored = _checkpointer().restore(path)
-        except Exception as error:  # Orbax and TensorStore raise many types for a broken file
-            raise self._damaged(step, path, type(error).__name__) from error
+            _verify_checksums(path)
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            raise self._damaged(step, path, error) from error
+        stored = _checkpointer().restore(path)
         for name, leaf in expected.items():
             found = np.shape(stored[name]) if name in stored else "missing"
             if found != leaf.shape:
@@ -137,6 +141,20 @@ class Checkpoints:
                 shutil.rmtree(folder.rename(self._root / "partial"))
             elif step not in steps[-RESUMABLE:]:
                 shutil.rmtree(folder / "learner", ignore_errors=True)
+
+
+def _write_checksums(item: Path) -> None:
+    files = sorted(path for path in item.rglob("*") if path.is_file())
+    sums = {path.relative_to(item).as_posix(): zlib.crc32(path.read_bytes()) for path in files}
+    (item / CHECKSUMS).write_bytes(as_json(sums))
+
+
+def _verify_checksums(item: Path) -> None:
+    """Orbax would miss a changed byte, and reports a missing file with pages of tracebacks."""
+    sums = msgspec.json.decode((item / CHECKSUMS).read_bytes(), type=dict[str, int])
+    for name, expected in sums.items():
+        if zlib.crc32((item / name).read_bytes()) != expected:
+            raise ValueError(f"{name} has changed since it was saved")
 
 
 def _flush_to_disk(path: Path) -> None:

@@ -37,6 +37,15 @@ def test_arrays_of_another_shape_are_refused(tmp_path):
         save_scores(tmp_path, [0.0], 2).load(0, "learner", {"m": jnp.ones(3)})
 
 
+def test_one_changed_byte_is_noticed(tmp_path):
+    checkpoints = save_scores(tmp_path, [0.0], 2)
+    chunk = tmp_path / "checkpoints/0/learner/m/0.0"
+    *head, last = chunk.read_bytes()
+    chunk.write_bytes(bytes([*head, last ^ 1]))
+    with pytest.raises(InputError, match="has changed since it was saved"):
+        checkpoints.load(0, "learner", STATE.learner)
+
+
 def test_a_failed_save_is_an_error_and_costs_no_checkpoint(tmp_path, monkeypatch):
     checkpoints = save_scores(tmp_path, [0.0], 1)
 
