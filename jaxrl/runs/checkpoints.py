@@ -84,6 +84,8 @@ class Checkpoints:
             for item, tree in state._asdict().items():
                 if arrays := _by_path(jax.device_get(tree)):
                     _checkpointer().save(partial / item, arrays)
+                    # Orbax's marker would name this machine's path, in a folder that gets shared.
+                    (partial / item / "commit_success.txt").write_text("")
                     _write_checksums(partial / item)
             (partial / "record.json").write_bytes(as_json(record))
             for path in [*partial.rglob("*"), partial]:

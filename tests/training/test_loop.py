@@ -28,7 +28,9 @@ def test_the_run_folder(run, tmp_path):
     assert (stored["format_version"], stored["agent"]) == (1, "random")
     assert stored["config"]["schedule_steps"] == 4000
     assert stored["spec"]["action"] == {"type": "Discrete", "size": 2}
-    assert stored["versions"]["jax"] == jax.__version__ and str(tmp_path) not in text
+    assert stored["versions"]["jax"] == jax.__version__
+    files = [path for path in run(run_dir=tmp_path / "ppo").rglob("*") if path.is_file()]
+    assert not any(bytes(tmp_path) in path.read_bytes() for path in files)
     assert (run_dir / "episodes.csv").read_text().startswith("step,env,return,length,seconds\n")
 
     episodes, metrics = logged_episodes(run_dir), logged_metrics(run_dir)
