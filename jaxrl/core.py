@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 
+from jaxrl.errors import require, require_range
+
 Array: TypeAlias = jax.Array
 PyTree: TypeAlias = Any
 Metrics: TypeAlias = dict[str, Array]
@@ -56,7 +58,7 @@ class Trajectory(NamedTuple):
     steps: TimeStep  # [T+1, B]
     action: Array  # [T, B]
     extras: PyTree  # [T, B], as act returned them
-    carry: PyTree  # [B], before row 0
+    carry: PyTree  # [B], before row 0; None from replay
     weight: Array  # [B], importance weights, else ones
 
 
@@ -66,10 +68,39 @@ class State(NamedTuple):
 
 
 @dataclass(frozen=True)
+class ReplayConfig:
+    """What is kept for replay, and how it is drawn."""
+
+    capacity: int = 1_000_000
+    """Steps kept, over all environments."""
+    batch_size: int = 256
+    """Samples per gradient step."""
+    warm_up_steps: int = 1000
+    """Steps with uniformly random actions before the first update."""
+    steps_per_update: float = 1.0
+    """Steps, over all environments, for each gradient step. 0.5 is two updates a step."""
+    prioritised: bool = False
+    """Draw in proportion to a power of the last error, instead of uniformly."""
+    priority_exponent: float = 0.6
+    """Alpha: that power."""
+    importance_exponent: float = 0.4
+    """Beta of the importance weights at the start. It rises to 1 over the schedule."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "capacity batch_size", 1, 10**15)
+        require_range(self, "warm_up_steps", 0)
+        require_range(self, "steps_per_update", 1e-3)
+        require_range(self, "priority_exponent importance_exponent", 0, 1)
+
+
+@dataclass(frozen=True)
 class Plan:
-    """What an agent asks of the training loop."""
+    """What an agent asks of the training loop and of the evaluator."""
 
     rollout_length: int
+    replay: ReplayConfig | None = None  # None: learn from each rollout, once
+    window: int = 1  # T of a replay batch. Row 0 is always a transition
+    evaluation_epsilon: float | None = None  # score greedily, with this share of random actions
 
 
 class Player(Protocol):
@@ -105,6 +136,15 @@ class AgentConfig(Protocol):
     """A frozen dataclass of JSON values."""
 
     def build(self, spec: Spec) -> Agent: ...
+
+
+def require_actions(spec: Spec, kind: type[Space], agent: str) -> None:
+    wanted, others = ("discrete", "sac") if kind is Discrete else ("continuous", "dqn")
+    require(
+        isinstance(spec.action, kind),
+        f"{agent} needs {wanted} actions, and this environment has the other kind. "
+        f"Use experiments.{others}_control or experiments.ppo_control.",
+    )
 
 
 def on_cpu() -> bool:

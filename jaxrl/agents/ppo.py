@@ -15,10 +15,16 @@ import optax
 
 from jaxrl.agents.normalise import NormaliseConfig, Normalised
 from jaxrl.core import Agent, Array, Metrics, Plan, PyTree, Spec, State, TimeStep, Trajectory
-from jaxrl.errors import require, require_range
+from jaxrl.errors import require_range
 from jaxrl.maths import schedules
 from jaxrl.maths.distributions import Distribution
-from jaxrl.maths.optimisation import adam, descend, mean_gradient, shuffled_minibatches
+from jaxrl.maths.optimisation import (
+    adam,
+    descend,
+    mean_gradient,
+    require_minibatches,
+    shuffled_minibatches,
+)
 from jaxrl.maths.returns import generalised_advantages, transitions
 from jaxrl.maths.statistics import EPSILON, Moments, masked_variance, standardise
 from jaxrl.networks.actor_critic import ActorCritic
@@ -79,15 +85,10 @@ class PPOConfig:
         require_range(self, "learning_rate clip value_clip value_weight entropy_weight", 0)
         require_range(self, "target_kl max_gradient_norm adam_epsilon", 1e-12)
         require_range(self, "initial_log_std", -20, 20)
+        self.network.require_no_batch_norm()
 
     def build(self, spec: Spec) -> Agent:
-        size = spec.num_envs * self.rollout_length
-        require(
-            size % self.num_minibatches == 0 and size // self.num_minibatches >= 2,
-            f"A rollout of {spec.num_envs} environments x {self.rollout_length} steps does not "
-            f"split into {self.num_minibatches} equal minibatches of at least 2. Change "
-            "--num-envs, --agent.rollout-length or --agent.num-minibatches.",
-        )
+        require_minibatches(spec.num_envs, self.rollout_length, self.num_minibatches)
         return Normalised(partial(PPO, self, spec), self.normalise, spec, self.discount)
 
 

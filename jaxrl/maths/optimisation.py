@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl.core import Array, Metrics, PyTree, on_cpu
+from jaxrl.errors import require
 
 # (params, samples) -> each sample's loss [N], and each sample's metrics [N].
 SampleLoss: TypeAlias = Callable[[PyTree, PyTree], tuple[Array, Metrics]]
@@ -23,8 +24,27 @@ def adam(max_gradient_norm: float, epsilon: float) -> optax.GradientTransformati
     return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=epsilon)))
 
 
+def rmsprop(
+    max_gradient_norm: float, epsilon: float, decay: float, centred: bool
+) -> optax.GradientTransformation:
+    """The clipped gradient over the root of its running square (or variance) plus epsilon."""
+    scale = optax.scale_by_stddev if centred else optax.scale_by_rms
+    clip = optax.clip_by_global_norm(max_gradient_norm)
+    return optax.flatten(optax.chain(clip, scale(decay, epsilon)))
+
+
 def descend(params: PyTree, direction: PyTree, rate: Array) -> PyTree:
     return jax.tree.map(lambda param, step: param - rate * step, params, direction)
+
+
+def require_minibatches(num_envs: int, rollout_length: int, count: int) -> None:
+    size = num_envs * rollout_length
+    require(
+        size % count == 0 and size // count >= 2,
+        f"A rollout of {num_envs} environments x {rollout_length} steps does not split into "
+        f"{count} equal minibatches of at least 2. Change --num-envs, --agent.rollout-length or "
+        "--agent.num-minibatches.",
+    )
 
 
 def shuffled_minibatches(key: Array, size: int, count: int) -> Array:

@@ -6,7 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array, TimeStep
+from jaxrl.core import Array, PyTree, TimeStep
 
 
 class Transitions(NamedTuple):
@@ -44,3 +44,30 @@ def generalised_advantages(moves: Transitions, values: Array, lambda_: float) ->
 
     _, advantages = jax.lax.scan(step_back, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)
     return jnp.where(moves.valid, advantages, 0.0)
+
+
+def lambda_returns(moves: Transitions, values: Array, lambda_: float) -> Array:
+    """G_t = r + gamma ((1 - lambda) V_t+1 + lambda G_t+1). With V = max Q, Peng's Q(lambda)."""
+    return values[:-1] + generalised_advantages(moves, values, lambda_)
+
+
+class Lookahead(NamedTuple):
+    """The target of a window's first move is reward + discount * value(obs). Each field is [B]."""
+
+    reward: Array
+    discount: Array
+    obs: PyTree
+
+
+def n_step_lookahead(steps: TimeStep, discount: float) -> Lookahead:
+    """Follows windows of n + 1 steps for n moves, or to the end of the episode if that is sooner."""
+    moves = transitions(steps, discount)
+    taken = jnp.cumsum(~moves.valid, axis=0) == 0
+    discounts = jnp.cumprod(jnp.where(taken, moves.discount, 1.0), axis=0)
+    weights = jnp.vstack([jnp.ones_like(discounts[:1]), discounts[:-1]])
+    row, column = jnp.sum(taken, axis=0), jnp.arange(taken.shape[1])
+    return Lookahead(
+        reward=jnp.sum(weights * moves.reward, axis=0, where=taken),
+        discount=discounts[-1],
+        obs=jax.tree.map(lambda x: x[row, column], steps.obs),
+    )

@@ -9,6 +9,10 @@ def linear(start: float, end: float, progress: Array) -> Array:
     return start * (1 - progress) + end * progress
 
 
+def exponential(start: float, end: float, progress: Array) -> Array:
+    return start ** (1 - progress) * end**progress
+
+
 def adapt_to_kl(rate: Array, kl: Array, target: float, initial_rate: float) -> Array:
     """Move the rate by 1.5x when the KL is off target by 2x, within 1/100 to 10x of its start."""
     factor = jnp.where(kl > 2 * target, 1 / 1.5, jnp.where(kl < target / 2, 1.5, 1.0))

@@ -1,7 +1,8 @@
 """Torsos: from a tree of float observations to one feature vector."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import flax.linen as nn
@@ -29,12 +30,33 @@ class NetworkConfig:
     """Follows every layer of the torso."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The torso's arithmetic; bfloat16 is for accelerators. Parameters and heads stay float32."""
+    norm: Literal["none", "layer", "batch"] = "none"
+    """Normalisation before every activation. Batch is for DQN only."""
 
     def __post_init__(self) -> None:
         require(
             all(size >= 1 for size in self.hidden_sizes),
             f"hidden-sizes must each be at least 1, not {self.hidden_sizes}.",
         )
+
+    def split(self) -> tuple["NetworkConfig", "NetworkConfig"]:
+        """Two torsos that make this one: the convolutions, and the dense layers."""
+        return replace(self, hidden_sizes=()), replace(self, torso="mlp")
+
+    def require_no_batch_norm(self) -> None:
+        require(
+            self.norm != "batch",
+            "Only DQN keeps the statistics of batch normalisation. Use --agent.network.norm layer.",
+        )
+
+
+def _activate(module: nn.Module, config: NetworkConfig, x: Array) -> Array:
+    """Batch statistics are those of the batch wherever the caller lets the running ones change."""
+    if config.norm == "layer":
+        x = nn.LayerNorm(dtype=config.dtype)(x)
+    elif config.norm == "batch":
+        x = nn.BatchNorm(not module.is_mutable_collection("batch_stats"), dtype=config.dtype)(x)
+    return ACTIVATIONS[config.activation](x)
 
 
 class NatureCNN(nn.Module):
@@ -51,7 +73,7 @@ class NatureCNN(nn.Module):
         )
         for features, size, stride in (32, 8, 4), (64, 4, 2), (64, 3, 1):
             x = Convolution(features, size, stride, dtype=self.config.dtype)(x)
-            x = ACTIVATIONS[self.config.activation](x)
+            x = _activate(self, self.config, x)
         return x
 
 
@@ -62,7 +84,7 @@ class ImpalaResNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        activate = ACTIVATIONS[self.config.activation]
+        activate = partial(_activate, self, self.config)
 
         def convolve(x: Array, features: int) -> Array:
             return Convolution(features, 3, padding=1, dtype=self.config.dtype)(x)
@@ -98,5 +120,5 @@ class Torso(nn.Module):
             ]
         x = jnp.concatenate([part.reshape(len(part), -1) for part in parts], axis=-1)
         for size in config.hidden_sizes:
-            x = ACTIVATIONS[config.activation](dense(size, 2**0.5, config.dtype)(x))
+            x = _activate(self, config, dense(size, 2**0.5, config.dtype)(x))
         return x.astype(jnp.float32)

@@ -8,8 +8,13 @@ from jaxrl.errors import InputError
 
 # Strings, because no module on this side of the package imports an agent.
 BUILT_IN = {
+    "ddpg": "jaxrl.agents.ddpg:DDPGConfig",
+    "dqn": "jaxrl.agents.dqn:DQNConfig",
     "ppo": "jaxrl.agents.ppo:PPOConfig",
+    "pqn": "jaxrl.agents.pqn:PQNConfig",
     "random": "jaxrl.agents.uniform:RandomConfig",
+    "sac": "jaxrl.agents.sac:SACConfig",
+    "td3": "jaxrl.agents.td3:TD3Config",
 }
 
 

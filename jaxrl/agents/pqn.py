@@ -1,0 +1,179 @@
+"""Parallelised Q-learning (Gallici et al. 2024, arXiv:2407.04811).
+
+Q(lambda) on fresh rollouts. Layer normalisation takes the place of replay and a target network.
+Unlike the paper, it uses Adam instead of RAdam, and bootstraps at time limits.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxrl.agents.epsilon import EpsilonConfig, epsilon_greedy
+from jaxrl.agents.normalise import NormaliseConfig, Normalised
+from jaxrl.core import (
+    Agent,
+    Array,
+    Discrete,
+    Metrics,
+    Plan,
+    PyTree,
+    Spec,
+    State,
+    TimeStep,
+    Trajectory,
+    require_actions,
+)
+from jaxrl.errors import require_range
+from jaxrl.maths import schedules
+from jaxrl.maths.optimisation import (
+    adam,
+    descend,
+    mean_gradient,
+    require_minibatches,
+    shuffled_minibatches,
+)
+from jaxrl.maths.returns import lambda_returns, transitions
+from jaxrl.networks.inputs import Prepare, example_inputs
+from jaxrl.networks.q_network import QNetwork, chosen
+from jaxrl.networks.torsos import NetworkConfig
+
+
+@dataclass(frozen=True)
+class PQNConfig:
+    """Parallelised Q-learning."""
+
+    rollout_length: int = 32
+    """Steps of each environment per update."""
+    epochs: int = 2
+    """Passes over each rollout."""
+    num_minibatches: int = 16
+    """Gradient steps per pass. It must divide num-envs x rollout-length."""
+    discount: float = 0.99
+    """Gamma."""
+    q_lambda: float = 0.65
+    """Lambda of the targets."""
+    learning_rate: float = 2.5e-4
+    """Adam's rate at the start."""
+    final_fraction: float = 1.0
+    """The rate falls linearly to this fraction of its start."""
+    max_gradient_norm: float = 10.0
+    """Gradients are scaled down to this global norm."""
+    adam_epsilon: float = 1e-8
+    """Added to Adam's denominator."""
+    epsilon: EpsilonConfig = EpsilonConfig()
+    network: NetworkConfig = NetworkConfig(hidden_sizes=(128, 128), activation="relu", norm="layer")
+    normalise: NormaliseConfig = NormaliseConfig()
+
+    def __post_init__(self) -> None:
+        require_range(self, "rollout_length epochs num_minibatches", 1)
+        require_range(self, "discount q_lambda final_fraction", 0, 1)
+        require_range(self, "learning_rate", 0)
+        require_range(self, "max_gradient_norm adam_epsilon", 1e-12)
+        self.network.require_no_batch_norm()
+
+    def build(self, spec: Spec) -> Agent:
+        require_actions(spec, Discrete, "PQN")
+        require_minibatches(spec.num_envs, self.rollout_length, self.num_minibatches)
+        return Normalised(partial(PQN, self, spec), self.normalise, spec, self.discount)
+
+
+class Policy(NamedTuple):
+    params: PyTree
+    epsilon: Array
+
+
+class Extras(NamedTuple):
+    value: Array  # max Q
+
+
+class Sample(NamedTuple):
+    obs: PyTree
+    action: Array
+    target: Array
+    valid: Array
+
+
+@dataclass(frozen=True)
+class PQN:
+    config: PQNConfig
+    spec: Spec
+    prepare: Prepare
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.config.rollout_length, evaluation_epsilon=self.config.epsilon.evaluation)
+
+    @property
+    def network(self) -> QNetwork:
+        return QNetwork(self.config.network, self.spec.action.size)
+
+    @property
+    def optimiser(self) -> optax.GradientTransformation:
+        return adam(self.config.max_gradient_norm, self.config.adam_epsilon)
+
+    def init(self, key: Array) -> State:
+        params = self.network.init(key, example_inputs(self.spec))
+        policy = Policy(params, jnp.float32(self.config.epsilon.start))
+        return State(policy, self.optimiser.init(params))
+
+    def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> PyTree:
+        return ()
+
+    def q_values(self, params: PyTree, obs: PyTree) -> Array:
+        return self.network.apply(params, self.prepare(obs))  # type: ignore[return-value]
+
+    def act(
+        self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
+    ) -> tuple[Array, PyTree, Extras]:
+        q = self.q_values(policy.params, step.obs)
+        action = epsilon_greedy(q, policy.epsilon, key) if explore else q.argmax(-1)
+        return action, carry, Extras(q.max(-1))
+
+    def loss(self, params: PyTree, sample: Sample) -> tuple[Array, Metrics]:
+        q = chosen(self.q_values(params, sample.obs), sample.action)
+        chex.assert_equal_shape([q, sample.target])
+        loss = 0.5 * (q - sample.target) ** 2
+        return loss, {"q_loss": loss, "q": q}
+
+    def samples(self, params: PyTree, batch: Trajectory) -> Sample:
+        """The rollout as flat samples. Its targets stay fixed over the epochs."""
+        obs = batch.steps.obs
+        final_value = self.q_values(params, jax.tree.map(lambda x: x[-1], obs)).max(-1)
+        values = jnp.vstack([batch.extras.value, final_value])
+        moves = transitions(batch.steps, self.config.discount)
+        target = lambda_returns(moves, values, self.config.q_lambda)
+        samples = Sample(jax.tree.map(lambda x: x[:-1], obs), batch.action, target, moves.valid)
+        return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), samples)
+
+    def learn(
+        self, state: State, batch: Trajectory, progress: Array, key: Array
+    ) -> tuple[State, Metrics, None]:
+        config = self.config
+        samples = self.samples(state.policy.params, batch)
+        rate = config.learning_rate * schedules.linear(1.0, config.final_fraction, progress)
+
+        def gradient_step(carry: PyTree, rows: Array) -> tuple[PyTree, Metrics]:
+            params, optimiser = carry
+            sample = jax.tree.map(lambda x: x[rows], samples)
+            gradient, metrics = mean_gradient(self.loss, params, sample, sample.valid)
+            direction, optimiser = self.optimiser.update(gradient, optimiser)
+            return (descend(params, direction, rate), optimiser), metrics
+
+        shuffle = partial(
+            shuffled_minibatches, size=len(samples.valid), count=config.num_minibatches
+        )
+        minibatches = jnp.concatenate(jax.vmap(shuffle)(jax.random.split(key, config.epochs)))
+        (params, optimiser), metrics = jax.lax.scan(
+            gradient_step, (state.policy.params, state.learner), minibatches
+        )
+        policy = Policy(params, config.epsilon.at(progress))
+        metrics = jax.tree.map(jnp.mean, metrics) | {
+            "learning_rate": rate,
+            "epsilon": policy.epsilon,
+        }
+        return State(policy, optimiser), metrics, None

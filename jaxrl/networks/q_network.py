@@ -1,0 +1,44 @@
+"""A value for each discrete action."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+
+from jaxrl.core import Array, PyTree
+from jaxrl.networks.dense import dense
+from jaxrl.networks.torsos import NetworkConfig, Torso
+
+
+class QHead(nn.Module):
+    config: NetworkConfig
+    num_actions: int
+    dueling: bool
+
+    @nn.compact
+    def __call__(self, features: Array) -> Array:
+        features = Torso(self.config, name="torso")(features)
+        # A small gain keeps the first targets free of the maximum of random values.
+        q = dense(self.num_actions, 0.1, name="q")(features)
+        if self.dueling:  # Wang et al. 2016, eq. 9
+            q += dense(1, 0.1, name="value")(features) - jnp.mean(q, axis=-1, keepdims=True)
+        return q
+
+
+class QNetwork(nn.Module):
+    """The convolutions are `encoder` and the dense layers `head`, which can be called apart."""
+
+    config: NetworkConfig
+    num_actions: int
+    dueling: bool = False
+
+    def setup(self) -> None:
+        convolutions, dense_layers = self.config.split()
+        self.encoder = Torso(convolutions)
+        self.head = QHead(dense_layers, self.num_actions, self.dueling)
+
+    def __call__(self, inputs: PyTree) -> Array:
+        return self.head(self.encoder(inputs))
+
+
+def chosen(q: Array, action: Array) -> Array:
+    """[B, actions] and [B] -> [B]."""
+    return jnp.sum(q, axis=-1, where=nn.one_hot(action, q.shape[-1], dtype=bool))
