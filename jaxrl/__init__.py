@@ -1,7 +1,7 @@
 """Reinforcement learning with EnvPool's environments and compiled JAX agents."""
 
 from jaxrl.cli.experiment import run_experiment
-from jaxrl.envs.task import AtariProtocol
+from jaxrl.envs.task import AtariProtocol, TransformConfig
 from jaxrl.errors import InputError, RunError
 from jaxrl.evaluation.evaluator import evaluate
 from jaxrl.runs.trackers import WandbConfig
@@ -13,6 +13,7 @@ __all__ = [
     "Config",
     "InputError",
     "RunError",
+    "TransformConfig",
     "WandbConfig",
     "evaluate",
     "run_experiment",

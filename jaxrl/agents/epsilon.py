@@ -1,9 +1,8 @@
-"""Epsilon-greedy exploration, for the agents that learn action values."""
+"""The schedule of epsilon-greedy exploration, for the agents that learn action values."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-import jax
 import jax.numpy as jnp
 
 from jaxrl.core import Array
@@ -37,10 +36,3 @@ class EpsilonConfig:
     def at(self, progress: Array) -> Array:
         schedule = schedules.linear if self.decay == "linear" else schedules.exponential
         return schedule(self.start, self.end, jnp.minimum(progress / self.fraction, 1.0))
-
-
-def epsilon_greedy(q: Array, epsilon: Array, key: Array) -> Array:
-    """[B, actions] -> [B]."""
-    coin_key, action_key = jax.random.split(key)
-    random = jax.random.randint(action_key, q.shape[:1], 0, q.shape[1])
-    return jnp.where(jax.random.uniform(coin_key, q.shape[:1]) < epsilon, random, q.argmax(-1))

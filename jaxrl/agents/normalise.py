@@ -94,17 +94,18 @@ class Normalised:
         steps, (extras, returns) = batch.steps, batch.extras
         if self.config.rewards:
             steps = steps._replace(reward=self._clip(steps.reward / policy.returns.std))
-        batch = batch._replace(steps=steps, extras=extras, carry=batch.carry[0])
+        batch = batch._replace(steps=steps, extras=extras, carry=batch.carry and batch.carry[0])
         state, metrics, priority = self._agent(policy.observations).learn(
             State(policy.agent, state.learner), batch, progress, key
         )
-        # The last row is the next rollout's first, and is counted there.
-        seen = to_floats(self.spec, jax.tree.map(lambda x: x[:-1], steps.obs))
+        # A rollout's last row is the next one's first. Of a replayed window, one row is enough.
+        rows = 1 if self.plan.replay else len(returns)
+        seen = to_floats(self.spec, jax.tree.map(lambda x: x[:rows], steps.obs))
         observations = jax.tree.map(
             lambda x, moments: moments and moments.update(x), seen, policy.observations
         )
         policy = Policy(
-            state.policy, observations, policy.returns.update(returns, ~steps.first[:-1])
+            state.policy, observations, policy.returns.update(returns[:rows], ~steps.first[:rows])
         )
         return State(policy, state.learner), metrics, priority
 

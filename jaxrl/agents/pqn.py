@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.agents.epsilon import EpsilonConfig, epsilon_greedy
+from jaxrl.agents.epsilon import EpsilonConfig
 from jaxrl.agents.normalise import NormaliseConfig, Normalised
 from jaxrl.core import (
     Agent,
@@ -27,6 +27,7 @@ from jaxrl.core import (
     TimeStep,
     Trajectory,
     require_actions,
+    sometimes_random,
 )
 from jaxrl.errors import require_range
 from jaxrl.maths import schedules
@@ -131,7 +132,9 @@ class PQN:
         self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, PyTree, Extras]:
         q = self.q_values(policy.params, step.obs)
-        action = epsilon_greedy(q, policy.epsilon, key) if explore else q.argmax(-1)
+        action = q.argmax(-1)
+        if explore:
+            action = sometimes_random(action, self.spec.action, policy.epsilon, key)
         return action, carry, Extras(q.max(-1))
 
     def loss(self, params: PyTree, sample: Sample) -> tuple[Array, Metrics]:

@@ -2,12 +2,9 @@
 
 from dataclasses import dataclass
 
-import jax
-
 from jaxrl.core import (
     Agent,
     Array,
-    Discrete,
     Metrics,
     Plan,
     PyTree,
@@ -16,6 +13,7 @@ from jaxrl.core import (
     State,
     TimeStep,
     Trajectory,
+    random_actions,
 )
 from jaxrl.errors import require_range
 
@@ -48,10 +46,7 @@ class RandomAgent:
     def act(
         self, policy: PyTree, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
-        batch = len(step.reward)
-        if isinstance(self.action, Discrete):
-            return jax.random.randint(key, (batch,), 0, self.action.size), carry, ()
-        return jax.random.uniform(key, (batch, self.action.size), minval=-1, maxval=1), carry, ()
+        return random_actions(self.action, len(step.reward), key), carry, ()
 
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array

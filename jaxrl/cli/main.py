@@ -16,7 +16,7 @@ from jaxrl.errors import near_matches, require
 from jaxrl.evaluation.evaluator import EvaluationOptions, evaluate
 
 USAGE = """usage: jaxrl evaluate RUN_DIR [--video] [--help]   score a saved run
-       python -m experiments.<name> --env ID       train: ppo_atari, ppo_control, random_agent"""
+       python -m experiments.<name> --env ID       train: ppo_atari, sac_control, ..."""
 
 
 @dataclass(frozen=True, kw_only=True)

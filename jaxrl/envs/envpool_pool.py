@@ -50,8 +50,8 @@ class EnvPool:
         no = np.zeros(self.num_envs, bool)
         return self._outcome(obs, np.zeros(self.num_envs), no, no, info)
 
-    def step(self, action: np.ndarray) -> Outcome:
-        return self._outcome(*self._pool.step(action))
+    def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> Outcome:
+        return self._outcome(*self._pool.step(action, envs))
 
     def traced(self) -> tuple[PyTree, TracedStep] | None:
         # MuJoCo's buffers are float64. Without x64, here and in `step`, they corrupt the heap.
@@ -86,8 +86,8 @@ class EnvPool:
         self, obs: PyTree, reward: Any, terminated: Any, truncated: Any, info: dict[str, Any]
     ) -> Outcome:
         obs = self.observations.convert(info["ram"] if self._ram else obs)
-        reward = reward.astype(np.float32).reshape(self.num_envs)
-        lives = info["lives"] if self._atari else np.zeros(self.num_envs, np.int32)
+        reward = reward.astype(np.float32).reshape(len(terminated))
+        lives = info["lives"] if self._atari else np.zeros(len(reward), np.int32)
         return Outcome(obs, reward, reward, terminated, truncated, lives)
 
 

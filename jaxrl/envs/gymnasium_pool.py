@@ -9,6 +9,7 @@ import gymnasium
 import jax
 import numpy as np
 
+from jaxrl.envs import duckietown
 from jaxrl.envs.frame_rates import UNKNOWN_RATE
 from jaxrl.envs.gymnasium_atari import make_atari
 from jaxrl.envs.pool import Outcome
@@ -53,14 +54,14 @@ class GymnasiumPool:
         self.actions = Actions(self._envs[0].action_space)
 
     def reset(self) -> Outcome:
-        return self._stack([self._reset(index, seed) for index, seed in enumerate(self._seeds)])
+        return _stack([self._reset(index, seed) for index, seed in enumerate(self._seeds)])
 
-    def step(self, action: np.ndarray) -> Outcome:
-        action = action.astype(self.actions.dtype)
-        return self._stack(
+    def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> Outcome:
+        indices = range(self.num_envs) if envs is None else envs
+        return _stack(
             [
-                self._reset(index, None) if self._over[index] else self._step(index, action[index])
-                for index in range(self.num_envs)
+                self._reset(index, None) if self._over[index] else self._step(index, one)
+                for index, one in zip(indices, action.astype(self.actions.dtype), strict=True)
             ]
         )
 
@@ -88,6 +89,7 @@ class GymnasiumPool:
     def _reset(self, index: int, seed: int | None) -> Outcome:
         obs, info = self._envs[index].reset(seed=seed)
         self._keepers[index].take(0.0)
+        self._over[index] = False
         return self._outcome(obs, 0.0, 0.0, False, False, info)
 
     def _step(self, index: int, action: np.ndarray) -> Outcome:
@@ -97,6 +99,7 @@ class GymnasiumPool:
                 f"{self._task.env} paid {paid!r}, but an agent needs one number. Pick one "
                 "player's reward with a --wrapper."
             )
+        self._over[index] = terminated or truncated
         score = info.get("raw_reward", self._keepers[index].take(reward))
         return self._outcome(obs, reward, score, terminated, truncated, info)
 
@@ -112,10 +115,9 @@ class GymnasiumPool:
             np.int32(info.get("lives", 0) if self._atari else 0),
         )
 
-    def _stack(self, rows: list[Outcome]) -> Outcome:
-        outcome: Outcome = jax.tree.map(lambda *column: np.stack(column), *rows)
-        self._over = outcome.terminated | outcome.truncated
-        return outcome
+
+def _stack(rows: list[Outcome]) -> Outcome:
+    return jax.tree.map(lambda *column: np.stack(column), *rows)
 
 
 def _make(task: Task, render: bool) -> gymnasium.Env[Any, Any]:
@@ -123,9 +125,13 @@ def _make(task: Task, render: bool) -> gymnasium.Env[Any, Any]:
     try:
         if is_atari(task.env):
             return make_atari(task, options)
+        if task.env.startswith(duckietown.PREFIX) and ":" not in task.env:
+            return duckietown.make(task, options)
         return gymnasium.make(
             task.env, max_episode_steps=task.max_episode_steps, disable_env_checker=True, **options
         )
+    except InputError:
+        raise
     except Exception as error:
         # A constructor can raise anything at a bad option; without one, the fault is its own.
         if not options and not isinstance(error, gymnasium.error.Error | ImportError):

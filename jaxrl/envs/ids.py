@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import gymnasium
 
+from jaxrl.envs import duckietown
 from jaxrl.envs.registry import families, is_atari
 from jaxrl.envs.task import AtariProtocol, Task
 from jaxrl.errors import InputError, near_matches, require
@@ -15,6 +16,7 @@ AnyTask = TypeVar("AnyTask", bound=Task)
 
 _VERSION = re.compile(r"-v(\d+)$")
 _ATARI = re.compile(r"(?:ale/)?(.+?)(-ram)?(?:noframeskip|deterministic)?(?:-v[045])?", re.I)
+_DUCKIETOWN = re.compile(r"duckietown(?:-(?!v0$)([^:]+?))?(?:-v0)?", re.I)
 _DM_CONTROL = re.compile(r"dm(?:_control)?[./-](.+?)(?:-v\d)?", re.I)
 
 
@@ -30,6 +32,11 @@ def resolve(task: AnyTask) -> AnyTask:
     wants_gymnasium = task.wrapper is not None or task.backend == "gymnasium"
     pooled = None if ":" in typed else _find_in_envpool(typed)
     if pooled and is_atari(pooled):
+        require(
+            task.transform.action_repeat == 1 and not task.transform.grey,
+            "Atari's screens are grey already, and its action repeat is --atari.frame-skip. "
+            "Use --transform.no-grey and --transform.action-repeat 1.",
+        )
         atari = replace(task.atari, ram=task.atari.ram or "-ram" in typed.lower())
         backend = "gymnasium" if wants_gymnasium else "envpool"
         return replace(task, env=pooled, atari=atari, backend=backend)  # type: ignore[arg-type]
@@ -40,6 +47,8 @@ def resolve(task: AnyTask) -> AnyTask:
     if pooled and not wants_gymnasium:
         return replace(task, env=pooled, backend="envpool")
     found = typed if ":" in typed else _find(typed, gymnasium.registry)
+    if town := _DUCKIETOWN.fullmatch(typed):
+        found = duckietown.PREFIX + (town[1] or "loop_empty")
     if found and task.backend != "envpool":
         return replace(task, env=found, backend="gymnasium")
     require(not found, f"EnvPool has no {found}, but Gymnasium does. Drop --backend envpool.")
@@ -75,6 +84,8 @@ def describe(task: Task) -> str:
         parts.append(f"wrapped by {task.wrapper}, which needs this back end")
     if is_atari(task.env):
         parts.append(task.atari.describe())
+    if transform := task.transform.describe():
+        parts.append(transform)
     if task.max_episode_steps:
         parts.append(f"at most {task.max_episode_steps} steps an episode")
     return "; ".join([*parts, *task.env_option])

@@ -1,22 +1,62 @@
-"""Opens a pool for a resolved task."""
+"""Opens a pool for a resolved task, and says what an agent will see of it."""
 
 from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import cast
 
-from jaxrl.core import Spec
+import jax
+
+from jaxrl.core import Box, Discrete, PyTree, Space, Spec, placeholders
+from jaxrl.envs.action_repeat import ActionRepeat
 from jaxrl.envs.envpool_pool import EnvPool
 from jaxrl.envs.gymnasium_pool import GymnasiumPool
 from jaxrl.envs.pool import Pool
-from jaxrl.envs.task import Task
+from jaxrl.envs.registry import is_atari
+from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
+from jaxrl.envs.transforms import Transform
 
 
 def make_pool(
     task: Task, seeds: Sequence[int], *, threads: int | None = None, render: bool = False
 ) -> Pool:
     """One environment for each seed."""
+    repeat = task.transform.action_repeat
+    if task.max_episode_steps:
+        task = replace(
+            task, max_episode_steps=min(task.max_episode_steps * repeat, MAX_EPISODE_STEPS)
+        )
+    pool: Pool
     if task.backend == "gymnasium":
-        return GymnasiumPool(task, seeds, render)
-    return EnvPool(task, seeds, threads, render)
+        pool = GymnasiumPool(task, seeds, render)
+    else:
+        pool = EnvPool(task, seeds, threads, render)
+    pool.actions = pool.actions.within(task.transform.action_low, task.transform.action_high)
+    return pool if repeat == 1 else cast(Pool, ActionRepeat(pool, repeat))
 
 
-def spec_of(pool: Pool, num_envs: int) -> Spec:
-    return Spec(pool.observations.space, pool.actions.space, num_envs)
+def find_spec(task: Task, num_envs: int) -> Spec:
+    with closing(make_pool(task, [0])) as pool:
+        raw, action = pool.observations.space, pool.actions.space
+    seen = jax.eval_shape(Transform(task.transform).first_observation, placeholders(raw, 1))
+    obs = jax.tree.map(
+        lambda space, x: space if isinstance(space, Discrete) else Box(x.shape[1:], space.dtype),
+        raw,
+        seen,
+    )
+    return Spec(obs, action, num_envs)
+
+
+def stack_depths(task: Task, spec: Spec) -> PyTree:
+    """For each entry of an observation, how many consecutive frames lie along its first axis."""
+
+    def depth(space: Space) -> int:
+        if isinstance(space, Discrete):
+            return 1
+        frames = task.atari.frame_stack
+        screens = (
+            is_atari(task.env) and len(space.shape) == 3 and space.shape[0] in (frames, 3 * frames)
+        )
+        return frames if screens and task.transform.frame_stack == 1 else task.transform.frame_stack
+
+    return jax.tree.map(depth, spec.obs)

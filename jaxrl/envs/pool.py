@@ -37,8 +37,8 @@ class Pool(Protocol):
     def reset(self) -> Outcome:
         """Called once, before the first step."""
 
-    def step(self, action: np.ndarray) -> Outcome:
-        """Takes what `actions.legalise` returned."""
+    def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> Outcome:
+        """Takes what `actions.legalise` returned. With `envs`, for those environments only."""
 
     def traced(self) -> tuple[PyTree, TracedStep] | None:
         """The first handle and a step function, or None if stepping needs Python."""

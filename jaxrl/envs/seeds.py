@@ -17,6 +17,7 @@ class Stream(IntEnum):
     TRAINING_ENVS = 3
     EVALUATION_ACTING = 4
     EVALUATION_ENVS = 5
+    REPLAY = 6
 
 
 def derive_seed(seed: int, stream: Stream, *indices: int) -> int:

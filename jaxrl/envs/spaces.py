@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxrl.core import Array, Box, Discrete, PyTree, Space
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, require
 
 UNBOUNDED = 1e30  # simulators write "no bound" as infinity or as their largest float
 
@@ -80,6 +80,28 @@ class Actions:
         self.space: Space = (
             Box((space.low.size,)) if isinstance(space, spaces.Box) else Discrete(int(space.n))
         )
+
+    def within(self, low: tuple[float, ...], high: tuple[float, ...]) -> "Actions":
+        """These actions with tighter bounds, which [-1, 1] then spans."""
+        native = self._native
+        if not (low or high):
+            return self
+        if not isinstance(native, spaces.Box):
+            raise InputError("--transform.action-low and action-high need continuous actions.")
+        require(
+            {len(low), len(high)} <= {0, 1, native.low.size},
+            f"--transform.action-low and action-high take one value, or {native.low.size}.",
+        )
+        lower, upper = (
+            np.resize(np.array(asked, self.dtype), native.shape) if asked else bound
+            for asked, bound in ((low, native.low), (high, native.high))
+        )
+        require(
+            np.all((native.low <= lower) & (lower <= upper) & (upper <= native.high)),
+            f"--transform.action-low and action-high must be in order, and within the "
+            f"environment's bounds of {native.low.tolist()} to {native.high.tolist()}.",
+        )
+        return Actions(spaces.Box(lower, upper, dtype=self.dtype.type))
 
     def legalise(self, action: Array) -> Array:
         """[B] indices or [B, size] values in [-1, 1] -> the environment's range and shape."""

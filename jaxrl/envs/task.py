@@ -1,10 +1,12 @@
 """Which environment, and under which protocol."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from jaxrl.errors import require, require_range
+
+MAX_EPISODE_STEPS = 2**31 - 1  # EnvPool counts in 32 bits
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,46 @@ class AtariProtocol:
         return ", ".join(text for text, applies in switches.items() if applies)
 
 
+@dataclass(frozen=True)
+class TransformConfig:
+    """Between the environment and the agent, in training and in evaluation. Scores stay raw."""
+
+    crop: tuple[int, int, int, int] = (0, 0, 0, 0)
+    """Pixels removed from the top, bottom, left and right of each image."""
+    grey: bool = False
+    """Colour images become grey."""
+    resize: tuple[int, int] | None = None
+    """The height and width of each image, after the crop."""
+    frame_stack: int = 1
+    """The agent sees this many of the latest observations."""
+    action_repeat: int = 1
+    """Steps of the environment for each of the agent's."""
+    action_low: tuple[float, ...] = ()
+    """Raises the lower bounds of continuous actions: one value, or one for each dimension."""
+    action_high: tuple[float, ...] = ()
+    """Lowers their upper bounds, to cap a speed, say."""
+    reward_scale: float = 1.0
+    """Multiplies the agent's reward."""
+    reward_shift: float = 0.0
+    """Is then added to it, at each step."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "frame_stack action_repeat", 1, 1000)
+        require_range(self, "reward_scale reward_shift", -1e30, 1e30)
+        require(min(self.crop) >= 0, f"crop takes pixels to remove, at least 0, not {self.crop}.")
+        require(
+            all(5 <= side <= 4096 for side in self.resize or ()),
+            f"resize takes a height and a width between 5 and 4096, not {self.resize}.",
+        )
+
+    def describe(self) -> str:
+        changed = {k: v for k, v in asdict(self).items() if v != getattr(TransformConfig, k)}
+        return ", ".join(
+            name.replace("_", " ") + ("" if value is True else f" {value}")
+            for name, value in changed.items()
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task:
     env: str = ""
@@ -64,9 +106,10 @@ class Task:
     backend: Literal["auto", "envpool", "gymnasium"] = "auto"
     """Auto takes EnvPool if it has the environment and there is no wrapper."""
     atari: AtariProtocol = AtariProtocol()
+    transform: TransformConfig = TransformConfig()
 
     def __post_init__(self) -> None:
-        require_range(self, "max_episode_steps", 1, 2**31 - 1)
+        require_range(self, "max_episode_steps", 1, MAX_EPISODE_STEPS)
         for option in self.env_option:
             require("=" in option[1:], f"--env-option takes KEY=VALUE, not {option!r}.")
         require(

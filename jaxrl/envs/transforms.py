@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 
-from jaxrl.core import TimeStep
+from jaxrl.core import Array, PyTree, TimeStep, image_axes
+from jaxrl.envs.images import reshape_images
 from jaxrl.envs.pool import Outcome
 from jaxrl.envs.registry import is_atari
-from jaxrl.envs.task import Task
+from jaxrl.envs.task import Task, TransformConfig
 
 
 class Position(NamedTuple):
@@ -23,29 +25,66 @@ class Position(NamedTuple):
 class Transform:
     """With nothing switched on, an agent's episodes are the pool's games."""
 
+    config: TransformConfig = TransformConfig()
     life_loss: bool = False
     clip_rewards: bool = False
 
     @classmethod
     def for_training(cls, task: Task) -> Self:
-        return cls(task.atari.life_loss, task.atari.clip_rewards) if is_atari(task.env) else cls()
+        atari = is_atari(task.env)
+        return cls(
+            task.transform, atari and task.atari.life_loss, atari and task.atari.clip_rewards
+        )
 
     def start(self, outcome: Outcome) -> Position:
         no = jnp.zeros(len(outcome.reward), bool)
-        return Position(TimeStep(outcome.obs, outcome.reward, ~no, no, no), outcome.lives, no)
+        step = TimeStep(self.first_observation(outcome.obs), outcome.reward, ~no, no, no)
+        return Position(step, outcome.lives, no)
+
+    def first_observation(self, obs: PyTree) -> PyTree:
+        """A new game fills each stack with its first frame."""
+        depth, frames = self.config.frame_stack, reshape_images(self.config, obs)
+        return jax.tree.map(lambda x: _filled(x, depth), frames) if depth > 1 else frames
 
     def advance(self, position: Position, outcome: Outcome) -> Position:
+        obs = self.first_observation(outcome.obs)
+        if (depth := self.config.frame_stack) > 1:
+            obs = jax.tree.map(
+                lambda old, new: _pushed(old, new, depth, position.game_over),
+                position.step.obs,
+                obs,
+            )
+        # The sign of a game's whole points, but gentler than that on a wrapper's shaping.
+        reward = jnp.clip(outcome.reward, -1, 1) if self.clip_rewards else outcome.reward
+        shift = jnp.where(position.game_over, 0.0, self.config.reward_shift)
         terminal = outcome.terminated
         if self.life_loss:
             # Some games show 0 lives for a while before they end; that loss waits for the end.
             lost_life = (outcome.lives > 0) & (outcome.lives < position.lives)
             terminal = terminal | (lost_life & ~position.game_over)
         step = TimeStep(
-            obs=outcome.obs,
-            # The sign of a game's whole points, but gentler than that on a wrapper's shaping.
-            reward=jnp.clip(outcome.reward, -1, 1) if self.clip_rewards else outcome.reward,
+            obs=obs,
+            reward=self.config.reward_scale * reward + shift,
             first=position.step.last,
             last=terminal | outcome.truncated,
             terminal=terminal,
         )
         return Position(step, outcome.lives, outcome.terminated | outcome.truncated)
+
+
+def _filled(frame: Array, depth: int) -> Array:
+    """Images become [B, depth, H, W, C], and other arrays flat. A discrete value stays single."""
+    if frame.dtype == jnp.int32:
+        return frame
+    if axes := image_axes(frame.shape[1:]):
+        frame = jnp.moveaxis(frame, (axes[0] + 1, axes[1] + 1), (1, 2))
+        return jnp.stack([frame.reshape(*frame.shape[:3], -1)] * depth, axis=1)
+    return jnp.tile(frame.reshape(len(frame), -1), (1, depth))
+
+
+def _pushed(stack: Array, filled: Array, depth: int, refill: Array) -> Array:
+    if stack.dtype == jnp.int32:
+        return filled
+    old, new = (x.reshape(len(x), depth, -1) for x in (stack, filled))
+    pushed = jnp.concatenate([old[:, 1:], new[:, -1:]], axis=1)
+    return jnp.where(refill[:, None, None], new, pushed).reshape(stack.shape)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import Array, Plan, Player, PyTree, TimeStep
+from jaxrl.core import Array, Plan, Player, PyTree, Space, TimeStep, sometimes_random
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.seeds import Stream, derive_key, derive_seed
 from jaxrl.envs.transforms import Transform
@@ -30,7 +30,14 @@ class Played(NamedTuple):
 
 
 def play_episodes(
-    saved: SavedPolicy, *, count: int, num_envs: int, seed: int, explore: bool, max_steps: int
+    saved: SavedPolicy,
+    *,
+    count: int,
+    num_envs: int,
+    seed: int,
+    explore: bool,
+    epsilon: float,
+    max_steps: int,
 ) -> Iterator[Played]:
     """Each environment plays one episode to its end, so short episodes gain no weight."""
     key = derive_key(seed, Stream.EVALUATION_ACTING)
@@ -38,8 +45,10 @@ def play_episodes(
         numbers = range(first, min(first + num_envs, count))
         seeds = [derive_seed(seed, Stream.EVALUATION_ENVS, number) for number in numbers]
         with closing(make_pool(saved.config, seeds)) as pool:
-            player = _KeyPerEpisode(saved.agent, first)
-            actor = Actor(player, pool, Transform(), saved.policy, key, explore=explore)
+            player = _KeyPerEpisode(saved.agent, first, pool.actions.space, epsilon)
+            actor = Actor(
+                player, pool, Transform(saved.config.transform), saved.policy, key, explore=explore
+            )
             report = _play_until_all_end(actor, saved.policy, max_steps)
         for env, env_seed in enumerate(seeds):
             ends = np.flatnonzero(report.game_over[:, env])
@@ -68,6 +77,8 @@ class _KeyPerEpisode:
 
     agent: Player
     first_episode: int
+    actions: Space
+    epsilon: float  # the share of uniformly random actions
     plan: Plan = Plan(CHUNK)
 
     def init_carry(self, policy: PyTree, env_ids: Array, key: Array) -> PyTree:
@@ -86,6 +97,9 @@ class _KeyPerEpisode:
             key, act_key = jax.random.split(key)
             step = jax.tree.map(lambda x: x[None], step)
             action, carry, _ = self.agent.act(policy, carry, step, act_key, explore=explore)
+            if self.epsilon:
+                key, random_key = jax.random.split(key)
+                action = sometimes_random(action, self.actions, self.epsilon, random_key)
             return action[0], (carry, key)
 
         def act_in_block(index: Array, results: PyTree) -> PyTree:

@@ -10,6 +10,7 @@ import jax
 
 from jaxrl.envs import ids
 from jaxrl.envs.registry import is_atari
+from jaxrl.envs.task import MAX_EPISODE_STEPS
 from jaxrl.errors import InputError, require, require_range
 from jaxrl.evaluation.episodes import play_episodes
 from jaxrl.evaluation.saved import load_policy
@@ -31,7 +32,7 @@ class EvaluationOptions:
     checkpoint: CheckpointName = "latest"
     """The latest, the best by recent training games, or a kept step."""
     actions: Literal["auto", "deterministic", "sampled"] = "auto"
-    """Auto samples on Atari, where a fixed policy can loop forever, and nowhere else."""
+    """Auto gives Q-learners their evaluation epsilon. Other agents sample on Atari only."""
     max_episode_steps: int | None = None
     """Stop an episode here. None is the run's own --max-episode-steps, or else 27,000."""
     seed: int = 0
@@ -83,11 +84,14 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
         saved = load_policy(run_dir, options.checkpoint, options.trust)
         task, atari = saved.config, is_atari(saved.config.env)
         count = options.episodes or (3 if options.video else 20 if atari else 100)
-        explore = atari if options.actions == "auto" else options.actions == "sampled"
-        actions = "sampled" if explore else "deterministic"
+        auto = options.actions == "auto"
+        epsilon = saved.agent.plan.evaluation_epsilon if auto else None
+        # On Atari, a fixed policy can loop forever.
+        explore = atari and epsilon is None if auto else options.actions == "sampled"
+        actions = "sampled" if explore else "epsilon-greedy" if epsilon else "deterministic"
         cap = options.max_episode_steps or task.max_episode_steps or DEFAULT_CAP
         if task.max_episode_steps:  # the cap takes its place, and counts what it stops
-            task = replace(task, max_episode_steps=min(cap + 1, 2**31 - 1))
+            task = replace(task, max_episode_steps=min(cap + 1, MAX_EPISODE_STEPS))
             saved = saved._replace(config=task)
         if options.video:
             require_drawable(task)
@@ -103,6 +107,7 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
             num_envs=options.num_envs,
             seed=options.seed,
             explore=explore,
+            epsilon=epsilon or 0.0,
             max_steps=cap,
         ):
             if options.video:

@@ -47,4 +47,22 @@ class Gaussian(NamedTuple):
         return jnp.sum(self.log_std + 0.5 * math.log(2 * math.pi * math.e), axis=-1)
 
 
+class SquashedGaussian(NamedTuple):
+    """The tanh of a Gaussian."""
+
+    mean: Array
+    log_std: Array
+
+    def sample_with_log_prob(self, key: Array) -> tuple[Array, Array]:
+        """Both are differentiable in the fields (Haarnoja et al. 2018, appendix C)."""
+        noise = jax.random.normal(key, self.mean.shape)
+        x = self.mean + jnp.exp(self.log_std) * noise
+        log_slope = 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))  # log(1 - tanh(x)^2), stably
+        log_density = -0.5 * noise**2 - self.log_std - 0.5 * math.log(2 * math.pi)
+        return jnp.tanh(x), jnp.sum(log_density - log_slope, axis=-1)
+
+    def mode(self) -> Array:
+        return jnp.tanh(self.mean)
+
+
 Distribution: TypeAlias = Categorical | Gaussian

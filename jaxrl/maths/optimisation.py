@@ -18,22 +18,27 @@ IMAGE_SIZE = 4096  # samples with this many elements go through a CPU in micro-b
 MICRO_BATCH = 64  # their activations then stay in cache
 
 
-def adam(max_gradient_norm: float, epsilon: float) -> optax.GradientTransformation:
-    """Adam's direction for the clipped gradient, computed on one flat vector."""
-    clip = optax.clip_by_global_norm(max_gradient_norm)
-    return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=epsilon)))
+def adam(max_gradient_norm: float | None, epsilon: float) -> optax.GradientTransformation:
+    return _after_clipping(max_gradient_norm, optax.scale_by_adam(eps=epsilon))
 
 
 def rmsprop(
-    max_gradient_norm: float, epsilon: float, decay: float, centred: bool
+    max_gradient_norm: float | None, epsilon: float, decay: float, centred: bool
 ) -> optax.GradientTransformation:
-    """The clipped gradient over the root of its running square (or variance) plus epsilon."""
+    """The gradient over the root of epsilon plus its running square, or its running variance."""
     scale = optax.scale_by_stddev if centred else optax.scale_by_rms
-    clip = optax.clip_by_global_norm(max_gradient_norm)
-    return optax.flatten(optax.chain(clip, scale(decay, epsilon)))
+    return _after_clipping(max_gradient_norm, scale(decay, epsilon))
 
 
-def descend(params: PyTree, direction: PyTree, rate: Array) -> PyTree:
+def _after_clipping(
+    max_norm: float | None, scale: optax.GradientTransformation
+) -> optax.GradientTransformation:
+    """The direction to descend, computed on one flat vector."""
+    clip = optax.clip_by_global_norm(max_norm) if max_norm else optax.identity()
+    return optax.flatten(optax.chain(clip, scale))
+
+
+def descend(params: PyTree, direction: PyTree, rate: Array | float) -> PyTree:
     return jax.tree.map(lambda param, step: param - rate * step, params, direction)
 
 

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array, Discrete, PyTree, Space, Spec
+from jaxrl.core import Array, Discrete, PyTree, Space, Spec, image_axes
 
 # Raw observations -> float32 arrays in the same tree. Agents call it on each micro-batch, so
 # that rollouts keep their pixels as bytes.
@@ -34,15 +34,22 @@ def example_inputs(spec: Spec) -> PyTree:
 
 
 def as_image(x: Array) -> Array | None:
-    """A batch as [B, H, W, C], or None if it does not hold images.
+    """A batch as [B, H, W, C], or None if it does not hold images."""
+    if not (axes := image_axes(x.shape[1:])):
+        return None
+    x = jnp.moveaxis(x, (axes[0] + 1, axes[1] + 1), (1, 2))
+    return x.reshape(*x.shape[:3], -1)
 
-    An image is [H, W], [H, W, C], [C, H, W] or a stack [N, H, W, C], with both sides at least 5.
-    Of three axes, the shorter end one holds the channels.
-    """
-    if x.ndim == 3:
-        x = x[..., None]
-    elif x.ndim == 4 and x.shape[1] < x.shape[3]:
-        x = jnp.moveaxis(x, 1, -1)
-    elif x.ndim == 5:
-        x = jnp.moveaxis(x, 1, 3).reshape(len(x), *x.shape[2:4], -1)
-    return x if x.ndim == 4 and min(x.shape[1:3]) >= 5 else None
+
+def random_shift(x: Array, distance: int, key: Array) -> Array:
+    """Moves each image by up to `distance` pixels each way, repeating its edge (DrQ, 2020)."""
+    if not (axes := image_axes(x.shape[1:])):
+        return x
+    moving = [axis in axes for axis in range(x.ndim - 1)]
+    padded = jnp.pad(x, [(0, 0), *((distance * moves,) * 2 for moves in moving)], mode="edge")
+    corners = jax.random.randint(key, (len(x), len(moving)), 0, 2 * distance + 1) * jnp.array(
+        [moving]
+    )
+    return jax.vmap(lambda image, corner: jax.lax.dynamic_slice(image, corner, x.shape[1:]))(
+        padded, corners
+    )

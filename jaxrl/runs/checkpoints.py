@@ -5,9 +5,7 @@ does not depend on the classes that a library builds its state from.
 """
 
 import logging
-import os
 import shutil
-import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -20,12 +18,13 @@ import numpy as np
 
 from jaxrl.core import PyTree, State
 from jaxrl.errors import InputError, RunError, require
+from jaxrl.runs.durable import flush_to_disk, verify_checksums, write_checksums
 from jaxrl.runs.folder import as_json, damaged
+from jaxrl.runs.replay_files import ReplayFiles, ReplayState
 
 CheckpointName: TypeAlias = int | Literal["latest", "best"]
 
-CHECKSUMS = "checksums.json"
-RESUMABLE = 2  # this many of the latest keep the learner; older ones keep the policy only
+RESUMABLE = 2  # this many of the latest keep learner and replay; older ones keep the policy only
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,8 @@ class Record:
 class Checkpoints:
     def __init__(self, run_dir: Path) -> None:
         self._root = run_dir.resolve() / "checkpoints"  # Orbax refuses relative paths
+        self.run_dir = run_dir
+        self._replay = ReplayFiles(run_dir)
 
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self._root.glob("*") if path.name.isdecimal())
@@ -75,21 +76,30 @@ class Checkpoints:
         require(which in steps, f"There is no checkpoint at step {which}. The run has {steps}.")
         return int(which)
 
-    def save(self, record: Record, state: State, keep: Literal["all"] | int | None) -> None:
+    def save(
+        self,
+        record: Record,
+        state: State,
+        keep: Literal["all"] | int | None,
+        replay: ReplayState | None = None,
+    ) -> None:
         """The folder gets its name only when it is whole."""
         partial = self._root / "partial"
         try:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
             for item, tree in state._asdict().items():
-                if arrays := _by_path(jax.device_get(tree)):
+                if arrays := by_path(jax.device_get(tree)):
                     _checkpointer().save(partial / item, arrays)
                     # Orbax's marker would name this machine's path, in a folder that gets shared.
                     (partial / item / "commit_success.txt").write_text("")
-                    _write_checksums(partial / item)
+                    write_checksums(partial / item)
+            if replay:
+                self._replay.save(replay, partial / "replay")
+                write_checksums(partial / "replay")
             (partial / "record.json").write_bytes(as_json(record))
             for path in [*partial.rglob("*"), partial]:
-                _flush_to_disk(path)
+                flush_to_disk(path)
             whole = self._root / str(record.step)
             shutil.rmtree(whole, ignore_errors=True)  # step 0 of a start that failed
             partial.rename(whole)
@@ -105,7 +115,7 @@ class Checkpoints:
 
     def load(self, step: int, item: str, template: PyTree) -> PyTree:
         """`template` gives the structure, and the shapes that the stored arrays must have."""
-        expected, path = _by_path(template), self._root / str(step) / item
+        expected, path = by_path(template), self._root / str(step) / item
         if not expected:
             return template
         if item == "learner" and not path.exists():
@@ -114,7 +124,7 @@ class Checkpoints:
                 "further. Choose another --run-dir."
             )
         try:
-            _verify_checksums(path)
+            verify_checksums(path)
         except (OSError, ValueError, msgspec.DecodeError) as error:
             raise self._damaged(step, path, error) from error
         stored = _checkpointer().restore(path)
@@ -126,6 +136,14 @@ class Checkpoints:
                 )
         leaves = [np.asarray(stored[name], leaf.dtype) for name, leaf in expected.items()]
         return jax.device_put(jax.tree.unflatten(jax.tree.structure(template), leaves))
+
+    def load_replay(self, step: int, columns: dict[str, np.ndarray]) -> ReplayState:
+        path = self._root / str(step) / "replay"
+        try:
+            verify_checksums(path)
+            return self._replay.load(path, columns)
+        except (OSError, ValueError, KeyError, msgspec.DecodeError) as error:
+            raise self._damaged(step, path, error) from error
 
     def _damaged(self, step: int, path: Path, cause: object) -> InputError:
         if earlier := [other for other in self.steps() if other < step]:
@@ -142,32 +160,13 @@ class Checkpoints:
                 # Renamed first, so that a kill leaves no half-deleted checkpoint.
                 shutil.rmtree(folder.rename(self._root / "partial"))
             elif step not in steps[-RESUMABLE:]:
-                shutil.rmtree(folder / "learner", ignore_errors=True)
+                for item in "learner", "replay":
+                    shutil.rmtree(folder / item, ignore_errors=True)
+        with suppress(OSError, msgspec.DecodeError):  # while a list is damaged, all files stay
+            self._replay.prune(list(self._root.glob("*/replay")))
 
 
-def _write_checksums(item: Path) -> None:
-    files = sorted(path for path in item.rglob("*") if path.is_file())
-    sums = {path.relative_to(item).as_posix(): zlib.crc32(path.read_bytes()) for path in files}
-    (item / CHECKSUMS).write_bytes(as_json(sums))
-
-
-def _verify_checksums(item: Path) -> None:
-    """Orbax would miss a changed byte, and reports a missing file with pages of tracebacks."""
-    sums = msgspec.json.decode((item / CHECKSUMS).read_bytes(), type=dict[str, int])
-    for name, expected in sums.items():
-        if zlib.crc32((item / name).read_bytes()) != expected:
-            raise ValueError(f"{name} has changed since it was saved")
-
-
-def _flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _by_path(tree: PyTree) -> dict[str, Any]:
+def by_path(tree: PyTree) -> dict[str, Any]:
     return {
         jax.tree_util.keystr(path, simple=True, separator=".").replace("/", ".") or "value": leaf
         for path, leaf in jax.tree.leaves_with_path(tree)

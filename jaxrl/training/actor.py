@@ -1,12 +1,21 @@
 """The actor plays an agent in a pool: in one compiled call, or step by step from Python."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import Array, Player, PyTree, TimeStep, Trajectory
+from jaxrl.core import (
+    Array,
+    Player,
+    PyTree,
+    Spec,
+    TimeStep,
+    Trajectory,
+    placeholders,
+    sometimes_random,
+)
 from jaxrl.envs.pool import Outcome, Pool
 from jaxrl.envs.transforms import Position, Transform
 from jaxrl.training.devices import uncached
@@ -19,6 +28,10 @@ class Report(NamedTuple):
     score: Any  # the raw reward
     game_over: Any
     reset: Any  # this step only started a new game
+
+
+_Orders: TypeAlias = tuple[PyTree, Any]  # the policy, and whether to warm up
+_WARM_UP = 2**31  # `split` gives the keys that `fold_in` gives for 0, 1, 2...
 
 
 class _Cursor(NamedTuple):
@@ -54,27 +67,33 @@ class Actor:
             self._handle, self._traced_step = jax.device_put(traced[0]), traced[1]
             rollout = jax.jit(self._rollout, donate_argnums=(1, 2))
             with uncached():
-                self._compiled_rollout = rollout.lower(policy, self._cursor, self._handle).compile()
+                self._compiled_rollout = rollout.lower(
+                    (policy, np.False_), self._cursor, self._handle
+                ).compile()
         else:
             self._jitted = [jax.jit(f) for f in (self._draw_keys, self._decide, self._observe)]
             self._jitted_assemble = jax.jit(self._assemble)
 
-    def collect(self, policy: PyTree) -> tuple[Trajectory, Report]:
-        """The next `plan.rollout_length` steps. The trajectory stays on the device."""
+    def collect(self, policy: PyTree, warming_up: bool = False) -> tuple[Trajectory, Report]:
+        """The next `plan.rollout_length` steps. The trajectory stays on the device.
+
+        While an agent with replay is warming up, its actions are replaced by random ones.
+        """
+        orders = policy, np.bool_(warming_up)
         if self.compiled:
             self._cursor, self._handle, trajectory, report = self._compiled_rollout(
-                policy, self._cursor, self._handle
+                orders, self._cursor, self._handle
             )
         else:
-            trajectory, report = self._rollout_from_python(policy)
+            trajectory, report = self._rollout_from_python(orders)
         return trajectory, jax.device_get(report)
 
     def _rollout(
-        self, policy: PyTree, start: _Cursor, handle: PyTree
+        self, orders: _Orders, start: _Cursor, handle: PyTree
     ) -> tuple[_Cursor, PyTree, Trajectory, Report]:
         def step(state: PyTree, key: Array) -> tuple[PyTree, _Row]:
             position, carry, handle = state
-            legal, carry, decision = self._decide(policy, position, carry, key)
+            legal, carry, decision = self._decide(orders, position, carry, key)
             handle, outcome = self._traced_step(handle, legal)
             position, row = self._observe(position, legal, decision, outcome)
             return (position, carry, handle), row
@@ -85,13 +104,13 @@ class Actor:
         )
         return _Cursor(position, carry, key), handle, self._assemble(start, rows), rows.report
 
-    def _rollout_from_python(self, policy: PyTree) -> tuple[Trajectory, Report]:
+    def _rollout_from_python(self, orders: _Orders) -> tuple[Trajectory, Report]:
         draw_keys, decide, observe = self._jitted
         start = position, carry, key = self._cursor
         key, keys = draw_keys(key)
         rows = []
         for step_key in keys:
-            legal, carry, decision = decide(policy, position, carry, step_key)
+            legal, carry, decision = decide(orders, position, carry, step_key)
             outcome = self._pool.step(np.asarray(legal))
             position, row = observe(position, legal, decision, outcome)
             rows.append(row)
@@ -109,11 +128,15 @@ class Actor:
         return keys[0], keys[1:]
 
     def _decide(
-        self, policy: PyTree, position: Position, carry: PyTree, key: Array
+        self, orders: _Orders, position: Position, carry: PyTree, key: Array
     ) -> tuple[Array, PyTree, tuple[Array, PyTree]]:
+        policy, warming_up = orders
         action, carry, extras = self._agent.act(
             policy, carry, position.step, key, explore=self._explore
         )
+        if self._explore and self._agent.plan.replay:
+            space = self._pool.actions.space
+            action = sometimes_random(action, space, warming_up, jax.random.fold_in(key, _WARM_UP))
         return self._pool.actions.legalise(action), carry, (action, extras)
 
     def _observe(
@@ -129,3 +152,16 @@ class Actor:
         )
         weight = jnp.ones(self._pool.num_envs)
         return Trajectory(steps, rows.action, rows.extras, start.carry, weight)
+
+
+def example_rollout(agent: Player, policy: PyTree, spec: Spec) -> Trajectory:
+    """The shapes and types of a trajectory, with T = 1 for every field."""
+
+    def act(policy: PyTree, obs: PyTree) -> Trajectory:
+        key, zeros = jax.random.key(0), jnp.zeros(spec.num_envs)
+        step = TimeStep(obs, zeros, *[zeros.astype(bool)] * 3)
+        carry = agent.init_carry(policy, jnp.arange(spec.num_envs), key)
+        action, _, extras = agent.act(policy, carry, step, key, explore=True)
+        return Trajectory(*jax.tree.map(lambda x: x[None], (step, action, extras)), None, zeros)
+
+    return jax.eval_shape(act, policy, placeholders(spec.obs, spec.num_envs))

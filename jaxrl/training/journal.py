@@ -38,6 +38,7 @@ class Journal:
         """What the journal opens is closed with `stack`."""
         self.record = self._logged = self._saved = record
         self._config = config
+        self._totals: dict[str, float] = {}
         self._recent = deque(record.recent_returns, maxlen=RECENT_EPISODES)
         self._games = GameTally(pool.num_envs)
         self._metrics = MetricTally(pool.actions.space, pool.actions.first)
@@ -51,8 +52,11 @@ class Journal:
         self._display = stack.enter_context(closing(Display(*spent(config, record))))
         self._origin = time.monotonic() - record.seconds
 
-    def add(self, report: Report, metrics: dict[str, float]) -> None:
-        """Account for one rollout and its update."""
+    def add(
+        self, report: Report, metrics: list[dict[str, float]], totals: dict[str, float]
+    ) -> None:
+        """Account for one rollout and its updates."""
+        self._totals = totals
         seconds = time.monotonic() - self._origin
         episodes = self._games.add(report, self.record.step)
         self._logs.write_episodes(episodes, seconds)
@@ -80,7 +84,7 @@ class Journal:
         }
         if record.score is not None:
             row["mean_return"] = record.score
-        row |= self._metrics.take()
+        row |= self._totals | self._metrics.take()
         for tracker in self._trackers:
             tracker.write_metrics(record.step, row)
         self._logged = record

@@ -9,7 +9,7 @@ import jax
 
 from jaxrl.core import Agent, State
 from jaxrl.envs import ids
-from jaxrl.envs.make import make_pool, spec_of
+from jaxrl.envs.make import find_spec, make_pool
 from jaxrl.envs.pool import Pool
 from jaxrl.envs.seeds import Stream, derive_key, derive_seed
 from jaxrl.envs.transforms import Transform
@@ -25,7 +25,8 @@ from jaxrl.training.display import say
 from jaxrl.training.journal import Journal, is_finished
 from jaxrl.training.memory import require_rollout_fits
 from jaxrl.training.signals import stop_requests
-from jaxrl.training.updater import NotFiniteError, Updater
+from jaxrl.training.sources import Source, make_ring, make_source
+from jaxrl.training.updater import NotFiniteError
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,13 @@ def train(config: Config[Any]) -> TrainingResult:
     use_compilation_cache()
     with jax.default_device(device), ExitStack() as stack:
         # Whatever can be refused is refused before the folder is touched.
-        with closing(make_pool(config, [0])) as sample_pool:
-            spec = spec_of(sample_pool, config.num_envs)
+        spec = find_spec(config, config.num_envs)
         agent = config.agent.build(spec)
         require_rollout_fits(spec, agent.plan)
         init = jax.jit(agent.init)
         init_key = derive_key(config.seed, Stream.PARAMETERS)
         template = init.eval_shape(init_key)
+        ring = make_ring(config, agent, template.policy, spec)
 
         stack.enter_context(claim(run_dir))
         checkpoints = Checkpoints(run_dir)
@@ -70,6 +71,7 @@ def train(config: Config[Any]) -> TrainingResult:
         else:
             config = replace(config, schedule_steps=config.schedule_steps or config.total_steps)
             record, state = Record(), init(init_key)
+        source = make_source(config, agent, ring, checkpoints, record.step)
         _announce(config, describe_device(device), run_dir, record)
         signals = stack.enter_context(stop_requests())
         stored.write_config(run_dir, config, spec, describe_device(device))
@@ -81,7 +83,7 @@ def train(config: Config[Any]) -> TrainingResult:
             for index in range(config.num_envs)
         ]
         pool = stack.enter_context(closing(make_pool(config, seeds, threads=config.env_threads)))
-        record = _learn(config, agent, pool, state, run_dir, record, signals)
+        record = _learn(config, agent, pool, source, state, checkpoints, record, signals)
 
     if is_finished(config, record):
         say(f"Done at step {record.step:,}. Score it with: jaxrl evaluate {run_dir}")
@@ -94,12 +96,13 @@ def _learn(
     config: Config[Any],
     agent: Agent,
     pool: Pool,
+    source: Source,
     state: State,
-    run_dir: Path,
+    checkpoints: Checkpoints,
     record: Record,
     signals: list[int],
 ) -> Record:
-    checkpoints = Checkpoints(run_dir)
+    run_dir, replay = checkpoints.run_dir, agent.plan.replay
     actor = Actor(
         agent,
         pool,
@@ -108,28 +111,31 @@ def _learn(
         derive_key(config.seed, Stream.ACTING, record.step),
         compile_rollout=config.compile_rollout,
     )
-    update = Updater(agent, derive_key(config.seed, Stream.LEARNING, record.step))
     say(f"Rollout: {'one compiled call' if actor.compiled else 'stepped from Python'}")
     with ExitStack() as stack:
         journal = Journal(run_dir, config, pool, record, stack)
         while True:
             step = journal.record.step
-            batch, report = actor.collect(state.policy)
+            rollout, report = actor.collect(
+                state.policy, bool(replay and step < replay.warm_up_steps)
+            )
             progress = min(step / (config.schedule_steps or 1), 1.0)
             try:
-                state, metrics = update(state, batch, report, progress)
+                state, metrics = source.learn(state, rollout, report, progress)
             except NotFiniteError as cause:
                 raise RunError(
                     f"NaN or infinity in {cause}, between steps {step:,} and "
                     f"{step + report.score.size:,}. The last good checkpoint, at step "
                     f"{checkpoints.choose('latest'):,}, is kept in {run_dir}."
                 ) from None
-            journal.add(report, metrics)
+            journal.add(report, metrics, source.totals)
             ending = bool(signals) or is_finished(config, journal.record)
             if ending:
                 journal.log()
             if journal.take_due_checkpoint() or ending:
-                checkpoints.save(journal.record, state, config.keep_checkpoints)
+                checkpoints.save(
+                    journal.record, state, config.keep_checkpoints, source.replay_state()
+                )
             if ending:
                 return journal.record
 

@@ -1,12 +1,15 @@
-"""Refuses a rollout that cannot fit in this machine's memory."""
+"""Refuses rollouts and replay that cannot fit in this machine's memory."""
 
 import os
 
 import jax
 import numpy as np
 
-from jaxrl.core import Box, Plan, Spec
+from jaxrl.core import Box, Plan, ReplayConfig, Spec
 from jaxrl.errors import require
+from jaxrl.replay.ring import Ring
+
+PRIORITY_BYTES = 32  # for each slot, at most
 
 
 def require_rollout_fits(spec: Spec, plan: Plan) -> None:
@@ -14,12 +17,30 @@ def require_rollout_fits(spec: Spec, plan: Plan) -> None:
         space.size * np.dtype(space.dtype).itemsize if isinstance(space, Box) else 4
         for space in jax.tree.leaves(spec.obs)
     )
-    # Two rollouts exist for a moment, the old one and the new.
-    needed = 2 * row * spec.num_envs * (plan.rollout_length + 1)
+    _require_fits(
+        2 * row * spec.num_envs * (plan.rollout_length + 1),  # for a moment, the old and the new
+        f"Rollouts of {spec.num_envs} environments x {plan.rollout_length} steps need",
+        "--num-envs or --agent.rollout-length",
+    )
+
+
+def require_replay_fits(ring: Ring, config: ReplayConfig) -> None:
+    _require_fits(
+        ring.nbytes + config.prioritised * PRIORITY_BYTES * config.capacity,
+        f"A replay of {config.capacity:,} steps needs",
+        "--agent.replay.capacity",
+    )
+    _require_fits(
+        4 * ring.window_bytes * config.batch_size,  # two draws, on the host and on the device
+        f"Batches of {config.batch_size:,} windows of {ring.window} steps need",
+        "--agent.replay.batch-size or --agent.n-steps",
+    )
+
+
+def _require_fits(needed: int, subject: str, flags: str) -> None:
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     require(
         needed <= installed,
-        f"Rollouts of {spec.num_envs} environments x {plan.rollout_length} steps need "
-        f"{needed / 1e9:,.1f} GB for their observations, and this machine has "
-        f"{installed / 1e9:,.1f} GB. Lower --num-envs or --agent.rollout-length.",
+        f"{subject} {needed / 1e9:,.1f} GB, and this machine has {installed / 1e9:,.1f} GB. "
+        f"Lower {flags}.",
     )

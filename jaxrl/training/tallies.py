@@ -45,9 +45,10 @@ class MetricTally:
         self._metrics: dict[str, list[float]] = defaultdict(list)
         self._count, self._sums = 0, np.zeros((2, action.size))
 
-    def add(self, metrics: dict[str, float], report: Report) -> None:
-        for name, value in metrics.items():
-            self._metrics[name].append(value)
+    def add(self, metrics: list[dict[str, float]], report: Report) -> None:
+        for update in metrics:
+            for name, value in update.items():
+                self._metrics[name].append(value)
         actions = report.action[~report.reset]
         self._count += len(actions)
         if isinstance(self._space, Discrete):

@@ -1,0 +1,27 @@
+"""DQN on vector observations: python -m experiments.dqn_control --env LunarLander"""
+
+from jaxrl import Config, run_experiment
+from jaxrl.agents.dqn import DQNConfig
+from jaxrl.agents.epsilon import EpsilonConfig
+from jaxrl.core import ReplayConfig
+from jaxrl.networks.torsos import NetworkConfig
+
+DEFAULTS = Config(
+    experiment="dqn_control",
+    env="CartPole-v1",
+    total_steps=100_000,
+    num_envs=4,
+    xla_threads=1,
+    agent=DQNConfig(
+        rollout_length=50,
+        learning_rate=1e-3,
+        final_fraction=0.02,
+        target_period=500,
+        epsilon=EpsilonConfig(end=0.05, fraction=0.2),
+        replay=ReplayConfig(capacity=100_000, batch_size=64, steps_per_update=4),
+        network=NetworkConfig(hidden_sizes=(128, 128), activation="relu", norm="layer"),
+    ),
+)
+
+if __name__ == "__main__":
+    run_experiment(DEFAULTS)

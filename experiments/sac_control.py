@@ -1,0 +1,36 @@
+"""SAC on vector observations: python -m experiments.sac_control --env HalfCheetah"""
+
+from dataclasses import replace
+
+from jaxrl import Config, run_experiment
+from jaxrl.agents.sac import SACConfig
+from jaxrl.core import ReplayConfig
+from jaxrl.networks.torsos import NetworkConfig
+
+DEFAULTS = Config(
+    experiment="sac_control",
+    env="Pendulum-v1",
+    total_steps=100_000,
+    num_envs=1,
+    xla_threads=1,
+    agent=SACConfig(
+        rollout_length=50,
+        learning_rate=1e-3,
+        temperature=0.2,
+        replay=ReplayConfig(batch_size=128, warm_up_steps=5000),
+        network=NetworkConfig(hidden_sizes=(128, 128), activation="relu"),
+    ),
+)
+
+# Haarnoja et al. 2018, table 1.
+PAPER = replace(
+    DEFAULTS,
+    total_steps=1_000_000,
+    xla_threads=None,
+    agent=SACConfig(
+        rollout_length=1,
+    ),
+)
+
+if __name__ == "__main__":
+    run_experiment(DEFAULTS, {"paper": PAPER})

@@ -1,0 +1,216 @@
+"""Deep Q-networks (Mnih et al. 2015), with four extensions as switches.
+
+They are double Q (van Hasselt et al. 2016), the dueling head (Wang et al. 2016), n-step returns
+without an off-policy correction, and prioritised replay (Schaul et al. 2016). Targets bootstrap
+at time limits.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxrl.agents import parameter_noise
+from jaxrl.agents.epsilon import EpsilonConfig
+from jaxrl.agents.normalise import NormaliseConfig, Normalised
+from jaxrl.core import (
+    Agent,
+    Array,
+    Discrete,
+    Metrics,
+    Plan,
+    PyTree,
+    ReplayConfig,
+    Spec,
+    State,
+    TimeStep,
+    Trajectory,
+    require_actions,
+    sometimes_random,
+)
+from jaxrl.errors import require, require_range
+from jaxrl.maths import schedules
+from jaxrl.maths.optimisation import adam, descend, rmsprop
+from jaxrl.maths.returns import n_step_lookahead
+from jaxrl.networks.inputs import Prepare, example_inputs
+from jaxrl.networks.q_network import QNetwork, chosen
+from jaxrl.networks.torsos import NetworkConfig
+
+
+@dataclass(frozen=True)
+class DQNConfig:
+    """Deep Q-learning from replay."""
+
+    rollout_length: int = 32
+    """Steps of each environment between two rounds of updates."""
+    discount: float = 0.99
+    """Gamma."""
+    n_steps: int = 3
+    """Rewards summed before the target bootstraps."""
+    double: bool = True
+    """The online network picks the action that the target network values."""
+    dueling: bool = True
+    """Q is a state's value plus centred advantages."""
+    loss: Literal["huber", "squared"] = "huber"
+    """Huber is half the squared error up to an error of 1, and linear beyond."""
+    optimiser: Literal["adam", "rmsprop"] = "adam"
+    """RMSProp is the paper's: centred, with a decay of 0.95."""
+    learning_rate: float = 5e-4
+    """The rate at the start."""
+    final_fraction: float = 1.0
+    """The rate falls linearly to this fraction of its start."""
+    optimiser_epsilon: float = 1e-8
+    """Added to Adam's denominator, or under RMSProp's root."""
+    max_gradient_norm: float | None = 10.0
+    """Gradients are scaled down to this global norm."""
+    target_period: int = 500
+    """Steps, over all environments, between updates of the target network."""
+    target_rate: float = 1.0
+    """Tau: how far it then moves to the online network. 1 is a copy."""
+    exploration: Literal["epsilon", "parameter-noise"] = "epsilon"
+    """Parameter noise is scaled to change the policy as much as epsilon would."""
+    epsilon: EpsilonConfig = EpsilonConfig()
+    replay: ReplayConfig = ReplayConfig(capacity=100_000, batch_size=64, steps_per_update=4)
+    network: NetworkConfig = NetworkConfig(hidden_sizes=(128, 128), activation="relu")
+    normalise: NormaliseConfig = NormaliseConfig()
+
+    def __post_init__(self) -> None:
+        require_range(self, "rollout_length n_steps", 1)
+        require_range(self, "target_period", 1, 10**6)  # its counter is a float32
+        require_range(self, "discount final_fraction target_rate", 0, 1)
+        require_range(self, "learning_rate", 0)
+        require_range(self, "optimiser_epsilon max_gradient_norm", 1e-12)
+        require(
+            self.network.norm != "batch" or self.replay.batch_size >= 2,
+            "Batch normalisation needs an --agent.replay.batch-size of at least 2.",
+        )
+
+    def build(self, spec: Spec) -> Agent:
+        require_actions(spec, Discrete, "DQN")
+        return Normalised(partial(DQN, self, spec), self.normalise, spec, self.discount)
+
+
+class Policy(NamedTuple):
+    network: PyTree  # "params", and "batch_stats" under batch normalisation
+    epsilon: Array
+    noise_scale: Array
+
+
+class Learner(NamedTuple):
+    target: PyTree
+    optimiser: optax.OptState
+    target_age: Array  # in steps
+
+
+class Extras(NamedTuple):
+    value: Array  # max Q
+
+
+@dataclass(frozen=True)
+class DQN:
+    config: DQNConfig
+    spec: Spec
+    prepare: Prepare
+
+    @property
+    def plan(self) -> Plan:
+        config = self.config
+        return Plan(config.rollout_length, config.replay, config.n_steps, config.epsilon.evaluation)
+
+    @property
+    def network(self) -> QNetwork:
+        return QNetwork(self.config.network, self.spec.action.size, self.config.dueling)
+
+    @property
+    def optimiser(self) -> optax.GradientTransformation:
+        settings = self.config.max_gradient_norm, self.config.optimiser_epsilon
+        return (
+            adam(*settings) if self.config.optimiser == "adam" else rmsprop(*settings, 0.95, True)
+        )
+
+    @property
+    def perturbs(self) -> bool:
+        return self.config.exploration == "parameter-noise"
+
+    def init(self, key: Array) -> State:
+        network = self.network.init(key, example_inputs(self.spec))
+        epsilon, scale = jnp.float32(self.config.epsilon.start), parameter_noise.initial_scale()
+        learner = Learner(network, self.optimiser.init(network["params"]), jnp.zeros(()))
+        return State(Policy(network, epsilon, scale), learner)
+
+    def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> PyTree:
+        return parameter_noise.draw(policy.network, len(env_ids), key) if self.perturbs else ()
+
+    def q_values(self, network: PyTree, obs: PyTree) -> Array:
+        return self.network.apply(network, self.prepare(obs))  # type: ignore[return-value]
+
+    def act(
+        self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
+    ) -> tuple[Array, PyTree, Extras]:
+        epsilon: Array | float = policy.epsilon
+        if explore and self.perturbs:
+            key, noise_key = jax.random.split(key)
+            carry = parameter_noise.redraw(carry, policy.network, step.first, noise_key)
+            q = parameter_noise.q_values(
+                self.network, policy.network, self.prepare(step.obs), carry, policy.noise_scale
+            )
+            epsilon = self.config.epsilon.end  # so that no episode is stuck to its end
+        else:
+            q = self.q_values(policy.network, step.obs)
+        action = q.argmax(-1)
+        if explore:
+            action = sometimes_random(action, self.spec.action, epsilon, key)
+        return action, carry, Extras(q.max(-1))
+
+    def targets(self, network: PyTree, target_network: PyTree, steps: TimeStep) -> Array:
+        ahead = n_step_lookahead(steps, self.config.discount)
+        q_next = self.q_values(target_network, ahead.obs)
+        chooser = self.q_values(network, ahead.obs) if self.config.double else q_next
+        return ahead.reward + ahead.discount * chosen(q_next, chooser.argmax(-1))
+
+    def loss(
+        self, params: PyTree, network: PyTree, inputs: PyTree, batch: Trajectory, target: Array
+    ) -> tuple[Array, tuple[Array, PyTree]]:
+        """The weighted mean loss, and beside it each Q and the new batch statistics."""
+        q, statistics = self.network.apply(
+            network | {"params": params}, inputs, mutable="batch_stats"
+        )
+        q = chosen(q, batch.action[0])
+        chex.assert_equal_shape([q, target, batch.weight])
+        loss = (
+            optax.huber_loss(q, target) if self.config.loss == "huber" else 0.5 * (q - target) ** 2
+        )
+        return jnp.mean(batch.weight * loss), (q, statistics)
+
+    def learn(
+        self, state: State, batch: Trajectory, progress: Array, key: Array
+    ) -> tuple[State, Metrics, Array]:
+        config, (network, _, noise_scale), learner = self.config, state.policy, state.learner
+        inputs = self.prepare(jax.tree.map(lambda x: x[0], batch.steps.obs))
+        target = self.targets(network, learner.target, batch.steps)
+        (loss, (q, statistics)), gradient = jax.value_and_grad(self.loss, has_aux=True)(
+            network["params"], network, inputs, batch, target
+        )
+        rate = config.learning_rate * schedules.linear(1.0, config.final_fraction, progress)
+        direction, optimiser = self.optimiser.update(gradient, learner.optimiser)
+        network = {"params": descend(network["params"], direction, rate), **statistics}
+
+        age = learner.target_age + config.replay.steps_per_update
+        target_network = jax.lax.cond(
+            age >= config.target_period,
+            lambda: optax.incremental_update(network, learner.target, config.target_rate),
+            lambda: learner.target,
+        )
+        epsilon = config.epsilon.at(progress)
+        metrics = {"q_loss": loss, "q": jnp.mean(q), "learning_rate": rate, "epsilon": epsilon}
+        if self.perturbs:
+            noise_scale = parameter_noise.adapt(
+                self.network, network, inputs, noise_scale, epsilon, key
+            )
+            metrics["noise_scale"] = noise_scale
+        learner = Learner(target_network, optimiser, age % config.target_period)
+        return State(Policy(network, epsilon, noise_scale), learner), metrics, jnp.abs(q - target)

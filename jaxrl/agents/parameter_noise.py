@@ -1,0 +1,70 @@
+"""Adaptive parameter-space noise for a Q-network (Plappert et al. 2018, arXiv:1706.01905).
+
+Each environment perturbs the dense layers by a Gaussian draw of its own, for a whole episode.
+"""
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from jaxrl.core import Array, PyTree
+from jaxrl.networks.q_network import QNetwork
+
+GROWTH = 1.01  # of the scale, in each update
+SCALES = 1e-6, 1e2  # its limits, where the KL divergence never reaches its aim
+
+
+def initial_scale() -> Array:
+    return jnp.float32(0.01)
+
+
+def draw(variables: PyTree, count: int, key: Array) -> dict[str, Array]:
+    """Standard normal noise [count, ...] for each parameter that is perturbed, by its path."""
+    shapes = {
+        path: jax.ShapeDtypeStruct((count, *x.shape), x.dtype)
+        for path, x in flatten_dict(variables, sep="/").items()
+        if path.startswith("params/head") and "Norm" not in path
+    }
+    return optax.tree.random_like(key, shapes)
+
+
+def redraw(noise: PyTree, variables: PyTree, first: Array, key: Array) -> PyTree:
+    def renew() -> PyTree:
+        fresh = draw(variables, len(first), key)
+        return jax.vmap(optax.tree.where)(first, fresh, noise)
+
+    return jax.lax.cond(first.any(), renew, lambda: noise)
+
+
+def q_values(
+    network: QNetwork, variables: PyTree, inputs: PyTree, noise: PyTree, scale: Array
+) -> Array:
+    """Row i of `inputs` under draw i."""
+    features: Array = network.apply(variables, inputs, method="encoder")  # type: ignore[assignment]
+    return jax.vmap(lambda x, one: _head(network, variables, x[None], one, scale)[0])(
+        features, noise
+    )
+
+
+def adapt(
+    network: QNetwork, variables: PyTree, inputs: PyTree, scale: Array, epsilon: Array, key: Array
+) -> Array:
+    """Steers the KL divergence of softmax Q toward that of epsilon-greedy from greedy (C.1)."""
+    features: Array = network.apply(variables, inputs, method="encoder")  # type: ignore[assignment]
+    noise = jax.tree.map(lambda x: x[0], draw(variables, 1, key))
+    plain, noisy = (
+        jax.nn.log_softmax(_head(network, variables, features, noise, size))
+        for size in (0.0, scale)
+    )
+    kl = jnp.mean(jnp.sum(jnp.exp(plain) * (plain - noisy), axis=-1))
+    aim = -jnp.log(1 - epsilon + epsilon / network.num_actions)
+    return jnp.clip(jnp.where(kl < aim, scale * GROWTH, scale / GROWTH), *SCALES)
+
+
+def _head(
+    network: QNetwork, variables: PyTree, features: Array, noise: PyTree, scale: Array | float
+) -> Array:
+    flat = flatten_dict(variables, sep="/")
+    flat |= {path: flat[path] + scale * x for path, x in noise.items()}
+    return network.apply(unflatten_dict(flat, sep="/"), features, method="head")  # type: ignore[return-value]

@@ -1,0 +1,152 @@
+"""Twin delayed DDPG (Fujimoto et al. 2018, arXiv:1802.09477).
+
+Noise is in the agent's units, where -1 and 1 are the bounds. Targets bootstrap at time limits.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxrl.agents.critics import CriticConfig, Critics, CriticState
+from jaxrl.agents.normalise import Normalised
+from jaxrl.core import (
+    Agent,
+    Array,
+    Box,
+    Metrics,
+    Plan,
+    PyTree,
+    Spec,
+    State,
+    TimeStep,
+    Trajectory,
+    require_actions,
+)
+from jaxrl.errors import require_range
+from jaxrl.maths.optimisation import descend
+from jaxrl.networks.continuous import Head
+from jaxrl.networks.inputs import Prepare
+
+
+@dataclass(frozen=True)
+class TD3Config(CriticConfig):
+    """Twin delayed deep deterministic policy gradients."""
+
+    noise: Literal["gaussian", "ornstein-uhlenbeck"] = "gaussian"
+    """Exploration noise is drawn afresh in each step, or drifts over an episode."""
+    noise_scale: float = 0.1
+    """Sigma: the standard deviation of each step's draw."""
+    noise_reversion: float = 0.15
+    """Theta: the share of Ornstein-Uhlenbeck noise that fades in each step."""
+    smoothing: float = 0.2
+    """The standard deviation of the noise on the target's action."""
+    smoothing_clip: float = 0.5
+    """The largest size of that noise."""
+    policy_delay: int = 2
+    """Critic updates for each update of the actor and the targets."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "noise_scale smoothing smoothing_clip", 0)
+        require_range(self, "noise_reversion", 0, 1)
+        require_range(self, "policy_delay", 1, 10**6)
+
+    def build(self, spec: Spec) -> Agent:
+        require_actions(spec, Box, type(self).__name__.removesuffix("Config"))
+        return Normalised(partial(TD3, self, spec), self.normalise, spec, self.discount)
+
+
+class Policy(NamedTuple):
+    encoder: PyTree
+    actor: PyTree
+
+
+class Learner(NamedTuple):
+    critics: CriticState
+    target_actor: PyTree
+    optimiser: optax.OptState
+    phase: Array  # critic updates since the actor's last
+
+
+@dataclass(frozen=True)
+class TD3:
+    config: TD3Config
+    spec: Spec
+    prepare: Prepare
+
+    @property
+    def plan(self) -> Plan:
+        return self.config.plan
+
+    @property
+    def critics(self) -> Critics:
+        return Critics(self.config, self.spec, self.prepare)
+
+    @property
+    def actor(self) -> Head:
+        return Head(self.config.network, self.spec.action.size, gain=0.01)
+
+    def init(self, key: Array) -> State:
+        critic_key, actor_key = jax.random.split(key)
+        encoder, critics, features = self.critics.init(critic_key)
+        actor = self.actor.init(actor_key, features)
+        learner = Learner(critics, actor, self.config.optimiser.init(actor), jnp.int32(0))
+        return State(Policy(encoder, actor), learner)
+
+    def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> Array:
+        return jnp.zeros((len(env_ids), self.spec.action.size))
+
+    def pi(self, actor: PyTree, features: Array) -> Array:
+        return jnp.tanh(self.actor.apply(actor, features))  # type: ignore[arg-type]
+
+    def act(
+        self, policy: Policy, carry: Array, step: TimeStep, key: Array, *, explore: bool
+    ) -> tuple[Array, Array, PyTree]:
+        config = self.config
+        action = self.pi(policy.actor, self.critics.encode(policy.encoder, step.obs))
+        if not explore:
+            return action, carry, ()
+        kept = 0.0 if config.noise == "gaussian" else 1 - config.noise_reversion
+        noise = jnp.where(step.first[:, None], 0.0, kept * carry)
+        noise += config.noise_scale * jax.random.normal(key, action.shape)
+        return jnp.clip(action + noise, -1, 1), noise, ()
+
+    def next_value(self, learner: Learner, key: Array, features: Array) -> Array:
+        """The lowest target critic, at the smoothed target action (eq. 14)."""
+        action, limit = self.pi(learner.target_actor, features), self.config.smoothing_clip
+        if self.config.smoothing:
+            noise = self.config.smoothing * jax.random.normal(key, action.shape)
+            action = jnp.clip(action + jnp.clip(noise, -limit, limit), -1, 1)
+        return self.critics.q_values(learner.critics.target, features, action).min(axis=0)
+
+    def actor_loss(self, actor: PyTree, critics: PyTree, features: Array) -> Array:
+        first_critic = jax.tree.map(lambda x: x[:1], critics)
+        return -jnp.mean(self.critics.q_values(first_critic, features, self.pi(actor, features)))
+
+    def learn(
+        self, state: State, batch: Trajectory, progress: Array, key: Array
+    ) -> tuple[State, Metrics, Array]:
+        config, (encoder, actor), learner = self.config, state.policy, state.learner
+        smoothing_key, fit_key = jax.random.split(key)
+        next_value = partial(self.next_value, learner, smoothing_key)
+        fit = self.critics.fit(encoder, learner.critics, batch, next_value, fit_key)
+        learner = learner._replace(
+            critics=fit.critics, phase=(learner.phase + 1) % config.policy_delay
+        )
+
+        def improve(actor: PyTree, learner: Learner) -> tuple[PyTree, Learner]:
+            gradient = jax.grad(self.actor_loss)(actor, learner.critics.params, fit.features)
+            direction, optimiser = config.optimiser.update(gradient, learner.optimiser)
+            actor = descend(actor, direction, config.actor_rate)
+            target = optax.incremental_update(actor, learner.target_actor, config.target_rate)
+            return actor, Learner(
+                self.critics.track(learner.critics), target, optimiser, learner.phase
+            )
+
+        due = config.policy_delay == 1 or learner.phase == 0
+        actor, learner = jax.lax.cond(due, improve, lambda *same: same, actor, learner)
+        return State(Policy(fit.encoder, actor), learner), fit.metrics, fit.error

@@ -1,0 +1,40 @@
+"""A pool whose step plays one action several times."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.envs.pool import Outcome, Pool
+
+
+class ActionRepeat:
+    """Rewards are summed. An environment whose game ends or starts sits out the other repeats."""
+
+    def __init__(self, pool: Pool, repeat: int) -> None:
+        self._pool, self._repeat = pool, repeat
+        self._over = np.zeros(pool.num_envs, bool)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pool, name)
+
+    def step(self, action: np.ndarray) -> Outcome:
+        total: Outcome = jax.tree.map(np.array, self._pool.step(action))
+        for _ in range(self._repeat - 1):
+            envs = np.flatnonzero(~(self._over | total.terminated | total.truncated))
+            if not len(envs):
+                break
+            part = self._pool.step(action[envs], envs)
+            part = part._replace(
+                reward=part.reward + total.reward[envs], score=part.score + total.score[envs]
+            )
+            for column, rows in zip(*map(jax.tree.leaves, (total, part)), strict=True):
+                column[envs] = rows
+        self._over = total.terminated | total.truncated
+        return total
+
+    def traced(self) -> None:
+        """EnvPool's compiled step cannot leave environments out."""
+
+    def frame_rate(self) -> float:
+        return self._pool.frame_rate() / self._repeat

@@ -1,0 +1,1 @@
+"""Replay memory on the host: one ring of rows, and priorities over it."""

@@ -1,0 +1,41 @@
+"""Files that survive a power cut, and whose damage is noticed."""
+
+import os
+import zlib
+from pathlib import Path
+
+import msgspec
+
+from jaxrl.runs.folder import as_json
+
+CHECKSUMS = "checksums.json"
+
+
+def checksum(path: Path) -> int:
+    return zlib.crc32(path.read_bytes())
+
+
+def verify(path: Path, expected: int) -> None:
+    if checksum(path) != expected:
+        raise ValueError(f"{path.name} has changed since it was saved")
+
+
+def write_checksums(folder: Path) -> None:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    sums = {path.relative_to(folder).as_posix(): checksum(path) for path in files}
+    (folder / CHECKSUMS).write_bytes(as_json(sums))
+
+
+def verify_checksums(folder: Path) -> None:
+    """Orbax would miss a changed byte, and reports a missing file with pages of tracebacks."""
+    sums = msgspec.json.decode((folder / CHECKSUMS).read_bytes(), type=dict[str, int])
+    for name, expected in sums.items():
+        verify(folder / name, expected)
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,79 @@
+"""A ring's rows in `replay/`. Each is written once, and checkpoints list the files they need."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from jaxrl.runs.durable import checksum, flush_to_disk, verify
+from jaxrl.runs.folder import as_json
+
+SEGMENT_BYTES = 32_000_000  # bounds the memory that a save or a load adds
+
+
+class ReplayState(NamedTuple):
+    columns: dict[str, np.ndarray]  # [length, ...], with row r at r % length
+    newest: int  # this row may still change, so the next save writes it again
+    other: dict[str, np.ndarray]  # saved whole with each checkpoint
+
+
+@dataclass(frozen=True)
+class Segment:
+    start: int
+    stop: int
+    checksum: int
+
+
+class ReplayFiles:
+    def __init__(self, run_dir: Path) -> None:
+        self._root = run_dir / "replay"
+        self._segments: list[Segment] = []  # of the checkpoint last saved or loaded
+
+    def save(self, state: ReplayState, item: Path) -> None:
+        """Write the rows that are new, and the list of all files into a checkpoint's `item`."""
+        length = len(next(iter(state.columns.values())))
+        most = max(SEGMENT_BYTES // sum(x[0].nbytes for x in state.columns.values()), 1)
+        oldest, end = max(state.newest + 1 - length, 0), state.newest + 1
+        segments = [segment for segment in self._segments if segment.stop > oldest]
+        self._root.mkdir(exist_ok=True)
+        for start in range(max(segments[-1].stop - 1, oldest) if segments else oldest, end, most):
+            stop = min(start + most, end)
+            places, partial = np.arange(start, stop) % length, self._root / "partial.npz"
+            np.savez(
+                partial, allow_pickle=False, **{k: x[places] for k, x in state.columns.items()}
+            )
+            flush_to_disk(partial)
+            segments.append(Segment(start, stop, checksum(partial)))
+            partial.replace(self._path(segments[-1]))
+        flush_to_disk(self._root)
+        item.mkdir()
+        (item / "segments.json").write_bytes(as_json(segments))
+        np.savez(item / "other.npz", allow_pickle=False, **state.other)
+        self._segments = segments
+
+    def load(self, item: Path, columns: dict[str, np.ndarray]) -> ReplayState:
+        """Fills `columns` in place."""
+        self._segments = _listed(item)
+        for segment in self._segments:
+            verify(self._path(segment), segment.checksum)
+            with np.load(self._path(segment)) as stored:
+                for name, column in columns.items():
+                    column[np.arange(segment.start, segment.stop) % len(column)] = stored[name]
+        with np.load(item / "other.npz") as other:
+            newest = self._segments[-1].stop - 1 if self._segments else -1
+            return ReplayState(columns, newest, dict(other))
+
+    def prune(self, items: list[Path]) -> None:
+        """Delete the files that none of these checkpoints lists."""
+        needed = {self._path(segment) for item in items for segment in _listed(item)}
+        for path in set(self._root.glob("*.npz")) - needed:
+            path.unlink()
+
+    def _path(self, segment: Segment) -> Path:
+        return self._root / f"{segment.start}-{segment.stop}-{segment.checksum:08x}.npz"
+
+
+def _listed(item: Path) -> list[Segment]:
+    return msgspec.json.decode((item / "segments.json").read_bytes(), type=list[Segment])
