@@ -9,6 +9,9 @@ from jaxrl.networks.torsos import NetworkConfig
 # A silent broadcast of [N] against [N, 1] is the classic way to break a loss.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
+# The tests compile far longer than they compute.
+jax.config.update("jax_disable_most_optimizations", True)
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
 

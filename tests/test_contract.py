@@ -1,8 +1,16 @@
+from dataclasses import replace
+
 import pytest
 
+from jaxrl.agents.ddpg import DDPGConfig
+from jaxrl.agents.dqn import DQNConfig
 from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.ppo import PPOConfig
+from jaxrl.agents.pqn import PQNConfig
+from jaxrl.agents.sac import SACConfig
+from jaxrl.agents.td3 import TD3Config
 from jaxrl.agents.uniform import RandomConfig
+from jaxrl.core import ReplayConfig
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.testing import Candidate, Trial, checks_for
 
@@ -17,10 +25,29 @@ PPO = PPOConfig(
     normalise=NormaliseConfig(observations=True),
 )
 
+SMALL = {
+    "rollout_length": 16,
+    "discount": 0.9,
+    "learning_rate": 1e-2,
+    "network": NetworkConfig(hidden_sizes=(16,)),
+    "normalise": NormaliseConfig(observations=True),
+}
+REPLAY = ReplayConfig(capacity=1000, batch_size=32, warm_up_steps=128, steps_per_update=2)
+PRIORITISED = replace(REPLAY, prioritised=True)
+DQN = DQNConfig(**SMALL, target_period=20, final_fraction=0.1, replay=PRIORITISED)
+DDPG = DDPGConfig(**SMALL, target_rate=0.1, noise="ornstein-uhlenbeck", replay=REPLAY)
+TD3 = TD3Config(**SMALL, target_rate=0.2, n_steps=3, noise_scale=0.3, replay=PRIORITISED)
+SAC = SACConfig(**SMALL, target_rate=0.1, temperature=0.01, target_entropy=-2.0, replay=REPLAY)
+
 # An agent joins the suite with one line here.
 CANDIDATES = {
     "ppo": Candidate(PPO),
     "ppo-box": Candidate(PPO, box=True),
+    "dqn": Candidate(DQN, steps=4096),
+    "pqn": Candidate(PQNConfig(**SMALL, num_minibatches=4, final_fraction=0.1)),
+    "ddpg": Candidate(DDPG, box=True, steps=4096),
+    "td3": Candidate(TD3, box=True, steps=4096),
+    "sac": Candidate(SAC, box=True, steps=4096),
     "random": Candidate(RandomConfig(16), learns=False),
     "random-box": Candidate(RandomConfig(16), box=True, learns=False),
 }

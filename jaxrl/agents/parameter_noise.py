@@ -41,7 +41,7 @@ def q_values(
     network: QNetwork, variables: PyTree, inputs: PyTree, noise: PyTree, scale: Array
 ) -> Array:
     """Row i of `inputs` under draw i."""
-    features: Array = network.apply(variables, inputs, method="encoder")  # type: ignore[assignment]
+    features: Array = network.apply(variables, inputs, method="features")  # type: ignore[assignment]
     return jax.vmap(lambda x, one: _head(network, variables, x[None], one, scale)[0])(
         features, noise
     )
@@ -51,7 +51,7 @@ def adapt(
     network: QNetwork, variables: PyTree, inputs: PyTree, scale: Array, epsilon: Array, key: Array
 ) -> Array:
     """Steers the KL divergence of softmax Q toward that of epsilon-greedy from greedy (C.1)."""
-    features: Array = network.apply(variables, inputs, method="encoder")  # type: ignore[assignment]
+    features: Array = network.apply(variables, inputs, method="features")  # type: ignore[assignment]
     noise = jax.tree.map(lambda x: x[0], draw(variables, 1, key))
     plain, noisy = (
         jax.nn.log_softmax(_head(network, variables, features, noise, size))
@@ -67,4 +67,4 @@ def _head(
 ) -> Array:
     flat = flatten_dict(variables, sep="/")
     flat |= {path: flat[path] + scale * x for path, x in noise.items()}
-    return network.apply(unflatten_dict(flat, sep="/"), features, method="head")  # type: ignore[return-value]
+    return network.apply(unflatten_dict(flat, sep="/"), features, method="q_values")  # type: ignore[return-value]

@@ -99,18 +99,26 @@ def _import_simulator() -> tuple[Any, list[str]]:
         # Its packages announce themselves, and install a log handler that prints every reset.
         logging.disable(logging.INFO)
         with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+            import contracts
+            import pyglet
+
+            contracts.disable_all()  # its self-checks cost more than its physics and drawing
+            pyglet.options["debug_gl"] = False
             import geometry
             from duckietown_world.resources import list_maps2
             from gym_duckietown import logger, simulator
     except ImportError as error:
         raise InputError(
-            f"Duckietown needs the duckietown extra and GLU ({error}). In the checkout: pip install "
-            '".[duckietown]". On Debian or Ubuntu: sudo apt-get install libglu1-mesa'
+            f"Duckietown needs the duckietown extra and GLU ({error}). In the checkout: "
+            'pip install ".[duckietown]". On Debian or Ubuntu: sudo apt-get install libglu1-mesa'
         ) from error
     finally:
         logging.disable(logging.NOTSET)
         logging.root.handlers = handlers
     logger.setLevel(logging.WARNING)
+
+    geometry.SE2.belongs = geometry.se2.belongs = lambda _: None  # more self-checks
+    simulator.get_texture_file = cache(simulator.get_texture_file)  # a search, at every reset
 
     # Its dynamics pass arrays of one element, which NumPy no longer takes for numbers.
     original = geometry.se2_from_linear_angular

@@ -14,6 +14,7 @@ from jaxrl.errors import require
 # (params, samples) -> each sample's loss [N], and each sample's metrics [N].
 SampleLoss: TypeAlias = Callable[[PyTree, PyTree], tuple[Array, Metrics]]
 
+FLAT_SIZE = 2**14  # parameters
 IMAGE_SIZE = 4096  # samples with this many elements go through a CPU in micro-batches
 MICRO_BATCH = 64  # their activations then stay in cache
 
@@ -33,9 +34,18 @@ def rmsprop(
 def _after_clipping(
     max_norm: float | None, scale: optax.GradientTransformation
 ) -> optax.GradientTransformation:
-    """The direction to descend, computed on one flat vector."""
+    """The direction to descend. A small network goes as one flat vector, in fewer operations."""
     clip = optax.clip_by_global_norm(max_norm) if max_norm else optax.identity()
-    return optax.flatten(optax.chain(clip, scale))
+    by_leaf = optax.chain(clip, scale)
+
+    def suited(tree: PyTree) -> optax.GradientTransformation:
+        return optax.flatten(by_leaf) if optax.tree.size(tree) <= FLAT_SIZE else by_leaf
+
+    def update(gradient: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState]:
+        # Without the barrier, XLA repeats a gradient's transposition in each use of it.
+        return suited(gradient).update(jax.lax.optimization_barrier(gradient), state)
+
+    return optax.GradientTransformation(lambda params: suited(params).init(params), update)
 
 
 def descend(params: PyTree, direction: PyTree, rate: Array | float) -> PyTree:

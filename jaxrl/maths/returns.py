@@ -60,7 +60,7 @@ class Lookahead(NamedTuple):
 
 
 def n_step_lookahead(steps: TimeStep, discount: float) -> Lookahead:
-    """Follows windows of n + 1 steps for n moves, or to the end of the episode if that is sooner."""
+    """Follows windows of n + 1 steps for n moves, or to an earlier end of the episode."""
     moves = transitions(steps, discount)
     taken = jnp.cumsum(~moves.valid, axis=0) == 0
     discounts = jnp.cumprod(jnp.where(taken, moves.discount, 1.0), axis=0)

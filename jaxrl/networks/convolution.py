@@ -39,7 +39,7 @@ def _forward(x: Array, kernel: Array) -> Array:
 
 
 def _backward(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
-    """Copies the patches again, which is quicker than keeping them or scattering into them."""
+    """Copies the patches again, which is quicker than keeping them."""
     x, kernel = inputs
     size, _, _, features = kernel.shape
 
@@ -48,8 +48,19 @@ def _backward(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
 
     zeros = jnp.zeros((features, kernel.size // features), kernel.dtype)
     transposed, _ = jax.lax.scan(add_chunk, zeros, _in_chunks((x, dy), x, size))
-    dx = _forward(_pad(dy, size - 1), kernel[::-1, ::-1].swapaxes(2, 3))
-    return dx, transposed.T.reshape(kernel.shape)
+    matrix = jax.lax.optimization_barrier(kernel.reshape(-1, features).T)  # transposed just once
+
+    def input_gradient(dy: Array) -> Array:
+        by_offset = (dy.reshape(-1, features) @ matrix).reshape(*dy.shape[:3], size, size, -1)
+        return sum(
+            jnp.pad(
+                by_offset[:, :, :, i, j], ((0, 0), (i, size - 1 - i), (j, size - 1 - j), (0, 0))
+            )
+            for i, j in np.ndindex(size, size)
+        )
+
+    dx = jax.lax.map(input_gradient, _in_chunks(dy, x, size))
+    return dx.reshape(x.shape), transposed.T.reshape(kernel.shape)
 
 
 _convolve = jax.custom_vjp(_forward)

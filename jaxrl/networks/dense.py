@@ -1,15 +1,22 @@
-"""Dense layers."""
+"""Dense layers.
+
+A CPU product copies its right side first, which for a large kernel and a few rows costs more than
+the arithmetic. Such products are rearranged, and barriers stop XLA from undoing that.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from jaxrl.core import Array, on_cpu
 
 LARGE_KERNEL = 2**19  # elements; such a kernel does not fit in a core's own cache
-SMALL_BATCH = 16  # rows
+TINY_BATCH, SMALL_BATCH = 16, 64  # rows
+
+_barrier: Callable[[Array], Array] = jax.lax.optimization_barrier
 
 
 def dense(features: int, gain: float, dtype: str = "float32", name: str | None = None) -> nn.Dense:
@@ -18,9 +25,22 @@ def dense(features: int, gain: float, dtype: str = "float32", name: str | None =
 
 
 def _dot(x: Array, kernel: Array, *args: Any, **kwargs: Any) -> Array:
-    if on_cpu() and kernel.size >= LARGE_KERNEL and len(x) <= SMALL_BATCH:
-        # A CPU product copies its right side first, which for a few rows costs more than the
-        # arithmetic. A rollout transposes the kernel once; the barriers stop XLA undoing it.
-        barrier: Callable[[Array], Array] = jax.lax.optimization_barrier
-        return barrier(barrier(kernel.T) @ x.T).T
-    return jax.lax.dot_general(x, kernel, *args, **kwargs)
+    if not on_cpu() or kernel.size < LARGE_KERNEL or len(x) > SMALL_BATCH:
+        return jax.lax.dot_general(x, kernel, *args, **kwargs)
+    if 1 < len(x) <= TINY_BATCH:
+        # A rollout transposes the kernel once, outside its loop.
+        return _barrier(_barrier(kernel.T) @ x.T).T
+    return _few_rows_dot(x, kernel)
+
+
+def _forward(x: Array, kernel: Array) -> Array:
+    return jnp.einsum("ib,io->bo", _barrier(x.T), kernel)
+
+
+def _backward(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    x, kernel = inputs
+    return _barrier(kernel @ _barrier(dy.T)).T, _barrier(x.T) @ dy
+
+
+_few_rows_dot = jax.custom_vjp(_forward)
+_few_rows_dot.defvjp(lambda x, kernel: (_forward(x, kernel), (x, kernel)), _backward)

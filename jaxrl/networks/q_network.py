@@ -24,7 +24,7 @@ class QHead(nn.Module):
 
 
 class QNetwork(nn.Module):
-    """The convolutions are `encoder` and the dense layers `head`, which can be called apart."""
+    """The convolutions give `features`, and the dense layers, under "head", `q_values`."""
 
     config: NetworkConfig
     num_actions: int
@@ -36,7 +36,13 @@ class QNetwork(nn.Module):
         self.head = QHead(dense_layers, self.num_actions, self.dueling)
 
     def __call__(self, inputs: PyTree) -> Array:
-        return self.head(self.encoder(inputs))
+        return self.q_values(self.features(inputs))
+
+    def features(self, inputs: PyTree) -> Array:
+        return self.encoder(inputs)
+
+    def q_values(self, features: Array) -> Array:
+        return self.head(features)
 
 
 def chosen(q: Array, action: Array) -> Array:

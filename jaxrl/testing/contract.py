@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import TimeStep
+from jaxrl.core import TimeStep, Trajectory
 from jaxrl.errors import InputError, RunError
 from jaxrl.evaluation.evaluator import evaluate
 from jaxrl.evaluation.saved import load_policy
@@ -66,9 +66,17 @@ def _raises(kind: type[Exception], *words: str) -> Iterator[None]:
 
 
 def _assert_values(run_dir: Path, expected: float) -> None:
-    batch, _ = rollout(run_dir)
-    values = extra(batch.extras, "value")[~batch.steps.last[:-1]]
-    np.testing.assert_allclose(values.mean(), expected, rtol=0.08)
+    value = logged_metrics(run_dir)[-1].get("q")
+    if value is None:
+        batch, _ = rollout(run_dir)
+        value = extra(batch.extras, "value")[~batch.steps.last[:-1]].mean()
+    np.testing.assert_allclose(value, expected, rtol=0.08)
+
+
+def _window(batch: Trajectory, start: int, length: int) -> Trajectory:
+    steps = jax.tree.map(lambda x: x[start : start + length + 1], batch.steps)
+    moves = jax.tree.map(lambda x: x[start : start + length], (batch.action, batch.extras))
+    return Trajectory(steps, *moves, None, batch.weight)
 
 
 @_learners
@@ -86,10 +94,12 @@ def endings_do_not_bootstrap(trial: Trial) -> None:
 def reset_steps_are_not_learned_from(trial: Trial) -> None:
     for task in trial.probe("Count", length=3), trial.pooled(max_episode_steps=3):
         run_dir = trial.train(task, name=task["env"][:4])
-        learn = jax.jit(load_policy(run_dir, "latest", trust=True).agent.learn)
-        state, (batch, _) = saved_state(run_dir), rollout(run_dir)
+        agent = load_policy(run_dir, "latest", trust=True).agent
+        learn, state, (batch, _) = jax.jit(agent.learn), saved_state(run_dir), rollout(run_dir)
         reset = np.asarray(batch.steps.last[:-1])
         assert reset[3].all() and not reset[:3].any()
+        if agent.plan.replay:  # windows that start with an episode's last move
+            batch, reset = _window(batch, 2, agent.plan.window), reset[2:][: agent.plan.window]
         results = []
         for rows in np.zeros_like(reset), reset, ~reset:
             reward = batch.steps.reward.at[1:].add(-7.0 * rows)
@@ -175,7 +185,7 @@ def resume_goes_on_to_the_budget(trial: Trial) -> None:
     episodes, metrics = logged_episodes(run_dir), logged_metrics(run_dir)
     assert first_half and episodes[: len(first_half)] == first_half != episodes
     assert np.all(np.diff([row["step"] for row in episodes]) > 0)
-    for name in "step", "learning_rate":
+    for name in "step", "updates", "learning_rate", "epsilon":
         assert [row.get(name) for row in metrics] == [r.get(name) for r in logged_metrics(unbroken)]
     # The episodes differ after the break, but whatever counts updates must not.
     counters = [

@@ -25,7 +25,7 @@ class Candidate:
     """An agent's entry in the contract suite.
 
     `agent` should be small, have a discount of 0.9, normalise observations, and solve a probe
-    within `steps`. An agent with a critic reports it as `value` among its extras.
+    within `steps`. It reports its critic as the metric `q`, or as `value` among its extras.
     """
 
     agent: AgentConfig
@@ -61,7 +61,8 @@ class Trial:
         return Path(train(Config(**defaults | task | settings)).run_dir)
 
     def solve(self, task: dict[str, Any]) -> Path:
-        return self.train(task, total_steps=self.candidate.steps)
+        steps = self.candidate.steps
+        return self.train(task, total_steps=steps, log_every=steps // 10)
 
 
 def saved_state(run_dir: Path) -> State:

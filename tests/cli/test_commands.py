@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -10,8 +11,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from experiments import ppo_atari, ppo_control, random_agent
-from jaxrl import run_experiment
+from experiments import ddpg_pixels, dqn_atari, ppo_atari, ppo_control, random_agent
 from jaxrl.cli.main import main
 from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.testing.trial import logged_metrics
@@ -24,7 +24,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def call(capsys):
+def call(capsys, monkeypatch):
     """Runs an experiment, or with None the jaxrl command. Gives status, stdout and stderr."""
 
     def call(experiment, line):
@@ -32,8 +32,8 @@ def call(capsys):
             if experiment is None:
                 main(line.split())
             else:
-                presets = {"paper": experiment.PAPER} if hasattr(experiment, "PAPER") else {}
-                run_experiment(experiment.DEFAULTS, presets, line.split())
+                monkeypatch.setattr(sys, "argv", ["", *line.split()])
+                runpy.run_path(experiment.__file__, run_name="__main__")
         return exit_.value.code, *capsys.readouterr()
 
     return call
@@ -53,6 +53,27 @@ def test_pong_from_the_command_line_to_a_video(call):
     result = json.loads(out)
     assert (status, result["lengths"], result["mean_return"]) == (0, [20, 20], 0)
     assert [Path(video).is_file() for video in result["videos"]] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("experiment", "flags", "folder"),
+    [
+        (dqn_atari, "--env SpaceInvaders", "dqn_atari/SpaceInvaders"),
+        (dqn_atari, "--env SpaceInvaders --preset ram", "dqn_atari/SpaceInvaders-ram"),
+        (ddpg_pixels, "--algorithm sac", "ddpg_pixels_sac/CarRacing-v3"),
+    ],
+)
+def test_replay_experiments_train_resume_and_evaluate(call, experiment, flags, folder):
+    flags += (
+        " --num-envs 2 --agent.rollout-length 8 --agent.network.hidden-sizes 16"
+        " --agent.replay.warm-up-steps 16 --agent.replay.batch-size 4 --agent.replay.capacity 99"
+    )
+    assert [call(experiment, f"{flags} --total-steps {steps}")[0] for steps in (32, 64)] == [0, 0]
+    first, second = logged_metrics(Path("runs", folder, "seed1"))
+    assert second["updates"] == 3 * first["updates"] > 0
+    assert second["replay_size"] == first["replay_size"] + 34
+    line = f"evaluate runs/{folder}/seed1 --episodes 1 --max-episode-steps 9 --video --json"
+    assert json.loads(call(None, line)[1])["lengths"] == [9]
 
 
 def test_flags_override_a_preset_and_options_add_up(call):

@@ -7,7 +7,7 @@ import pytest
 from jaxrl.agents.uniform import RandomConfig
 from jaxrl.core import Box, Discrete
 from jaxrl.envs import ids
-from jaxrl.envs.make import make_pool, spec_of
+from jaxrl.envs.make import find_spec, make_pool
 from jaxrl.envs.task import AtariProtocol, Task
 from jaxrl.envs.transforms import Transform
 from jaxrl.training.actor import Actor
@@ -20,7 +20,7 @@ def play(backend, env, steps, num_envs=1, limit=None, **protocol):
     atari = AtariProtocol(**protocol)
     task = ids.resolve(Task(env=env, backend=backend, max_episode_steps=limit, atari=atari))
     with closing(make_pool(task, range(num_envs))) as pool:
-        spec = spec_of(pool, num_envs)
+        spec = find_spec(task, num_envs)
         agent = RandomConfig(steps).build(spec)
         actor = Actor(agent, pool, Transform.for_training(task), (), jax.random.key(0))
         batch, report = actor.collect(())

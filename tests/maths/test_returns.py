@@ -1,10 +1,17 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl.core import TimeStep
-from jaxrl.maths.returns import generalised_advantages, transitions
+from jaxrl.maths.returns import (
+    generalised_advantages,
+    lambda_returns,
+    n_step_lookahead,
+    transitions,
+)
 
 
 @jax.jit
@@ -42,3 +49,33 @@ def test_advantages_equal_the_forward_sum_of_td_errors(seed, discount, lambda_):
             expected[start, env] += (discount * lambda_) ** (t - start) * delta
     found = advantages(reward, last, terminal, values, discount, lambda_)
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("terminal", "expected"), [(False, [2, 3, 4]), (True, [0.5, 0, 4])])
+def test_q_lambda_by_hand(terminal, expected):
+    ends = column(0, 0, terminal, 0, dtype=bool)
+    moves = transitions(TimeStep(None, column(0, 0, 0, 0), ends, ends, ends), 1.0)
+    moves = moves._replace(valid=np.ones((3, 1), bool))  # as if no step went to the reset
+    np.testing.assert_allclose(lambda_returns(moves, column(9, 1, 2, 4), 0.5)[:, 0], expected)
+
+
+@pytest.mark.parametrize(
+    ("last", "terminal", "expected"),
+    [
+        ((0, 0, 0, 0), False, (2.71, 0.729, 3)),
+        ((0, 1, 0, 0), False, (1, 0.9, 1)),
+        ((0, 1, 0, 0), True, (1, 0, 1)),
+        ((0, 0, 1, 0), False, (1.9, 0.81, 2)),
+        ((0, 0, 0, 1), True, (2.71, 0, 3)),
+    ],
+)
+def test_three_step_returns_by_hand(last, terminal, expected):
+    last = column(*last, dtype=bool)
+    steps = TimeStep(jnp.arange(4)[:, None], column(5, 1, 1, 1), last, last, last & terminal)
+    np.testing.assert_allclose(np.ravel(n_step_lookahead(steps, 0.9)), expected, rtol=1e-6)
+
+
+def test_an_ending_in_the_next_episode_does_not_reach_back():
+    last, terminal = column(0, 1, 0, 1, dtype=bool), column(0, 0, 0, 1, dtype=bool)
+    steps = TimeStep(jnp.arange(4)[:, None], column(5, 1, 7, 7), last, last, terminal)
+    np.testing.assert_allclose(np.ravel(n_step_lookahead(steps, 0.9)), (1, 0.9, 1), rtol=1e-6)

@@ -11,7 +11,7 @@ from jaxrl.errors import InputError
 from jaxrl.networks import convolution
 from jaxrl.networks.convolution import matmul_convolution, native_convolution
 from jaxrl.networks.dense import dense
-from jaxrl.networks.inputs import as_image, to_floats
+from jaxrl.networks.inputs import as_image, random_shift, to_floats
 from jaxrl.networks.torsos import NetworkConfig, Torso
 
 KEY = jax.random.key(0)
@@ -89,12 +89,28 @@ def test_image_layouts(shape, image):
     assert (None if found is None else found.shape[1:]) == image
 
 
-def test_a_large_dense_layer_gives_the_same_result_for_few_rows_and_for_many():
-    x, layer = jax.random.normal(KEY, (64, 2048)), dense(256, 1.0)
-    kernel = jax.random.normal(KEY, (2048, 256)) / 45
-    params = {"params": {"kernel": kernel, "bias": jnp.ones(256)}}
-    for rows in x[:3], x:
-        np.testing.assert_allclose(layer.apply(params, rows), rows @ kernel + 1, atol=1e-3)
+@pytest.mark.parametrize("rows", [1, 3, 32, 65])
+def test_a_large_dense_layer_has_the_same_result_and_gradients_for_any_number_of_rows(rows):
+    rng = np.random.default_rng(0)
+    x, kernel, dy = (
+        rng.normal(size=s).astype("f") / 8 for s in [(rows, 2048), (2048, 256), (rows, 256)]
+    )
+
+    def layer(x, kernel):
+        return dense(256, 1.0).apply({"params": {"kernel": kernel, "bias": jnp.ones(256)}}, x)
+
+    y, pull_back = jax.vjp(layer, x, kernel)
+    expected = x @ kernel + 1, dy @ kernel.T, x.T @ dy
+    chex.assert_trees_all_close((y, *pull_back(dy)), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(7, 9, 2), (2, 7, 9), (2, 7, 9, 1)])
+def test_random_shifts_move_each_whole_stack_and_repeat_the_edge(shape):
+    image = jnp.arange(126, dtype=jnp.uint8).reshape(1, *shape)
+    shifted = as_image(random_shift(jnp.repeat(image, 400, axis=0), 2, KEY))
+    padded = np.pad(as_image(image)[0], [(2, 2), (2, 2), (0, 0)], mode="edge")
+    crops = {padded[i : i + 7, j : j + 9].tobytes() for i, j in np.ndindex(5, 5)}
+    assert {one.tobytes() for one in np.asarray(shifted)} == crops
 
 
 def test_inputs_become_floats():

@@ -9,7 +9,7 @@ from jaxrl.agents.ppo import PPOConfig
 from jaxrl.agents.uniform import RandomAgent, RandomConfig
 from jaxrl.core import Plan
 from jaxrl.envs import ids
-from jaxrl.envs.make import make_pool, spec_of
+from jaxrl.envs.make import find_spec, make_pool
 from jaxrl.envs.task import Task
 from jaxrl.envs.transforms import Transform
 from jaxrl.testing import probe
@@ -21,7 +21,7 @@ KEY = jax.random.key(0)
 def collect(env, build, compile_rollout=True, rollouts=1):
     task = ids.resolve(Task(env=env, max_episode_steps=None if "highway" in env else 7))
     with closing(make_pool(task, [3, 4])) as pool:
-        agent = build(spec_of(pool, 2))
+        agent = build(find_spec(task, 2))
         policy = jax.jit(agent.init)(KEY).policy
         actor = Actor(agent, pool, Transform(), policy, KEY, compile_rollout=compile_rollout)
         assert actor.compiled == (compile_rollout and task.backend == "envpool")
