@@ -17,15 +17,20 @@ DEFAULTS = Config(
     total_steps=1_000_000,
     num_envs=16,
     agent=DQNConfig(
-        rollout_length=8,
-        learning_rate=2e-4,
+        rollout_length=16,
+        n_steps=5,
+        learning_rate=2.5e-4,
         optimiser_epsilon=1e-5,
         target_period=2000,
-        epsilon=EpsilonConfig(end=0.01, fraction=0.06),
+        epsilon=EpsilonConfig(end=0.01, fraction=0.05),
         replay=ReplayConfig(
-            capacity=100_000, batch_size=32, warm_up_steps=10_000, steps_per_update=8
+            capacity=100_000,
+            batch_size=64,
+            warm_up_steps=8000,
+            steps_per_update=16,
+            prioritised=True,
         ),
-        network=NETWORK,
+        network=replace(NETWORK, norm="layer"),
         normalise=NormaliseConfig(observations=True, clip=5.0),
     ),
 )
@@ -57,9 +62,7 @@ PAPER = replace(
 RAM = replace(
     DEFAULTS,
     atari=AtariProtocol(ram=True),
-    agent=replace(
-        DEFAULTS.agent, network=NetworkConfig(hidden_sizes=(256, 256), activation="relu")
-    ),
+    agent=replace(DEFAULTS.agent, network=NetworkConfig("mlp", (256, 256), "relu", norm="layer")),
 )
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from jaxrl import Config, run_experiment
+from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.sac import SACConfig
 from jaxrl.core import ReplayConfig
 from jaxrl.networks.torsos import NetworkConfig
@@ -16,9 +17,11 @@ DEFAULTS = Config(
     agent=SACConfig(
         rollout_length=50,
         learning_rate=1e-3,
+        target_rate=0.01,
         temperature=0.2,
         replay=ReplayConfig(batch_size=128, warm_up_steps=5000),
-        network=NetworkConfig(hidden_sizes=(128, 128), activation="relu"),
+        network=NetworkConfig(hidden_sizes=(128, 128), activation="relu", norm="layer"),
+        normalise=NormaliseConfig(observations=True),
     ),
 )
 
