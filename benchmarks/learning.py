@@ -16,19 +16,50 @@ RESULTS = Path(__file__).parent / "results"
 @dataclass(frozen=True)
 class Score:
     experiment: str
+    env: str
     steps: int
     seeds: tuple[int, ...] = (1, 2, 3)
+    flags: str = ""
+    variant: str = ""  # tells apart the folders of one experiment and environment
     keep_policy: bool = False
 
+    @property
+    def folder(self) -> Path:
+        return Path(self.experiment, f"{self.env}-{self.variant}" if self.variant else self.env)
 
-SCORES = {
-    "CartPole-v1": Score("ppo_control", 100_000),
-    "Pendulum-v1": Score("ppo_control", 200_000),
-    "HalfCheetah-v5": Score("ppo_control", 1_000_000),
-    "Hopper-v5": Score("ppo_control", 1_000_000),
-    "Walker2d-v5": Score("ppo_control", 1_000_000),
-    "Pong": Score("ppo_atari", 512_000, seeds=(1,), keep_policy=True),
-}
+
+SCORES = [
+    Score("ppo_control", "CartPole-v1", 100_000),
+    Score("ppo_control", "Pendulum-v1", 200_000),
+    Score("ppo_control", "HalfCheetah-v5", 1_000_000),
+    Score("ppo_control", "Hopper-v5", 1_000_000),
+    Score("ppo_control", "Walker2d-v5", 1_000_000),
+    Score("dqn_control", "CartPole-v1", 100_000),
+    Score(
+        "dqn_control",
+        "CartPole-v1",
+        100_000,
+        flags="--agent.replay.prioritised",
+        variant="prioritised",
+    ),
+    Score(
+        "dqn_control",
+        "CartPole-v1",
+        100_000,
+        flags="--agent.exploration parameter-noise",
+        variant="parameter-noise",
+    ),
+    Score("dqn_control", "Acrobot-v1", 100_000),
+    Score("dqn_control", "LunarLander-v3", 300_000),
+    *(
+        Score(f"{agent}_control", env, steps)
+        for agent in ("ddpg", "td3", "sac")
+        for env, steps in (("HalfCheetah-v5", 100_000), ("Pendulum-v1", 20_000))
+    ),
+    Score("ppo_atari", "Pong", 512_000, seeds=(1,), keep_policy=True),
+    # These runs stop at their target, part of the way through the default budget's schedules.
+    Score("pqn_atari", "Pong", 488_448, (1,), "--schedule-steps 2e6"),
+]
 
 
 def _call(*args: object) -> dict[str, str]:
@@ -48,25 +79,42 @@ def publish(run_dir: Path, evaluation: Path, target: Path, checkpoint: int | Non
 
 
 def main(
-    envs: tuple[str, ...] = tuple(SCORES), runs: Path = Path("runs/learning"), keep: bool = False
+    envs: tuple[str, ...] = (),
+    experiments: tuple[str, ...] = (),
+    runs: Path = Path("runs/learning"),
+    keep: bool = False,
 ) -> None:
     """Train and evaluate each seed with the experiment's defaults.
 
     Args:
-        envs: Which scores to rerun.
+        envs: Only the scores on these environments.
+        experiments: Only the scores of these experiments.
         runs: Where the run folders go.
         keep: Replace the copies in benchmarks/results.
     """
-    if unknown := {*envs} - {*SCORES}:
-        print(
-            f"error: No score for {', '.join(unknown)}. Try {', '.join(SCORES)}.", file=sys.stderr
-        )
+    scores = [
+        score
+        for score in SCORES
+        if score.env in (envs or [score.env])
+        and score.experiment in (experiments or [score.experiment])
+    ]
+    if unknown := {*envs, *experiments} - {x for s in scores for x in (s.env, s.experiment)}:
+        known = ", ".join(str(score.folder) for score in SCORES)
+        print(f"error: No score for {', '.join(unknown)}. There are: {known}.", file=sys.stderr)
         sys.exit(2)
-    for env in envs:
-        score, means = SCORES[env], []
+    for score in scores:
+        means = []
         for seed in score.seeds:
-            name = Path(score.experiment, env, f"seed{seed}")
-            flags = "--env", env, "--seed", seed, "--total-steps", score.steps
+            name = score.folder / f"seed{seed}"
+            flags = (
+                "--env",
+                score.env,
+                "--seed",
+                seed,
+                "--total-steps",
+                score.steps,
+                *score.flags.split(),
+            )
             _call(f"experiments.{score.experiment}", *flags, "--run-dir", runs / name)
             result = _call("jaxrl", "evaluate", runs / name)
             means.append(float(result["mean_return"]))
@@ -75,7 +123,8 @@ def main(
                 publish(runs / name, Path(result["out"]), RESULTS / name, checkpoint)
         seeds = ", ".join(f"{mean:.1f}" for mean in means)
         print(
-            f"{env} at {score.steps:,} steps: {statistics.fmean(means):.1f} ({seeds})", flush=True
+            f"{score.folder} at {score.steps:,} steps: {statistics.fmean(means):.1f} ({seeds})",
+            flush=True,
         )
 
 
