@@ -19,12 +19,14 @@ TINY_PPO = PPOConfig(rollout_length=16, epochs=1, network=NetworkConfig(hidden_s
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compilation_cache(tmp_path_factory):
-    """One cache for the tests and their child processes, apart from the user's own."""
-    folder = str(tmp_path_factory.mktemp("compilation-cache"))
+def compilation_cache(tmp_path_factory, worker_id):
+    """One cache for all workers and their child processes, apart from the user's own."""
+    base = tmp_path_factory.getbasetemp()
+    folder = str((base if worker_id == "master" else base.parent) / "compilation-cache")
     jax.config.update("jax_compilation_cache_dir", folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_COMPILATION_CACHE_DIR", folder)
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
         yield
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import chex
 import jax
@@ -65,6 +65,11 @@ def _raises(kind: type[Exception], *words: str) -> Iterator[None]:
         raise AssertionError(f"No {kind.__name__} was raised.")
 
 
+def _short_games(trial: Trial) -> dict[str, Any]:
+    """The EnvPool task of most checks, so that they can share a run."""
+    return trial.pooled(max_episode_steps=6, log_every=1, schedule_steps=trial.candidate.steps)
+
+
 def _assert_values(run_dir: Path, expected: float) -> None:
     value = logged_metrics(run_dir)[-1].get("q")
     if value is None:
@@ -92,14 +97,14 @@ def endings_do_not_bootstrap(trial: Trial) -> None:
 
 @_learners
 def reset_steps_are_not_learned_from(trial: Trial) -> None:
-    for task in trial.probe("Count", length=3), trial.pooled(max_episode_steps=3):
-        run_dir = trial.train(task, name=task["env"][:4])
+    for task in trial.probe("Count", length=6), _short_games(trial):
+        run_dir = trial.trained(task, name=task["env"][:4])
         agent = load_policy(run_dir, "latest", trust=True).agent
         learn, state, (batch, _) = jax.jit(agent.learn), saved_state(run_dir), rollout(run_dir)
         reset = np.asarray(batch.steps.last[:-1])
-        assert reset[3].all() and not reset[:3].any()
+        assert reset[6].all() and not reset[:6].any()
         if agent.plan.replay:  # windows that start with an episode's last move
-            batch, reset = _window(batch, 2, agent.plan.window), reset[2:][: agent.plan.window]
+            batch, reset = _window(batch, 5, agent.plan.window), reset[5:][: agent.plan.window]
         results = []
         for rows in np.zeros_like(reset), reset, ~reset:
             reward = batch.steps.reward.at[1:].add(-7.0 * rows)
@@ -114,8 +119,8 @@ def reset_steps_are_not_learned_from(trial: Trial) -> None:
 @_every_agent
 def episodes_are_logged_once_and_whole(trial: Trial) -> None:
     num_envs = trial.candidate.num_envs
-    for task in trial.probe("Count", length=6), trial.pooled(max_episode_steps=6):
-        run_dir = trial.train(task, name=task["env"][:4])
+    for task in trial.probe("Count", length=6), _short_games(trial):
+        run_dir = trial.trained(task, name=task["env"][:4])
         rows, steps = logged_episodes(run_dir), Checkpoints(run_dir).choose("latest")
         # A game takes six steps, and one more starts the next.
         ends = [
@@ -131,10 +136,17 @@ def episodes_are_logged_once_and_whole(trial: Trial) -> None:
 
 @_every_agent
 def evaluation_does_not_depend_on_num_envs(trial: Trial) -> None:
-    for task in trial.probe("Uneven"), trial.pooled():
-        run_dir = trial.train(task, name=task["env"][:4])
+    for task in trial.probe("Uneven"), _short_games(trial):
+        run_dir = trial.trained(task, name=task["env"][:4])
         few, all_at_once = (
-            evaluate(run_dir, episodes=12, num_envs=n, actions="sampled", trust=True)
+            evaluate(
+                run_dir,
+                episodes=12,
+                num_envs=n,
+                max_episode_steps=100,
+                actions="sampled",
+                trust=True,
+            )
             for n in (7, 12)
         )
         assert (few.returns, few.lengths) == (all_at_once.returns, all_at_once.lengths)
@@ -143,11 +155,11 @@ def evaluation_does_not_depend_on_num_envs(trial: Trial) -> None:
 
 @_every_agent
 def intervals_do_not_change_the_result(trial: Trial) -> None:
-    plain = trial.train(trial.pooled(), name="plain")
+    plain = trial.trained(_short_games(trial), name="plain")
     busy = trial.train(
-        trial.pooled(),
+        _short_games(trial),
         name="busy",
-        log_every=1,
+        log_every=300,
         checkpoint_every=1,
         tensorboard=True,
         env_threads=2,
@@ -158,7 +170,7 @@ def intervals_do_not_change_the_result(trial: Trial) -> None:
 
 @_every_agent
 def both_rollout_paths_agree(trial: Trial) -> None:
-    run_dir = trial.train(trial.pooled(max_episode_steps=5))
+    run_dir = trial.trained(_short_games(trial))
     compiled, stepped = (rollout(run_dir, compile_rollout=path) for path in (True, False))
     chex.assert_trees_all_close(compiled, stepped, rtol=1e-5, atol=1e-5)
 
@@ -176,9 +188,9 @@ def off_centre_optimum_is_reached_and_survives_reload(trial: Trial) -> None:
 
 @_every_agent
 def resume_goes_on_to_the_budget(trial: Trial) -> None:
-    budget = trial.candidate.steps // 4
-    task = trial.pooled(max_episode_steps=9, log_every=1, schedule_steps=budget)
-    unbroken = trial.train(task, name="unbroken", total_steps=budget)
+    task = _short_games(trial)
+    unbroken = trial.trained(task, name="unbroken")
+    budget = Checkpoints(unbroken).choose("latest")
     run_dir = trial.train(task, total_steps=budget // 2)
     first_half = logged_episodes(run_dir)
     trial.train(task, total_steps=budget)
@@ -197,17 +209,17 @@ def resume_goes_on_to_the_budget(trial: Trial) -> None:
 
 @_every_agent
 def another_config_is_refused(trial: Trial) -> None:
-    run_dir = trial.train(trial.pooled())
+    run_dir = trial.trained(_short_games(trial))
     before = {path: path.read_bytes() for path in run_dir.rglob("*") if path.is_file()}
     with _raises(InputError, "--seed: 1 in the folder, 2 now"):
-        trial.train(trial.pooled(), seed=2)
+        trial.train(_short_games(trial), seed=2)
     assert before == {path: path.read_bytes() for path in run_dir.rglob("*") if path.is_file()}
 
 
 @_every_agent
 def noise_is_drawn_apart(trial: Trial) -> None:
     """10,000 draws for two environments that observe the same thing."""
-    _, agent, policy, _ = load_policy(trial.train(trial.probe("Const")), 0, trust=True)
+    _, agent, policy, _ = load_policy(trial.trained(trial.probe("Uneven")), 0, trust=True)
     no = jnp.zeros(2, bool)
     step = TimeStep(jnp.ones((2, 1)), jnp.zeros(2), ~no, no, no)
 
@@ -243,8 +255,8 @@ def dict_key_order_does_not_matter(trial: Trial) -> None:
 
 @_every_agent
 def budgets_pass_32_bits(trial: Trial) -> None:
-    task = trial.pooled(max_episode_steps=5, log_every=1)
-    short = trial.train(task, name="short")
+    short = trial.trained(_short_games(trial), name="short")
+    task = _short_games(trial) | {"schedule_steps": None}
     run_dir = trial.train(task, total_steps=3 * 10**9, total_episodes=1)
     starts = [logged_metrics(run)[0].get("learning_rate") for run in (short, run_dir)]
     assert starts[0] == starts[1]
@@ -260,19 +272,19 @@ def budgets_pass_32_bits(trial: Trial) -> None:
 
 @_every_agent
 def nothing_recompiles(trial: Trial) -> None:
-    """A long run compiles no more functions than a run of one update."""
+    """A long run compiles no more functions than a short one."""
     traces: list[str] = []
 
     def listen(event: str, duration_secs: float, **details: str | int) -> None:
         if event.endswith("jaxpr_to_mlir_module_duration"):
             traces.append(event)
 
-    trial.train(trial.pooled(), name="warm-up", total_steps=1)
+    trial.trained(_short_games(trial), name="warm-up")
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
-        trial.train(trial.pooled(), name="short", total_steps=1)
+        trial.train(_short_games(trial), name="short", total_steps=trial.candidate.steps // 16)
         short = len(traces)
-        trial.train(trial.pooled(), name="long")
+        trial.train(_short_games(trial), name="long")
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert 0 < len(traces) - short <= short

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ from jaxrl.testing.probes import probe
 from jaxrl.training.actor import Actor, Report
 from jaxrl.training.config import Config
 from jaxrl.training.loop import train
+
+_TRAINED: dict[str, Path] = {}
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,13 @@ class Trial:
             "run_dir": str(self.folder / name),
         }
         return Path(train(Config(**defaults | task | settings)).run_dir)
+
+    def trained(self, task: dict[str, Any], name: str = "run") -> Path:
+        """A copy of the brief run on `task`, which is trained once for all checks."""
+        key = repr((self.candidate, task))
+        if key not in _TRAINED or not _TRAINED[key].exists():
+            _TRAINED[key] = self.train(task, name=f"{name}-original")
+        return shutil.copytree(_TRAINED[key], self.folder / name)
 
     def solve(self, task: dict[str, Any]) -> Path:
         steps = self.candidate.steps
