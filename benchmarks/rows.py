@@ -1,19 +1,27 @@
 """The throughput rows: one task and one set of hyperparameters for all libraries."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+LEARNING_RATE = 3e-4
+CAPACITY = 20_000
+TARGET_PERIOD = 1000  # DQN's, in steps
+EPSILON = 0.05
 
 
 @dataclass(frozen=True)
 class Row:
+    agent: Literal["ppo", "pqn", "dqn", "ddpg", "td3", "sac"]
     env: str
     num_envs: int
     rollout_length: int
-    epochs: int
-    minibatch_size: int
+    batch_size: int
     # Rollouts in one timed interval, so that it lasts a few seconds.
     jaxrl_rollouts: int
-    peer_rollouts: int
-    # The Nature CNN shared by both heads, or else two 64x64 tanh networks.
+    peer_rollouts: int  # 0: no peer has the agent
+    epochs: int = 1
+    steps_per_update: int = 1  # from replay, after a warm-up of one rollout
+    # The Nature CNN, or else networks of 64x64 tanh (PPO) or 256x256 ReLU units.
     pixels: bool = False
 
     @property
@@ -22,10 +30,13 @@ class Row:
 
 
 ROWS = {
-    "ppo-pong": Row("Pong-v5", 8, 128, 4, 256, 2, 1, pixels=True),
-    "ppo-cartpole": Row("CartPole-v1", 8, 128, 4, 256, 150, 10),
-    "ppo-halfcheetah-1": Row("HalfCheetah-v5", 1, 2048, 10, 64, 10, 1),
-    "ppo-halfcheetah-64": Row("HalfCheetah-v5", 64, 64, 4, 1024, 15, 6),
+    "ppo-pong": Row("ppo", "Pong-v5", 8, 128, 256, 2, 1, epochs=4, pixels=True),
+    "ppo-cartpole": Row("ppo", "CartPole-v1", 8, 128, 256, 150, 10, epochs=4),
+    "ppo-halfcheetah-1": Row("ppo", "HalfCheetah-v5", 1, 2048, 64, 10, 1, epochs=10),
+    "ppo-halfcheetah-64": Row("ppo", "HalfCheetah-v5", 64, 64, 1024, 15, 6, epochs=4),
+    "pqn-pong": Row("pqn", "Pong-v5", 32, 32, 64, 2, 0, epochs=2, pixels=True),
+    "dqn-pong": Row("dqn", "Pong-v5", 1, 32, 32, 12, 8, steps_per_update=4, pixels=True),
+    "ddpg-halfcheetah": Row("ddpg", "HalfCheetah-v5", 1, 32, 256, 20, 12),
+    "td3-halfcheetah": Row("td3", "HalfCheetah-v5", 1, 32, 256, 20, 12),
+    "sac-halfcheetah": Row("sac", "HalfCheetah-v5", 1, 32, 256, 16, 10),
 }
-
-LEARNING_RATE = 3e-4

@@ -100,10 +100,11 @@ def main(
 
     results: dict[str, Any] = {}
     for name in rows:
-        timings = _time_row(name, ["jaxrl", *peers], intervals)
+        rivals = peers if ROWS[name].peer_rollouts else ()
+        timings = _time_row(name, ["jaxrl", *rivals], intervals)
         results[name] = {library: asdict(timing) for library, timing in timings.items()}
-        if peers:
-            faster_peer = max(timings[peer].steps_per_second for peer in peers)
+        if rivals:
+            faster_peer = max(timings[peer].steps_per_second for peer in rivals)
             ratio = results[name]["ratio"] = timings["jaxrl"].steps_per_second / faster_peer
             print(f"{name:20} {ratio:.2f}x the faster peer\n", flush=True)
     if out:

@@ -1,31 +1,58 @@
 """Times jaxrl through `jaxrl.train`, with its logs and TensorBoard on."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from benchmarks.rows import LEARNING_RATE, Row
+from benchmarks.rows import CAPACITY, EPSILON, LEARNING_RATE, TARGET_PERIOD, Row
 from jaxrl import Config, train
+from jaxrl.agents.ddpg import DDPGConfig
+from jaxrl.agents.dqn import DQNConfig
+from jaxrl.agents.epsilon import EpsilonConfig
 from jaxrl.agents.ppo import PPOConfig
+from jaxrl.agents.pqn import PQNConfig
+from jaxrl.agents.sac import SACConfig
+from jaxrl.agents.td3 import TD3Config
+from jaxrl.core import AgentConfig, ReplayConfig
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.testing.trial import logged_metrics
 
 
+def _agent(row: Row) -> AgentConfig:
+    shared: dict[str, Any] = {"rollout_length": row.rollout_length, "learning_rate": LEARNING_RATE}
+    cnn = NetworkConfig("nature", (512,), "relu")
+    if row.agent in ("ppo", "pqn"):
+        shared |= {"epochs": row.epochs, "num_minibatches": row.rollout_size // row.batch_size}
+        if row.agent == "pqn":
+            return PQNConfig(**shared, network=replace(cnn, norm="layer"))
+        return PPOConfig(
+            **shared, shared_torso=row.pixels, network=cnn if row.pixels else NetworkConfig()
+        )
+    shared["replay"] = ReplayConfig(
+        CAPACITY, row.batch_size, row.rollout_size, row.steps_per_update
+    )
+    if row.agent == "dqn":  # the peers' DQN has none of the extensions
+        return DQNConfig(
+            **shared,
+            n_steps=1,
+            double=False,
+            dueling=False,
+            target_period=TARGET_PERIOD,
+            network=cnn,
+            epsilon=EpsilonConfig(start=EPSILON, end=EPSILON),
+        )
+    return {"ddpg": DDPGConfig, "td3": TD3Config, "sac": SACConfig}[row.agent](**shared)
+
+
 def interval_ends(row: Row, intervals: int, threads: int) -> list[float]:
     """Seconds from the first rollout's start to the end of each interval."""
-    agent = PPOConfig(
-        rollout_length=row.rollout_length,
-        epochs=row.epochs,
-        num_minibatches=row.rollout_size // row.minibatch_size,
-        learning_rate=LEARNING_RATE,
-        shared_torso=row.pixels,
-        network=NetworkConfig("nature", (512,), "relu") if row.pixels else NetworkConfig(),
-    )
     interval = row.jaxrl_rollouts * row.rollout_size
     with tempfile.TemporaryDirectory() as run_dir:
         config = Config(
             env=row.env,
             num_envs=row.num_envs,
-            agent=agent,
+            agent=_agent(row),
             xla_threads=threads,
             total_steps=intervals * interval,
             log_every=interval,

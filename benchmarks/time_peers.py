@@ -12,7 +12,7 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from benchmarks.rows import LEARNING_RATE, Row
+from benchmarks.rows import CAPACITY, EPSILON, LEARNING_RATE, TARGET_PERIOD, Row
 
 
 class PoolAsVecEnv(VecEnv):  # type: ignore[misc]
@@ -70,19 +70,34 @@ class Clock(BaseCallback):  # type: ignore[misc]
         return True
 
 
+def _settings(row: Row) -> dict[str, Any]:
+    if row.agent == "ppo":
+        return {"n_steps": row.rollout_length, "n_epochs": row.epochs}
+    # Rounds of several updates let SBX compile them into one call, as jaxrl does.
+    replay = {
+        "buffer_size": CAPACITY,
+        "learning_starts": row.rollout_size,
+        "train_freq": row.rollout_length,
+        "gradient_steps": row.rollout_size // row.steps_per_update,
+    }
+    if row.agent == "dqn":
+        epsilon = {"exploration_initial_eps": EPSILON, "exploration_final_eps": EPSILON}
+        return replay | epsilon | {"target_update_interval": TARGET_PERIOD}
+    return replay | {"policy_kwargs": {"net_arch": [256, 256]}}
+
+
 def interval_ends(library: str, row: Row, intervals: int, threads: int) -> list[float]:
     """Seconds from the first rollout's start to the end of each interval."""
     torch.set_num_threads(threads)
     os.environ["PJRT_NPROC"] = str(threads)  # XLA's threads, for SBX
-    model = importlib.import_module(library).PPO(
+    model = getattr(importlib.import_module(library), row.agent.upper())(
         "CnnPolicy" if row.pixels else "MlpPolicy",
         PoolAsVecEnv(row),
         learning_rate=LEARNING_RATE,
-        n_steps=row.rollout_length,
-        n_epochs=row.epochs,
-        batch_size=row.minibatch_size,
-        # Their own advice is to keep small networks on the CPU.
-        device="auto" if row.pixels else "cpu",
+        batch_size=row.batch_size,
+        # Their own advice is to keep PPO's small networks on the CPU.
+        device="cpu" if row.agent == "ppo" and not row.pixels else "auto",
+        **_settings(row),
     )
     if row.pixels and library == "stable_baselines3":
         model.policy.to(memory_format=torch.channels_last)  # torch's faster layout

@@ -14,9 +14,10 @@ DEFAULTS = Config(
     xla_threads=1,
     agent=DQNConfig(
         rollout_length=50,
+        n_steps=5,
         learning_rate=1e-3,
         final_fraction=0.02,
-        target_period=500,
+        target_period=128,
         epsilon=EpsilonConfig(end=0.05, fraction=0.2),
         replay=ReplayConfig(capacity=100_000, batch_size=64, steps_per_update=4),
         network=NetworkConfig(hidden_sizes=(128, 128), activation="relu", norm="layer"),

@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import jax
 import pytest
@@ -11,6 +13,9 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 # The tests compile far longer than they compute.
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version__.startswith("0.10."):  # three times quicker; later releases lack the first flag
+    flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
