@@ -88,8 +88,8 @@ def make(task: Task, options: dict[str, Any]) -> gymnasium.Env[Any, Any]:
     name = task.env.removeprefix(PREFIX)
     if task.max_episode_steps is None:
         return Duckietown(name, **options)
-    endless = Duckietown(name, **options | {"max_steps": math.inf})
-    return gymnasium.wrappers.TimeLimit(endless, task.max_episode_steps)
+    options = options | {"max_steps": math.inf}
+    return gymnasium.wrappers.TimeLimit(Duckietown(name, **options), task.max_episode_steps)
 
 
 @cache

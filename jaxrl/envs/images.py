@@ -7,8 +7,6 @@ from jaxrl.core import Array, PyTree, image_axes
 from jaxrl.envs.task import TransformConfig
 from jaxrl.errors import require
 
-LUMA = 0.299, 0.587, 0.114  # ITU-R BT.601
-
 
 def reshape_images(config: TransformConfig, obs: PyTree) -> PyTree:
     """Each image keeps its type and the order of its axes."""
@@ -41,7 +39,8 @@ def _reshape_image(config: TransformConfig, batch: Array) -> Array:
             f"Grey scale needs red, green and blue, but the image has {x.shape[-3]} channels. "
             "Use --transform.no-grey.",
         )
-        x = sum(weight * x[..., colour::3, :, :] for colour, weight in enumerate(LUMA))
+        red, green, blue = (x[..., colour::3, :, :] for colour in range(3))
+        x = 0.299 * red + 0.587 * green + 0.114 * blue  # ITU-R BT.601
     if config.resize:
         x = jax.image.resize(x, (*x.shape[:-2], *config.resize), "linear", antialias=True)
     x = jnp.round(x) if batch.dtype == jnp.uint8 else x

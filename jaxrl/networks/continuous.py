@@ -1,5 +1,7 @@
 """For continuous actions from replay: a shared encoder, an actor, and an ensemble of critics."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax.numpy as jnp
 
@@ -41,11 +43,6 @@ class QEnsemble(nn.Module):
 
     @nn.compact
     def __call__(self, features: Array, action: Array) -> Array:
-        heads = nn.vmap(
-            Head,
-            {"params": 0},
-            {"params": True},
-            in_axes=None,
-            axis_size=self.size,  # type: ignore[arg-type]
-        )
+        axes: dict[str, Any] = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
+        heads = nn.vmap(Head, in_axes=None, axis_size=self.size, **axes)
         return heads(self.config, 1, 1.0, name="q")(jnp.hstack([features, action]))[..., 0]

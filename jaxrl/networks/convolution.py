@@ -50,7 +50,7 @@ def _backward(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     transposed, _ = jax.lax.scan(add_chunk, zeros, _in_chunks((x, dy), x, size))
     matrix = jax.lax.optimization_barrier(kernel.reshape(-1, features).T)  # transposed just once
 
-    def input_gradient(dy: Array) -> Array:
+    def input_gradient(dy: Array) -> Array | int:
         by_offset = (dy.reshape(-1, features) @ matrix).reshape(*dy.shape[:3], size, size, -1)
         return sum(
             jnp.pad(

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl.core import PyTree, TimeStep, Trajectory
+from jaxrl.core import PyTree, Trajectory
 from jaxrl.errors import require
 
 
 class Row(NamedTuple):
-    step: TimeStep  # of a stack of frames, the newest only
+    step: Any  # a TimeStep, with only the newest frame of each stack
     action: Any
     extras: PyTree
     age: Any  # how many of the stack's older frames are earlier rows; the rest repeat the oldest
@@ -88,7 +88,7 @@ class Ring:
         )
         self.newest += len(reset)
 
-    def gather(self, rows: np.ndarray, envs: np.ndarray, weight: np.ndarray) -> Trajectory:
+    def gather(self, rows: np.ndarray, envs: np.ndarray, weight: Any) -> Trajectory:
         """The windows that start at [..., B] -> a trajectory of [..., window + 1, B]."""
         rows, envs = rows[..., None, :] + np.arange(self.window + 1)[:, None], envs[..., None, :]
         slots = self.slots(rows, envs)
@@ -107,7 +107,7 @@ class Ring:
 
         step, action, extras, _ = self.columns
         obs = jax.tree.map(stacks, step.obs, self._depths, self._example.steps.obs)
-        steps = TimeStep(obs, *(take(column, slots) for column in step[1:]))
+        steps = jax.tree.map(lambda x: take(x, slots), step._replace(obs=None))._replace(obs=obs)
         action, extras = jax.tree.map(lambda x: take(x, slots[..., :-1, :]), (action, extras))
         return Trajectory(steps, action, extras, None, weight)
 

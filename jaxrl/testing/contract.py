@@ -80,8 +80,8 @@ def _assert_values(run_dir: Path, expected: float) -> None:
 
 def _window(batch: Trajectory, start: int, length: int) -> Trajectory:
     steps = jax.tree.map(lambda x: x[start : start + length + 1], batch.steps)
-    moves = jax.tree.map(lambda x: x[start : start + length], (batch.action, batch.extras))
-    return Trajectory(steps, *moves, None, batch.weight)
+    action, extras = jax.tree.map(lambda x: x[start : start + length], (batch.action, batch.extras))
+    return Trajectory(steps, action, extras, None, batch.weight)
 
 
 @_learners

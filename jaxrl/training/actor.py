@@ -162,6 +162,7 @@ def example_rollout(agent: Player, policy: PyTree, spec: Spec) -> Trajectory:
         step = TimeStep(obs, zeros, *[zeros.astype(bool)] * 3)
         carry = agent.init_carry(policy, jnp.arange(spec.num_envs), key)
         action, _, extras = agent.act(policy, carry, step, key, explore=True)
-        return Trajectory(*jax.tree.map(lambda x: x[None], (step, action, extras)), None, zeros)
+        steps, action, extras = jax.tree.map(lambda x: x[None], (step, action, extras))
+        return Trajectory(steps, action, extras, None, zeros)
 
     return jax.eval_shape(act, policy, placeholders(spec.obs, spec.num_envs))
