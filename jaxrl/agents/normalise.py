@@ -91,22 +91,23 @@ class Normalised:
         self, state: State, batch: Trajectory, progress: Array, key: Array
     ) -> tuple[State, Metrics, Array | None]:
         policy: Policy = state.policy
-        steps, (extras, returns) = batch.steps, batch.extras
+        steps, rewards, (extras, returns) = batch.steps, batch.steps.reward, batch.extras
         if self.config.rewards:
-            steps = steps._replace(reward=self._clip(steps.reward / policy.returns.std))
+            steps = steps._replace(reward=self._clip(rewards / policy.returns.std))
         batch = batch._replace(steps=steps, extras=extras, carry=batch.carry and batch.carry[0])
         state, metrics, priority = self._agent(policy.observations).learn(
             State(policy.agent, state.learner), batch, progress, key
         )
-        # A rollout's last row is the next one's first. Of a replayed window, one row is enough.
-        rows = 1 if self.plan.replay else len(returns)
+        if self.plan.replay:  # a window counts as its first move, whose reward may be the last
+            rows, counted = 1, None
+            returns = self.discount * returns[0] + rewards[1]
+        else:  # the last row is the next rollout's first, and is counted there
+            rows, counted = len(returns), ~steps.first[:-1]
         seen = to_floats(self.spec, jax.tree.map(lambda x: x[:rows], steps.obs))
         observations = jax.tree.map(
             lambda x, moments: moments and moments.update(x), seen, policy.observations
         )
-        policy = Policy(
-            state.policy, observations, policy.returns.update(returns[:rows], ~steps.first[:rows])
-        )
+        policy = Policy(state.policy, observations, policy.returns.update(returns, counted))
         return State(policy, state.learner), metrics, priority
 
     def _agent(self, observations: PyTree) -> Agent:

@@ -12,6 +12,7 @@ from jaxrl.cli.running import exit_with, parse
 from jaxrl.core import AgentConfig
 from jaxrl.errors import require
 from jaxrl.training.config import Config, config_type
+from jaxrl.training.display import say
 from jaxrl.training.loop import train
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ def run_experiment(
 ) -> NoReturn:
     """Train `defaults`, or the preset that --preset names, as changed by the other flags.
 
+    Without --preset, one whose name is a word of the environment's id applies.
     --algorithm NAME puts one of `algorithms` in the place of that config's agent.
     """
     args = sys.argv[1:] if args is None else args
@@ -44,7 +46,14 @@ def _run(
     parser.add_argument("--algorithm")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--env-option", "--env_option", action="extend", nargs="+", default=[])
+    parser.add_argument("--env")
     early, args = parser.parse_known_args(args)
+    if early.env is not None:
+        args += [f"--env={early.env}"]
+        named = [word for word in early.env.strip().lower().split("-") if word in presets]
+        if named and early.preset is None:
+            early.preset = named[0]
+            say(f"Preset: {early.preset}, as the environment's id names it")
     base = _choose("preset", early.preset, presets, defaults)
     agent = _choose("algorithm", early.algorithm, algorithms, base.agent)
     # Another algorithm gets another default folder.

@@ -81,6 +81,13 @@ class Actions:
             Box((space.low.size,)) if isinstance(space, spaces.Box) else Discrete(int(space.n))
         )
 
+    @property
+    def bounded(self) -> bool:
+        native = self._native
+        return (
+            isinstance(native, spaces.Discrete) or np.abs(_inner_bounds(native)).max() < UNBOUNDED
+        )
+
     def within(self, low: tuple[float, ...], high: tuple[float, ...]) -> "Actions":
         """These actions with tighter bounds, which [-1, 1] then spans."""
         native = self._native

@@ -96,7 +96,6 @@ class Checkpoints:
                     write_checksums(partial / item)
             if replay:
                 self._replay.save(replay, partial / "replay")
-                write_checksums(partial / "replay")
             (partial / "record.json").write_bytes(as_json(record))
             for path in [*partial.rglob("*"), partial]:
                 flush_to_disk(path)
@@ -140,10 +139,18 @@ class Checkpoints:
     def load_replay(self, step: int, columns: dict[str, np.ndarray]) -> ReplayState:
         path = self._root / str(step) / "replay"
         try:
-            verify_checksums(path)
             return self._replay.load(path, columns)
         except (OSError, ValueError, KeyError, msgspec.DecodeError) as error:
-            raise self._damaged(step, path, error) from error
+            cause = error
+        # The checkpoint before needs most of the same files.
+        with suppress(OSError, ValueError, msgspec.DecodeError):
+            earlier = max(other for other in self.steps() if other < step)
+            self._replay.verified(self._root / str(earlier) / "replay")
+            raise self._damaged(step, path, cause)
+        raise InputError(
+            f"The replay of {self.run_dir} is missing or damaged ({cause}). Restore it from a "
+            "copy. Without it, the run can be evaluated but not trained further."
+        )
 
     def _damaged(self, step: int, path: Path, cause: object) -> InputError:
         if earlier := [other for other in self.steps() if other < step]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from jaxrl.runs.durable import checksum, flush_to_disk, verify
+from jaxrl.runs.durable import checksum, flush_to_disk, verify, verify_checksums, write_checksums
 from jaxrl.runs.folder import as_json
 
 SEGMENT_BYTES = 32_000_000  # bounds the memory that a save or a load adds
@@ -51,19 +51,26 @@ class ReplayFiles:
         item.mkdir()
         (item / "segments.json").write_bytes(as_json(segments))
         np.savez(item / "other.npz", allow_pickle=False, **state.other)
+        write_checksums(item)
         self._segments = segments
 
     def load(self, item: Path, columns: dict[str, np.ndarray]) -> ReplayState:
         """Fills `columns` in place."""
-        self._segments = _listed(item)
+        self._segments = self.verified(item)
         for segment in self._segments:
-            verify(self._path(segment), segment.checksum)
             with np.load(self._path(segment)) as stored:
                 for name, column in columns.items():
                     column[np.arange(segment.start, segment.stop) % len(column)] = stored[name]
         with np.load(item / "other.npz") as other:
             newest = self._segments[-1].stop - 1 if self._segments else -1
             return ReplayState(columns, newest, dict(other))
+
+    def verified(self, item: Path) -> list[Segment]:
+        verify_checksums(item)
+        segments = _listed(item)
+        for segment in segments:
+            verify(self._path(segment), segment.checksum)
+        return segments
 
     def prune(self, items: list[Path]) -> None:
         """Delete the files that none of these checkpoints lists."""

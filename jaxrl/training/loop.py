@@ -85,6 +85,8 @@ def train(config: Config[Any]) -> TrainingResult:
         pool = stack.enter_context(closing(make_pool(config, seeds, threads=config.env_threads)))
         record = _learn(config, agent, pool, source, state, checkpoints, record, signals)
 
+    if source.totals.get("updates") == 0:
+        say("Warning: nothing is learned yet. Train for longer than --agent.replay.warm-up-steps.")
     if is_finished(config, record):
         say(f"Done at step {record.step:,}. Score it with: jaxrl evaluate {run_dir}")
         return _result(run_dir, record, None)
@@ -112,6 +114,11 @@ def _learn(
         compile_rollout=config.compile_rollout,
     )
     say(f"Rollout: {'one compiled call' if actor.compiled else 'stepped from Python'}")
+    if not pool.actions.bounded:
+        say(
+            "Warning: an action has no bounds, so it is not scaled, and DDPG, TD3 and SAC reach "
+            "only -1 to 1. Set bounds with --transform.action-low and --transform.action-high."
+        )
     with ExitStack() as stack:
         journal = Journal(run_dir, config, pool, record, stack)
         while True:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.agents.dqn import DQNConfig
 from jaxrl.agents.normalise import NormaliseConfig, Normalised
 from jaxrl.core import Box, Discrete, Spec, State, TimeStep, Trajectory
 
@@ -64,3 +65,15 @@ def test_statistics_match_a_plain_loop_and_apply_from_the_next_update():
     np.testing.assert_allclose(
         seen["reward"], (reward / np.std(returns)).clip(-1.5, 1.5), atol=1e-5
     )
+
+
+def test_replayed_reward_statistics_include_the_reward_of_an_ending(plain):
+    config = DQNConfig(discount=0.5, normalise=NormaliseConfig(rewards=True))
+    spec, key = Spec(Box((3,)), Discrete(2), 2), jax.random.key(0)
+    agent, batch = config.build(spec), plain.windows(spec, 3)
+    earlier = np.arange(36, dtype="f").reshape(3, 12)
+    batch = batch._replace(extras=((), earlier))
+    moments = jax.jit(agent.learn)(jax.jit(agent.init)(key), batch, 0.0, key)[0].policy.returns
+    assert batch.steps.terminal[1].any()
+    returns = 0.5 * earlier[0] + batch.steps.reward[1]
+    np.testing.assert_allclose(moments, (12, returns.mean(), returns.var()), rtol=1e-5)

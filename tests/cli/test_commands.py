@@ -59,7 +59,7 @@ def test_pong_from_the_command_line_to_a_video(call):
     ("experiment", "flags", "folder"),
     [
         (dqn_atari, "--env SpaceInvaders", "dqn_atari/SpaceInvaders"),
-        (dqn_atari, "--env SpaceInvaders --preset ram", "dqn_atari/SpaceInvaders-ram"),
+        (dqn_atari, "--env SpaceInvaders-ram-v0", "dqn_atari/SpaceInvaders-ram"),
         (ddpg_pixels, "--algorithm sac", "ddpg_pixels_sac/CarRacing-v3"),
     ],
 )

@@ -53,3 +53,9 @@ def test_nested_observations_become_flat_and_32_bit():
 def test_other_spaces_are_refused_by_name(adapter, space):
     with pytest.raises(InputError, match=f"space {type(space).__name__} is not supported"):
         adapter(space)
+
+
+def test_an_unbounded_action_is_noticed_until_it_is_given_bounds():
+    actions = Actions(spaces.Box(np.float32([-1, 0]), np.float32([1, np.inf])))
+    assert not actions.bounded and actions.within((), (1.0, 50.0)).bounded
+    assert actions.within((), (1.0, 50.0)).legalise(np.float32([[0, 1]])).tolist() == [[0, 50]]

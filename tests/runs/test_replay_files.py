@@ -65,3 +65,6 @@ def test_a_damaged_file_is_named_and_the_checkpoint_before_still_loads(tmp_path,
     with pytest.raises(InputError, match=r"5-8-.*fall back on step 5"):
         assert_loads(tmp_path, 7)
     assert_loads(tmp_path, 5)
+    damage(next(tmp_path.glob("replay/0-4-*")))  # which both need
+    with pytest.raises(InputError, match=r"0-4-.*evaluated but not trained"):
+        assert_loads(tmp_path, 7)

@@ -74,9 +74,10 @@ def test_large_batches_are_split_over_dispatches(run, tmp_path, monkeypatch):
     assert sizes == [(3, 3), (3, 3), (3, 3), (3, 1)] * 2
 
 
-def test_the_warm_up_is_random_and_does_not_repeat_at_resume(run, tmp_path):
+def test_the_warm_up_is_random_and_does_not_repeat_at_resume(run, tmp_path, capsys):
     for budget in 100, 240, 300:
         rows = logged_metrics(spy(run, tmp_path / "r", budget, warm_up_steps=200))
+        assert ("nothing is learned yet" in capsys.readouterr().err) == (budget < 200)
     shares = [row["action/frequency_0"] for row in rows]
     assert np.mean(shares[:20]) == pytest.approx(1 / 3, abs=0.1) and max(shares[:20]) < 1
     assert shares[20:] == [1] * 10
