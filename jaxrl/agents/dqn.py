@@ -29,8 +29,6 @@ from jaxrl.core import (
     State,
     TimeStep,
     Trajectory,
-    require_actions,
-    sometimes_random,
 )
 from jaxrl.errors import require, require_range
 from jaxrl.maths import schedules
@@ -39,6 +37,7 @@ from jaxrl.maths.returns import n_step_lookahead
 from jaxrl.networks.inputs import Prepare, example_inputs
 from jaxrl.networks.q_network import QNetwork, chosen
 from jaxrl.networks.torsos import NetworkConfig
+from jaxrl.spaces import require_actions, sometimes_random
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,6 @@ from jaxrl.core import (
     State,
     TimeStep,
     Trajectory,
-    require_actions,
-    sometimes_random,
 )
 from jaxrl.errors import require_range
 from jaxrl.maths import schedules
@@ -42,6 +40,7 @@ from jaxrl.maths.returns import lambda_returns, transitions
 from jaxrl.networks.inputs import Prepare, example_inputs
 from jaxrl.networks.q_network import QNetwork, chosen
 from jaxrl.networks.torsos import NetworkConfig
+from jaxrl.spaces import require_actions, sometimes_random
 
 
 @dataclass(frozen=True)

@@ -15,24 +15,13 @@ import optax
 
 from jaxrl.agents.critics import CriticConfig, Critics, CriticState
 from jaxrl.agents.normalise import Normalised
-from jaxrl.core import (
-    Agent,
-    Array,
-    Box,
-    Metrics,
-    Plan,
-    PyTree,
-    Spec,
-    State,
-    TimeStep,
-    Trajectory,
-    require_actions,
-)
+from jaxrl.core import Agent, Array, Box, Metrics, Plan, PyTree, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require_range
 from jaxrl.maths.distributions import SquashedGaussian
 from jaxrl.maths.optimisation import descend
 from jaxrl.networks.continuous import Head
 from jaxrl.networks.inputs import Prepare
+from jaxrl.spaces import require_actions
 
 LOG_STDS = -10.0, 2.0
 

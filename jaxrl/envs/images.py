@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array, PyTree, image_axes
+from jaxrl.core import Array, PyTree
 from jaxrl.envs.task import TransformConfig
 from jaxrl.errors import require
+from jaxrl.spaces import image_axes
 
 
 def reshape_images(config: TransformConfig, obs: PyTree) -> PyTree:

@@ -7,7 +7,7 @@ from typing import cast
 
 import jax
 
-from jaxrl.core import Box, Discrete, PyTree, Space, Spec, placeholders
+from jaxrl.core import Box, Discrete, PyTree, Space, Spec
 from jaxrl.envs.action_repeat import ActionRepeat
 from jaxrl.envs.envpool_pool import EnvPool
 from jaxrl.envs.gymnasium_pool import GymnasiumPool
@@ -15,6 +15,7 @@ from jaxrl.envs.pool import Pool
 from jaxrl.envs.registry import is_atari
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
 from jaxrl.envs.transforms import Transform
+from jaxrl.spaces import placeholders
 
 
 def make_pool(

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array, PyTree, TimeStep, image_axes
+from jaxrl.core import Array, PyTree, TimeStep
 from jaxrl.envs.images import reshape_images
 from jaxrl.envs.pool import Outcome
 from jaxrl.envs.registry import is_atari
 from jaxrl.envs.task import Task, TransformConfig
+from jaxrl.spaces import image_axes
 
 
 class Position(NamedTuple):

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import Array, Plan, Player, PyTree, Space, TimeStep, sometimes_random
+from jaxrl.core import Array, Plan, Player, PyTree, Space, TimeStep
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.seeds import Stream, derive_key, derive_seed
 from jaxrl.envs.transforms import Transform
 from jaxrl.errors import RunError
 from jaxrl.evaluation.saved import SavedPolicy
+from jaxrl.spaces import sometimes_random
 from jaxrl.training.actor import Actor, Report
 
 CHUNK = 50  # steps between looks at which episodes have ended

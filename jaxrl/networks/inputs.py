@@ -6,7 +6,8 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array, Discrete, PyTree, Space, Spec, image_axes
+from jaxrl.core import Array, Discrete, PyTree, Space, Spec
+from jaxrl.spaces import image_axes
 
 # Raw observations -> float32 arrays in the same tree. Agents call it on each micro-batch, so
 # that rollouts keep their pixels as bytes.

@@ -78,14 +78,8 @@ class Ring:
         frames = jax.tree.map(
             lambda x, depth: _newest_frames(x, depth, reset), steps.obs, self._depths
         )
-        jax.tree.map(
-            lambda column, x: column.__setitem__(rows, x), columns.step, steps._replace(obs=frames)
-        )
-        jax.tree.map(
-            lambda column, x: column.__setitem__(rows[:-1], x),
-            (columns.action, columns.extras),
-            (rollout.action, rollout.extras),
-        )
+        _put(columns.step, rows, steps._replace(obs=frames))
+        _put((columns.action, columns.extras), rows[:-1], (rollout.action, rollout.extras))
         self.newest += len(reset)
 
     def gather(self, rows: np.ndarray, envs: np.ndarray, weight: Any) -> Trajectory:
@@ -94,9 +88,7 @@ class Ring:
         slots = self.slots(rows, envs)
 
         def take(column: np.ndarray, slots: np.ndarray) -> np.ndarray:
-            return column.reshape(self.length * self.num_envs, *column.shape[2:]).take(
-                slots, axis=0
-            )
+            return column.reshape(-1, *column.shape[2:]).take(slots, axis=0)
 
         def stacks(column: np.ndarray, depth: int, example: Any) -> np.ndarray:
             wanted = slots
@@ -118,6 +110,11 @@ class Ring:
         """The rows and environments that now fill these slots."""
         places, envs = np.divmod(slots, self.num_envs)
         return self.newest - (self.newest - places) % self.length, envs
+
+
+def _put(columns: PyTree, places: np.ndarray, values: PyTree) -> None:
+    for column, value in zip(*map(jax.tree.leaves, (columns, values)), strict=True):
+        column[places] = value
 
 
 def _row_bytes(tree: PyTree) -> int:

@@ -6,18 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import (
-    Array,
-    Player,
-    PyTree,
-    Spec,
-    TimeStep,
-    Trajectory,
-    placeholders,
-    sometimes_random,
-)
+from jaxrl.core import Array, Player, PyTree, Spec, TimeStep, Trajectory
 from jaxrl.envs.pool import Outcome, Pool
 from jaxrl.envs.transforms import Position, Transform
+from jaxrl.spaces import placeholders, sometimes_random
 from jaxrl.training.devices import uncached
 
 

@@ -1,0 +1,53 @@
+"""What agents and the machinery both do with spaces: shapes, images and random actions."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.core import Array, Discrete, PyTree, Space, Spec
+from jaxrl.errors import require
+
+
+def placeholders(spaces: PyTree, *batch: int) -> PyTree:
+    """The shapes and types of a batch of values from these spaces."""
+
+    def placeholder(space: Space) -> jax.ShapeDtypeStruct:
+        if isinstance(space, Discrete):
+            return jax.ShapeDtypeStruct(batch, jnp.int32)
+        return jax.ShapeDtypeStruct((*batch, *space.shape), space.dtype)
+
+    return jax.tree.map(placeholder, spaces)
+
+
+def image_axes(shape: tuple[int, ...]) -> tuple[int, int] | None:
+    """The axes of the height and the width, or None if this is not the shape of an image.
+
+    An image is [H, W], [H, W, C], [C, H, W] or a stack [N, H, W, C], with both sides at least 5.
+    Of three axes, the shorter end one holds the channels.
+    """
+    if len(shape) not in (2, 3, 4):
+        return None
+    height = int(len(shape) == 4 or (len(shape) == 3 and shape[0] < shape[2]))
+    return (height, height + 1) if min(shape[height : height + 2]) >= 5 else None
+
+
+def random_actions(space: Space, count: int, key: Array) -> Array:
+    if isinstance(space, Discrete):
+        return jax.random.randint(key, (count,), 0, space.size)
+    return jax.random.uniform(key, (count, space.size), minval=-1, maxval=1)
+
+
+def sometimes_random(action: Array, space: Space, chance: Array | float, key: Array) -> Array:
+    """Replaces each environment's action by a uniformly random one, with this chance."""
+    coin_key, action_key = jax.random.split(key)
+    replaced = jax.random.uniform(coin_key, (len(action),)) < chance
+    replaced = replaced.reshape(-1, *[1] * (action.ndim - 1))
+    return jnp.where(replaced, random_actions(space, len(action), action_key), action)
+
+
+def require_actions(spec: Spec, kind: type[Space], agent: str) -> None:
+    wanted, others = ("discrete", "sac") if kind is Discrete else ("continuous", "dqn")
+    require(
+        isinstance(spec.action, kind),
+        f"{agent} needs {wanted} actions, and this environment has the other kind. "
+        f"Use experiments.{others}_control or experiments.ppo_control.",
+    )
