@@ -59,6 +59,7 @@ SCORES = [
     Score("ppo_atari", "Pong", 512_000, seeds=(1,), keep_policy=True),
     # These runs stop at their target, part of the way through the default budget's schedules.
     Score("pqn_atari", "Pong", 488_448, (1,), "--schedule-steps 2e6"),
+    Score("dqn_atari", "Pong", 149_760, (1,), "--schedule-steps 1e6"),
 ]
 
 

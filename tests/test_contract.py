@@ -4,6 +4,7 @@ import pytest
 
 from jaxrl.agents.ddpg import DDPGConfig
 from jaxrl.agents.dqn import DQNConfig
+from jaxrl.agents.epsilon import EpsilonConfig
 from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.ppo import PPOConfig
 from jaxrl.agents.pqn import PQNConfig
@@ -35,6 +36,7 @@ SMALL = {
 REPLAY = ReplayConfig(capacity=1000, batch_size=32, warm_up_steps=128, steps_per_update=2)
 PRIORITISED = replace(REPLAY, prioritised=True)
 DQN = DQNConfig(**SMALL, target_period=20, final_fraction=0.1, replay=PRIORITISED)
+PQN = PQNConfig(**SMALL, num_minibatches=4, final_fraction=0.1, epsilon=EpsilonConfig(end=0.2))
 DDPG = DDPGConfig(**SMALL, target_rate=0.1, noise="ornstein-uhlenbeck", replay=REPLAY)
 TD3 = TD3Config(**SMALL, target_rate=0.2, n_steps=3, noise_scale=0.3, replay=PRIORITISED)
 SAC = SACConfig(**SMALL, target_rate=0.1, temperature=0.01, target_entropy=-2.0, replay=REPLAY)
@@ -44,7 +46,7 @@ CANDIDATES = {
     "ppo": Candidate(PPO),
     "ppo-box": Candidate(PPO, box=True),
     "dqn": Candidate(DQN, steps=4096),
-    "pqn": Candidate(PQNConfig(**SMALL, num_minibatches=4, final_fraction=0.1)),
+    "pqn": Candidate(PQN),
     "ddpg": Candidate(DDPG, box=True, steps=4096),
     "td3": Candidate(TD3, box=True, steps=4096),
     "sac": Candidate(SAC, box=True, steps=4096),

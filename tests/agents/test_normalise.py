@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxrl.agents.dqn import DQNConfig
 from jaxrl.agents.normalise import NormaliseConfig, Normalised
-from jaxrl.core import Box, Discrete, Spec, State, TimeStep, Trajectory
+from jaxrl.core import Box, Discrete, Plan, Spec, State, TimeStep, Trajectory
 
 KEY = jax.random.key(0)
 SPEC = Spec({"x": Box((2,)), "pixel": Box((1,), "uint8"), "n": Discrete(2)}, Discrete(2), 3)
@@ -17,6 +17,7 @@ class Spy:
     """Reports what it is shown."""
 
     prepare: object
+    plan: Plan = Plan(4)
 
     def init(self, key):
         return State((), ())

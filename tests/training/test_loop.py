@@ -165,16 +165,16 @@ def test_a_diverging_update_is_named_and_never_saved(run, tmp_path):
 
 
 def test_the_update_donates_the_state(run):
-    batch, report = rollout(run())
+    batch, _ = rollout(run())
     state = State(jnp.float32(5), ())
-    Updater(Diverging(Plan(16), None), jax.random.key(0))(state, batch, report, 0.0)
+    Updater(Diverging(Plan(16), None), jax.random.key(0)).once(state, batch, 0.0)
     assert state.policy.is_deleted()
 
 
 def test_the_update_is_cached_on_disk_and_the_rollout_is_not(run):
     run()
     names = os.listdir(jax.config.jax_compilation_cache_dir)  # noqa: PTH208
-    assert any("update" in name for name in names)
+    assert any("learn" in name for name in names)
     assert not any("rollout" in name for name in names)
 
 
