@@ -16,6 +16,7 @@ DEFAULTS = Config(
     xla_threads=1,
     agent=DDPGConfig(
         rollout_length=50,
+        discount=0.98,
         learning_rate=1e-3,
         target_rate=0.01,
         replay=ReplayConfig(batch_size=128, warm_up_steps=5000),
