@@ -22,6 +22,7 @@ class Score:
     flags: str = ""
     variant: str = ""  # tells apart the folders of one experiment and environment
     keep_policy: bool = False
+    episodes: int | None = None  # None: the evaluator's default
 
     @property
     def folder(self) -> Path:
@@ -60,6 +61,16 @@ SCORES = [
     # These runs stop at their target, part of the way through the default budget's schedules.
     Score("pqn_atari", "Pong", 488_448, (1,), "--schedule-steps 2e6"),
     Score("dqn_atari", "Pong", 149_760, (1,), "--schedule-steps 1e6"),
+    # These need the duckietown extra.
+    Score("ddpg_pixels", "Duckietown-loop_empty", 50_000, (1,), episodes=20),
+    Score(
+        "random_agent",
+        "Duckietown-loop_empty",
+        125,
+        (1,),
+        "--num-envs 1 --env-option frame_skip=4 --transform.action-low 0",
+        episodes=20,
+    ),
 ]
 
 
@@ -117,7 +128,7 @@ def main(
                 *score.flags.split(),
             )
             _call(f"experiments.{score.experiment}", *flags, "--run-dir", runs / name)
-            result = _call("jaxrl", "evaluate", runs / name)
+            result = _call("jaxrl", "evaluate", runs / name, "--episodes", score.episodes)
             means.append(float(result["mean_return"]))
             if keep:
                 checkpoint = int(result["step"]) if score.keep_policy else None
