@@ -61,6 +61,7 @@ SCORES = [
     # These runs stop at their target, part of the way through the default budget's schedules.
     Score("pqn_atari", "Pong", 488_448, (1,), "--schedule-steps 2e6"),
     Score("dqn_atari", "Pong", 149_760, (1,), "--schedule-steps 1e6"),
+    Score("ddpg_pixels", "CarRacing-v3", 41_664, (1,), "--schedule-steps 1e5", keep_policy=True),
     # These need the duckietown extra.
     Score("ddpg_pixels", "Duckietown-loop_empty", 50_000, (1,), episodes=20),
     Score(

@@ -117,3 +117,8 @@ def test_damage_is_named(run, tmp_path):
 def test_the_published_pong_run_opens_and_wins(tmp_path):
     assert evaluate(PONG, episodes=2, out=tmp_path).mean_return >= 10
     assert sum(path.stat().st_size for path in PONG.rglob("*") if path.is_file()) < 8e6
+
+
+def test_the_published_driving_run_opens_and_drives(tmp_path):
+    run_dir = PONG.parents[2] / "ddpg_pixels/CarRacing-v3/seed1"
+    assert evaluate(run_dir, episodes=2, max_episode_steps=50, out=tmp_path).mean_return > 40
