@@ -15,6 +15,7 @@ DEFAULTS = Config(
     agent=DQNConfig(
         rollout_length=50,
         n_steps=5,
+        loss="squared",  # Huber discounts the rare falls of a good policy, which then forgets them
         learning_rate=1e-3,
         final_fraction=0.02,
         target_period=128,
