@@ -42,6 +42,7 @@ class Spec:
     obs: Space | dict[str, Space]
     action: Space
     num_envs: int
+    time_limit: int | None = None  # of an episode, in agent steps, if one is known
 
 
 class TimeStep(NamedTuple):
@@ -101,6 +102,8 @@ class Plan:
     replay: ReplayConfig | None = None  # None: learn from each rollout, once
     window: int = 1  # T of a replay batch. Row 0 is always a transition
     evaluation_epsilon: float | None = None  # score greedily, with this share of random actions
+    tolerates_lag: bool = True  # may learn from rollouts that an older policy played
+    restarts: bool = False  # each rollout starts new episodes everywhere, with a new carry
 
 
 class Player(Protocol):

@@ -42,6 +42,8 @@ def _evaluate(args: Sequence[str]) -> int:
         f"{len(result.returns)} episodes (standard deviation {result.std_return:.2f}, "
         f"from {min(result.returns):g} to {max(result.returns):g})"
     )
+    if result.success_rate is not None:
+        print(f"{result.success_rate:.0%} were at the goal at their last step.")
     if result.capped:
         print(f"{result.capped} were stopped at {result.max_episode_steps:,} steps.")
     print(*result.videos, Path(result.out, "result.json"), sep="\n")

@@ -1,5 +1,6 @@
 """A pool whose step plays one action several times."""
 
+import math
 from typing import Any
 
 import jax
@@ -14,9 +15,14 @@ class ActionRepeat:
     def __init__(self, pool: Pool, repeat: int) -> None:
         self._pool, self._repeat = pool, repeat
         self._over = np.zeros(pool.num_envs, bool)
+        self.time_limit = pool.time_limit and math.ceil(pool.time_limit / repeat)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._pool, name)
+
+    def reset(self) -> Outcome:
+        self._over[:] = False
+        return self._pool.reset()
 
     def step(self, action: np.ndarray) -> Outcome:
         total: Outcome = jax.tree.map(np.array, self._pool.step(action))

@@ -12,10 +12,10 @@ from gymnasium import spaces
 from jaxrl.core import Array, PyTree
 from jaxrl.envs.envpool_options import pool_arguments
 from jaxrl.envs.frame_rates import envpool_frame_rate
-from jaxrl.envs.pool import Outcome, TracedStep
+from jaxrl.envs.pool import Outcome, TracedStep, read_success
 from jaxrl.envs.registry import GL_ADVICE, families, import_envpool, is_atari
 from jaxrl.envs.spaces import Actions, Observations
-from jaxrl.envs.task import Task
+from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
 from jaxrl.errors import InputError
 
 # A step of these costs less than handing it to a second thread.
@@ -23,7 +23,10 @@ _CHEAP_FAMILIES = ("classic_control", "toy_text")
 
 
 class EnvPool:
-    def __init__(self, task: Task, seeds: Sequence[int], threads: int | None, render: bool) -> None:
+    def __init__(
+        self, task: Task, seeds: Sequence[int], threads: int | None, render: bool, **own: Any
+    ) -> None:
+        """`own` holds jaxrl's own arguments for EnvPool, which need no check."""
         self.num_envs = len(seeds)
         self._env_id = task.env
         self._atari = is_atari(task.env)
@@ -36,8 +39,10 @@ class EnvPool:
             num_threads=min(threads, self.num_envs),
             seed=list(seeds),  # one number n would seed environment i with n + i
             render_mode="rgb_array" if render else None,
-            **pool_arguments(task),
+            **pool_arguments(task) | own,
         )
+        limit = self._pool.config["max_episode_steps"]
+        self.time_limit: int | None = limit if limit < MAX_EPISODE_STEPS else None
         with warnings.catch_warnings(action="ignore"):  # about the precision of its own bounds
             observed, action = self._pool.observation_space, self._pool.action_space
         self.observations = Observations(
@@ -88,7 +93,8 @@ class EnvPool:
         obs = self.observations.convert(info["ram"] if self._ram else obs)
         reward = reward.astype(np.float32).reshape(len(terminated))
         lives = info["lives"] if self._atari else np.zeros(len(reward), np.int32)
-        return Outcome(obs, reward, reward, terminated, truncated, lives)
+        success = read_success(info, reward.shape)
+        return Outcome(obs, reward, reward, terminated, truncated, lives, success)
 
 
 def _available_cpus() -> int:

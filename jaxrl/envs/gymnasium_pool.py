@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl.envs import duckietown
 from jaxrl.envs.frame_rates import UNKNOWN_RATE
 from jaxrl.envs.gymnasium_atari import make_atari
-from jaxrl.envs.pool import Outcome
+from jaxrl.envs.pool import Outcome, read_success
 from jaxrl.envs.registry import is_atari
 from jaxrl.envs.spaces import Actions, Observations
 from jaxrl.envs.task import Task
@@ -45,16 +45,20 @@ class ScoreKeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
 class GymnasiumPool:
     def __init__(self, task: Task, seeds: Sequence[int], render: bool) -> None:
         self.num_envs = len(seeds)
-        self._task, self._seeds = task, seeds
+        self._task = task
+        self._seeds: Sequence[int | None] = seeds
         self._atari = is_atari(task.env)
         self._keepers = [ScoreKeeper(_make(task, render)) for _ in seeds]
         self._envs = [_wrap(keeper, task.wrapper) for keeper in self._keepers]
         self._over = np.zeros(self.num_envs, bool)
         self.observations = Observations(self._envs[0].observation_space)
         self.actions = Actions(self._envs[0].action_space)
+        spec = self._envs[0].spec
+        self.time_limit = task.max_episode_steps or (spec.max_episode_steps if spec else None)
 
     def reset(self) -> Outcome:
-        return _stack([self._reset(index, seed) for index, seed in enumerate(self._seeds)])
+        seeds, self._seeds = self._seeds, [None] * self.num_envs  # later games go on from them
+        return _stack([self._reset(index, seed) for index, seed in enumerate(seeds)])
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> Outcome:
         indices = range(self.num_envs) if envs is None else envs
@@ -113,6 +117,7 @@ class GymnasiumPool:
             np.bool_(terminated),
             np.bool_(truncated),
             np.int32(info.get("lives", 0) if self._atari else 0),
+            read_success(info, ()),
         )
 
 

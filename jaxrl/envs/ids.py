@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import gymnasium
 
-from jaxrl.envs import duckietown
+from jaxrl.envs import ant_maze, duckietown
 from jaxrl.envs.registry import families, is_atari
 from jaxrl.envs.task import AtariProtocol, Task
 from jaxrl.errors import InputError, near_matches, require
@@ -56,7 +56,7 @@ def resolve(task: AnyTask) -> AnyTask:
         not pooled,
         f"{pooled} exists only in EnvPool, so it takes neither --wrapper nor --backend gymnasium.",
     )
-    known = {short_name(env_id) for env_id in [*families(), *gymnasium.registry]}
+    known = {short_name(env_id) for env_id in [*families(), ant_maze.ID, *gymnasium.registry]}
     if not _VERSION.search(typed):
         known = {_VERSION.sub("", name) for name in known}
     bare = re.sub(r"^(ale/|dm[./-])|noframeskip-v4$|-v5$", "", typed, flags=re.I)
@@ -99,7 +99,7 @@ def _find_in_envpool(typed: str) -> str | None:
         return _find(dm_control[1], suite)
     atari = _ATARI.fullmatch(typed)
     game = atari and _find(atari[1], [env_id for env_id in families() if is_atari(env_id)])
-    return game or _find(typed, families())
+    return game or _find(typed, [*families(), ant_maze.ID])
 
 
 def _find(typed: str, ids: Collection[str]) -> str | None:

@@ -8,6 +8,7 @@ from typing import cast
 import jax
 
 from jaxrl.core import Box, Discrete, PyTree, Space, Spec
+from jaxrl.envs import ant_maze
 from jaxrl.envs.action_repeat import ActionRepeat
 from jaxrl.envs.envpool_pool import EnvPool
 from jaxrl.envs.gymnasium_pool import GymnasiumPool
@@ -30,6 +31,8 @@ def make_pool(
     pool: Pool
     if task.backend == "gymnasium":
         pool = GymnasiumPool(task, seeds, render)
+    elif task.env == ant_maze.ID:
+        pool = cast(Pool, ant_maze.AntMaze(task, seeds, threads, render))
     else:
         pool = EnvPool(task, seeds, threads, render)
     pool.actions = pool.actions.within(task.transform.action_low, task.transform.action_high)
@@ -45,7 +48,7 @@ def find_spec(task: Task, num_envs: int) -> Spec:
         raw,
         seen,
     )
-    return Spec(obs, action, num_envs)
+    return Spec(obs, action, num_envs, pool.time_limit)
 
 
 def stack_depths(task: Task, spec: Spec) -> PyTree:

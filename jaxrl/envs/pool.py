@@ -1,6 +1,7 @@
 """The interface that both back ends implement."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -18,6 +19,17 @@ class Outcome(NamedTuple):
     terminated: Any
     truncated: Any
     lives: Any  # 0 outside Atari
+    success: Any  # int8: 1 at the goal and 0 elsewhere, or NO_GOAL
+
+
+NO_GOAL = -1
+
+
+def read_success(info: Mapping[str, Any], shape: tuple[int, ...]) -> Any:
+    for key in "success", "is_success":
+        if key in info and math.prod(np.shape(info[key])) == math.prod(shape):
+            return np.reshape((info[key] > 0) * np.int8(1), shape)
+    return np.full(shape, NO_GOAL, np.int8)
 
 
 # (handle, legal actions) -> (handle, outcome), for use under `jax.jit`.
@@ -31,11 +43,12 @@ class Pool(Protocol):
     """
 
     num_envs: int
+    time_limit: int | None
     observations: Observations
     actions: Actions
 
     def reset(self) -> Outcome:
-        """Called once, before the first step."""
+        """Starts a new game everywhere. It comes before the first step."""
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> Outcome:
         """Takes what `actions.legalise` returned. With `envs`, for those environments only."""

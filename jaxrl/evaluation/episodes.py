@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxrl.core import Array, Plan, Player, PyTree, Space, TimeStep
 from jaxrl.envs.make import make_pool
+from jaxrl.envs.pool import NO_GOAL
 from jaxrl.envs.seeds import Stream, derive_key, derive_seed
 from jaxrl.envs.transforms import Transform
 from jaxrl.errors import RunError
@@ -28,6 +29,7 @@ class Played(NamedTuple):
     score: float
     actions: np.ndarray  # as the environment got them; with the seed, they replay the episode
     capped: bool
+    success: bool | None  # at the last step; None if the environment does not say
 
 
 def play_episodes(
@@ -57,7 +59,9 @@ def play_episodes(
             score = float(report.score[:length, env].sum(dtype=np.float64))
             if not np.isfinite(score):
                 raise RunError(f"The environment paid NaN or infinity in episode {first + env}.")
-            yield Played(env_seed, score, report.action[:length, env], capped=not len(ends))
+            verdict = report.success[length - 1, env]
+            success = None if verdict == NO_GOAL else bool(verdict)
+            yield Played(env_seed, score, report.action[:length, env], not len(ends), success)
 
 
 def _play_until_all_end(actor: Actor, policy: PyTree, max_steps: int) -> Report:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import jax
 
-from jaxrl.envs import ids
+from jaxrl.envs import ant_maze, ids
 from jaxrl.envs.registry import is_atari
 from jaxrl.envs.task import MAX_EPISODE_STEPS
 from jaxrl.errors import InputError, require, require_range
@@ -70,6 +70,7 @@ class EvaluationResult:
     mean_return: float
     std_return: float
     capped: int  # episodes that max_episode_steps stopped
+    success_rate: float | None  # at the last step; None if the environment does not say
     returns: list[float]
     lengths: list[int]
     videos: list[str]
@@ -92,7 +93,8 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
         cap = options.max_episode_steps or task.max_episode_steps or DEFAULT_CAP
         if task.max_episode_steps:  # the cap takes its place, and counts what it stops
             task = replace(task, max_episode_steps=min(cap + 1, MAX_EPISODE_STEPS))
-            saved = saved._replace(config=task)
+        task = replace(task, env_option=task.env_option + ant_maze.for_evaluation(task))
+        saved = saved._replace(config=task)
         if options.video:
             require_drawable(task)
         out = _output_folder(run_dir, options.out)
@@ -100,7 +102,7 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
         say(f"Environment: {ids.describe(replace(task, max_episode_steps=cap))}")
         say(f"Playing {count} whole episodes at step {saved.step:,}, with {actions} actions.")
         returns: list[float] = []
-        lengths, videos, capped = [], [], 0
+        lengths, videos, successes, capped = [], [], [], 0
         for episode in play_episodes(
             saved,
             count=count,
@@ -117,6 +119,7 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
             returns.append(episode.score)
             lengths.append(len(episode.actions))
             capped += episode.capped
+            successes.append(episode.success)
     result = EvaluationResult(
         env=task.env,
         step=saved.step,
@@ -126,6 +129,7 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
         mean_return=statistics.fmean(returns),
         std_return=statistics.pstdev(returns),
         capped=capped,
+        success_rate=successes.count(True) / count if set(successes) != {None} else None,
         returns=returns,
         lengths=lengths,
         videos=videos,

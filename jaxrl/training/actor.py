@@ -20,6 +20,7 @@ class Report(NamedTuple):
     score: Any  # the raw reward
     game_over: Any
     reset: Any  # this step only started a new game
+    success: Any
 
 
 _Orders: TypeAlias = tuple[PyTree, Any]  # the policy, and whether to warm up
@@ -48,11 +49,14 @@ class Actor:
         policy: PyTree,
         key: Array,
         *,
+        first_env: int = 0,
         explore: bool = True,
         compile_rollout: bool = True,
     ) -> None:
-        self._agent, self._pool, self._transform, self._explore = agent, pool, transform, explore
-        self._cursor = jax.jit(self._start)(policy, pool.reset(), key)
+        self._agent, self.pool, self._transform, self._explore = agent, pool, transform, explore
+        self._env_ids = first_env + np.arange(pool.num_envs, dtype=np.int32)
+        self._jitted_start = jax.jit(self._start)
+        self._cursor = self._jitted_start(policy, pool.reset(), key)
         traced = pool.traced() if compile_rollout else None
         self.compiled = traced is not None
         if traced is not None:
@@ -72,6 +76,10 @@ class Actor:
         While an agent with replay is warming up, its actions are replaced by random ones.
         """
         orders = policy, np.bool_(warming_up)
+        if self._agent.plan.restarts:
+            self._cursor = self._jitted_start(policy, self.pool.reset(), self._cursor.key)
+            if self.compiled and (traced := self.pool.traced()):
+                self._handle = traced[0]
         if self.compiled:
             self._cursor, self._handle, trajectory, report = self._compiled_rollout(
                 orders, self._cursor, self._handle
@@ -103,7 +111,7 @@ class Actor:
         rows = []
         for step_key in keys:
             legal, carry, decision = decide(orders, position, carry, step_key)
-            outcome = self._pool.step(np.asarray(legal))
+            outcome = self.pool.step(np.asarray(legal))
             position, row = observe(position, legal, decision, outcome)
             rows.append(row)
         stacked = jax.tree.map(lambda *column: np.stack(column), *rows)
@@ -112,7 +120,7 @@ class Actor:
 
     def _start(self, policy: PyTree, outcome: Outcome, key: Array) -> _Cursor:
         key, carry_key = jax.random.split(key)
-        carry = self._agent.init_carry(policy, jnp.arange(self._pool.num_envs), carry_key)
+        carry = self._agent.init_carry(policy, jnp.asarray(self._env_ids), carry_key)
         return _Cursor(self._transform.start(outcome), carry, key)
 
     def _draw_keys(self, key: Array) -> tuple[Array, Array]:
@@ -127,22 +135,22 @@ class Actor:
             policy, carry, position.step, key, explore=self._explore
         )
         if self._explore and self._agent.plan.replay:
-            space = self._pool.actions.space
+            space = self.pool.actions.space
             action = sometimes_random(action, space, warming_up, jax.random.fold_in(key, _WARM_UP))
-        return self._pool.actions.legalise(action), carry, (action, extras)
+        return self.pool.actions.legalise(action), carry, (action, extras)
 
     def _observe(
         self, before: Position, legal: Array, decision: tuple[Array, PyTree], outcome: Outcome
     ) -> tuple[Position, _Row]:
         position = self._transform.advance(before, outcome)
-        report = Report(legal, outcome.score, position.game_over, reset=before.game_over)
+        report = Report(legal, outcome.score, position.game_over, before.game_over, outcome.success)
         return position, _Row(position.step, *decision, report)
 
     def _assemble(self, start: _Cursor, rows: _Row) -> Trajectory:
         steps = jax.tree.map(
             lambda head, tail: jnp.concatenate([head[None], tail]), start.position.step, rows.step
         )
-        weight = jnp.ones(self._pool.num_envs)
+        weight = jnp.ones(self.pool.num_envs)
         return Trajectory(steps, rows.action, rows.extras, start.carry, weight)
 
 

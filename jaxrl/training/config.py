@@ -12,6 +12,8 @@ from jaxrl.training.devices import DeviceName
 AgentConfigT = TypeVar("AgentConfigT", bound=AgentConfig)
 
 MAX_ENVS = 65_536
+MAX_ACTORS = 256
+MAX_LAG = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +58,10 @@ class Config(Operation, Task, Generic[AgentConfigT]):
     """Determines the whole run."""
     num_envs: int = 8
     """Environments that step together."""
+    actors: int = 1
+    """Threads that share the environments, each with a pool of its own."""
+    lag: int = 0
+    """Rollouts that the actors play ahead of the learner. From 1 on, the two work at once."""
     schedule_steps: int | None = None
     """Schedules end here and then hold their last value. None is total-steps at the first start."""
 
@@ -63,6 +69,13 @@ class Config(Operation, Task, Generic[AgentConfigT]):
         super().__post_init__()
         require_range(self, "seed checkpoint_seconds", 0)
         require_range(self, "num_envs env_threads xla_threads", 1, MAX_ENVS)
+        require_range(self, "actors", 1, MAX_ACTORS)
+        require_range(self, "lag", 0, MAX_LAG)
+        require(
+            self.num_envs % self.actors == 0,
+            f"{self.actors} actors cannot share {self.num_envs} environments equally. "
+            "Change --actors or --num-envs.",
+        )
         require_range(self, "total_steps total_episodes schedule_steps", 1, 10**18)
         require_range(self, "log_every checkpoint_every", 1)
         require(

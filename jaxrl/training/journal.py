@@ -7,7 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from jaxrl.envs.pool import Pool
+from jaxrl.core import Plan
+from jaxrl.envs.spaces import Actions
 from jaxrl.runs.checkpoints import Record
 from jaxrl.runs.logs import Logs
 from jaxrl.runs.trackers import TensorBoard, Tracker, Wandb
@@ -33,15 +34,21 @@ def is_finished(config: Config[Any], record: Record) -> bool:
 
 class Journal:
     def __init__(
-        self, run_dir: Path, config: Config[Any], pool: Pool, record: Record, stack: ExitStack
+        self,
+        run_dir: Path,
+        config: Config[Any],
+        plan: Plan,
+        actions: Actions,
+        record: Record,
+        stack: ExitStack,
     ) -> None:
         """What the journal opens is closed with `stack`."""
         self.record = self._logged = self._saved = record
         self._config = config
         self._totals: dict[str, float] = {}
         self._recent = deque(record.recent_returns, maxlen=RECENT_EPISODES)
-        self._games = GameTally(pool.num_envs)
-        self._metrics = MetricTally(pool.actions.space, pool.actions.first)
+        self._games = GameTally(config.num_envs, plan.restarts)
+        self._metrics = MetricTally(actions.space, actions.first)
         self._logs = stack.enter_context(closing(Logs(run_dir, record.step)))
         self._trackers: list[Tracker] = [self._logs]
         if config.tensorboard:

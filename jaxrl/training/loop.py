@@ -1,6 +1,6 @@
 """The one training loop."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,8 @@ import jax
 
 from jaxrl.core import Agent, State
 from jaxrl.envs import ids
-from jaxrl.envs.make import find_spec, make_pool
-from jaxrl.envs.pool import Pool
-from jaxrl.envs.seeds import Stream, derive_key, derive_seed
-from jaxrl.envs.transforms import Transform
+from jaxrl.envs.make import find_spec
+from jaxrl.envs.seeds import Stream, derive_key
 from jaxrl.errors import RunError
 from jaxrl.runs.checkpoints import Checkpoints, Record
 from jaxrl.runs.folder import claim
@@ -20,6 +18,7 @@ from jaxrl.runs.logs import has_rows
 from jaxrl.training import stored
 from jaxrl.training.actor import Actor
 from jaxrl.training.config import Config, config_type
+from jaxrl.training.crew import Crew, require_crew_suits
 from jaxrl.training.devices import describe_device, find_device, use_compilation_cache
 from jaxrl.training.display import say
 from jaxrl.training.journal import Journal, is_finished
@@ -51,7 +50,8 @@ def train(config: Config[Any]) -> TrainingResult:
         # Whatever can be refused is refused before the folder is touched.
         spec = find_spec(config, config.num_envs)
         agent = config.agent.build(spec)
-        require_rollout_fits(spec, agent.plan)
+        require_crew_suits(config, agent.plan)
+        require_rollout_fits(spec, agent.plan, config.lag)
         init = jax.jit(agent.init)
         init_key = derive_key(config.seed, Stream.PARAMETERS)
         template = init.eval_shape(init_key)
@@ -78,12 +78,7 @@ def train(config: Config[Any]) -> TrainingResult:
         if not resuming:
             checkpoints.save(record, state, config.keep_checkpoints)
 
-        seeds = [
-            derive_seed(config.seed, Stream.TRAINING_ENVS, record.step, index)
-            for index in range(config.num_envs)
-        ]
-        pool = stack.enter_context(closing(make_pool(config, seeds, threads=config.env_threads)))
-        record = _learn(config, agent, pool, source, state, checkpoints, record, signals)
+        record = _learn(config, agent, source, state, checkpoints, record, signals)
 
     if source.totals.get("updates") == 0:
         say("Warning: nothing is learned yet. Train for longer than --agent.replay.warm-up-steps.")
@@ -97,35 +92,20 @@ def train(config: Config[Any]) -> TrainingResult:
 def _learn(
     config: Config[Any],
     agent: Agent,
-    pool: Pool,
     source: Source,
     state: State,
     checkpoints: Checkpoints,
     record: Record,
     signals: list[int],
 ) -> Record:
-    run_dir, replay = checkpoints.run_dir, agent.plan.replay
-    actor = Actor(
-        agent,
-        pool,
-        Transform.for_training(config),
-        state.policy,
-        derive_key(config.seed, Stream.ACTING, record.step),
-        compile_rollout=config.compile_rollout,
-    )
-    say(f"Rollout: {'one compiled call' if actor.compiled else 'stepped from Python'}")
-    if not pool.actions.bounded:
-        say(
-            "Warning: an action has no bounds, so it is not scaled, and DDPG, TD3 and SAC reach "
-            "only -1 to 1. Set bounds with --transform.action-low and --transform.action-high."
-        )
+    run_dir = checkpoints.run_dir
     with ExitStack() as stack:
-        journal = Journal(run_dir, config, pool, record, stack)
+        crew = Crew(config, agent, state.policy, record.step, stack)
+        _describe_crew(config, crew.actors[0])
+        journal = Journal(run_dir, config, agent.plan, crew.actors[0].pool.actions, record, stack)
         while True:
             step = journal.record.step
-            rollout, report = actor.collect(
-                state.policy, bool(replay and step < replay.warm_up_steps)
-            )
+            rollout, report = crew.collect(state.policy)
             progress = min(step / (config.schedule_steps or 1), 1.0)
             try:
                 state, metrics = source.learn(state, rollout, report, progress)
@@ -157,6 +137,17 @@ def _announce(config: Config[Any], device: str, run_dir: Path, record: Record) -
         say(
             f"Schedules end at step {config.schedule_steps:,} and then hold their last value. "
             "A learning rate that falls to 0 learns nothing after that."
+        )
+
+
+def _describe_crew(config: Config[Any], actor: Actor) -> None:
+    way = "one compiled call" if actor.compiled else "stepped from Python"
+    threads = config.actors > 1 or config.lag
+    say(f"Rollout: {way}" + (f"; actors {config.actors}, lag {config.lag}" if threads else ""))
+    if not actor.pool.actions.bounded:
+        say(
+            "Warning: an action has no bounds, so it is not scaled, and most agents reach only "
+            "-1 to 1. Set bounds with --transform.action-low and --transform.action-high."
         )
 
 

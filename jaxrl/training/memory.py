@@ -3,22 +3,20 @@
 import os
 
 import jax
-import numpy as np
 
-from jaxrl.core import Box, Plan, ReplayConfig, Spec
+from jaxrl.core import Plan, ReplayConfig, Spec
 from jaxrl.errors import require
 from jaxrl.replay.ring import Ring
+from jaxrl.spaces import placeholders
 
 PRIORITY_BYTES = 32  # for each slot, at most
 
 
-def require_rollout_fits(spec: Spec, plan: Plan) -> None:
-    row = sum(
-        space.size * np.dtype(space.dtype).itemsize if isinstance(space, Box) else 4
-        for space in jax.tree.leaves(spec.obs)
-    )
+def require_rollout_fits(spec: Spec, plan: Plan, lag: int) -> None:
+    obs = placeholders(spec.obs, plan.rollout_length + 1, spec.num_envs)
     _require_fits(
-        2 * row * spec.num_envs * (plan.rollout_length + 1),  # for a moment, the old and the new
+        # Those in flight, and for a moment the old and the new.
+        (lag + 2) * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(obs)),
         f"Rollouts of {spec.num_envs} environments x {plan.rollout_length} steps need",
         "--num-envs or --agent.rollout-length",
     )

@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from jaxrl.core import Discrete, Space
+from jaxrl.envs.pool import NO_GOAL
 from jaxrl.runs.logs import Episode
 from jaxrl.training.actor import Report
 
@@ -12,9 +13,10 @@ MAX_ACTION_ROWS = 32  # larger action spaces log their first entries only
 
 
 class GameTally:
-    """Carries each environment's unfinished game from one report to the next."""
+    """Carries unfinished games from one report to the next, unless each rollout `restarts`."""
 
-    def __init__(self, num_envs: int) -> None:
+    def __init__(self, num_envs: int, restarts: bool = False) -> None:
+        self._restarts = restarts
         self._score, self._length = np.zeros(num_envs), np.zeros(num_envs, np.int64)
 
     def add(self, report: Report, first_step: int) -> list[Episode]:
@@ -33,7 +35,8 @@ class GameTally:
                 )
             )
             score_before[env], length_before[env] = score, length
-        self._score, self._length = scores[-1] - score_before, lengths[-1] - length_before
+        if not self._restarts:
+            self._score, self._length = scores[-1] - score_before, lengths[-1] - length_before
         return episodes
 
 
@@ -49,6 +52,8 @@ class MetricTally:
         for update in metrics:
             for name, value in update.items():
                 self._metrics[name].append(value)
+        if len(judged := report.success[report.game_over & (report.success != NO_GOAL)]):
+            self._metrics["success_rate"] += judged.tolist()
         actions = report.action[~report.reset]
         self._count += len(actions)
         if isinstance(self._space, Discrete):
