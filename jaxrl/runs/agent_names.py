@@ -8,13 +8,19 @@ from jaxrl.errors import InputError
 
 # Strings, because no module on this side of the package imports an agent.
 BUILT_IN = {
+    "a2c": "jaxrl.agents.a2c:A2CConfig",
+    "cem": "jaxrl.agents.cem:CEMConfig",
+    "cma_es": "jaxrl.agents.cma_es:CMAESConfig",
     "ddpg": "jaxrl.agents.ddpg:DDPGConfig",
     "dqn": "jaxrl.agents.dqn:DQNConfig",
+    "hiro": "jaxrl.agents.hiro:HIROConfig",
+    "impala": "jaxrl.agents.a2c:IMPALAConfig",
     "ppo": "jaxrl.agents.ppo:PPOConfig",
     "pqn": "jaxrl.agents.pqn:PQNConfig",
     "random": "jaxrl.agents.uniform:RandomConfig",
     "sac": "jaxrl.agents.sac:SACConfig",
     "td3": "jaxrl.agents.td3:TD3Config",
+    "trpo": "jaxrl.agents.trpo:TRPOConfig",
 }
 
 

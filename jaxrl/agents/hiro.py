@@ -1,0 +1,279 @@
+"""Hierarchical RL with off-policy correction (Nachum et al. 2018, arXiv:1805.08296).
+
+Every c steps a high level asks for a change of `achieved_goal`, which a low level pursues. Both
+are TD3, and both learn from the same windows of 2c moves: each holds one whole segment.
+"""
+
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.agents.normalise import NormaliseConfig, Normalised
+from jaxrl.agents.td3 import TD3, TD3Config
+from jaxrl.core import (
+    Agent,
+    Array,
+    Box,
+    Metrics,
+    Plan,
+    PyTree,
+    ReplayConfig,
+    Spec,
+    State,
+    TimeStep,
+    Trajectory,
+)
+from jaxrl.errors import require, require_range
+from jaxrl.maths.returns import transitions
+from jaxrl.maths.statistics import masked_mean
+from jaxrl.networks.inputs import Prepare
+from jaxrl.networks.torsos import NetworkConfig
+from jaxrl.spaces import require_actions
+
+GOAL_KEYS = "observation", "achieved_goal", "desired_goal"
+
+
+@dataclass(frozen=True)
+class LevelConfig:
+    """One level's TD3."""
+
+    discount: float = 0.99
+    """Gamma, for one step of the environment."""
+    learning_rate: float = 1e-3
+    """Adam's rate."""
+    actor_learning_rate: float | None = None
+    """The actor's, if it differs."""
+    target_rate: float = 0.01
+    """Tau: how far the target networks move to the online ones in each of their updates."""
+    noise: Literal["gaussian", "ornstein-uhlenbeck"] = "gaussian"
+    """Exploration noise is drawn afresh for each decision, or drifts over an episode."""
+    noise_scale: float = 0.2
+    """Sigma, where -1 and 1 are the bounds of an action or of a subgoal."""
+    network: NetworkConfig = NetworkConfig(hidden_sizes=(128, 128), activation="relu", norm="layer")
+
+    def __post_init__(self) -> None:
+        self.td3()  # which checks the values
+
+    def td3(self) -> TD3Config:
+        return TD3Config(**asdict(self) | {"network": self.network})
+
+
+@dataclass(frozen=True)
+class HIROConfig:
+    """Two levels of TD3, joined by subgoals."""
+
+    rollout_length: int = 50
+    """Steps of each environment between two rounds of updates."""
+    subgoal_period: int = 10
+    """c: steps between two subgoals."""
+    subgoal_range: float = 1.0
+    """The largest change that a subgoal asks of each coordinate, in the environment's units."""
+    relabel_samples: int = 8
+    """Random candidates for a past subgoal, beside itself and the change that happened."""
+    low_updates: int = 4
+    """Gradient steps of the low level in each update; the high level takes one."""
+    high: LevelConfig = LevelConfig(noise_scale=0.3)
+    low: LevelConfig = LevelConfig(discount=0.95)
+    replay: ReplayConfig = ReplayConfig(batch_size=128, warm_up_steps=10_000, steps_per_update=16)
+    normalise: NormaliseConfig = NormaliseConfig()
+
+    def __post_init__(self) -> None:
+        require_range(self, "rollout_length subgoal_period low_updates", 1, 10**6)
+        require_range(self, "relabel_samples", 0, 1000)
+        require_range(self, "subgoal_range", 1e-12)
+
+    def build(self, spec: Spec) -> Agent:
+        spaces = spec.obs if isinstance(spec.obs, dict) else {}
+        require(
+            set(GOAL_KEYS) <= set(spaces) and isinstance(spaces["achieved_goal"], Box),
+            f"HIRO needs observations with the keys {', '.join(GOAL_KEYS)}, as PointMaze_UMaze-v3 "
+            "and AntMaze have. Choose such an --env, or use experiments.td3_control.",
+        )
+        require_actions(spec, Box, "HIRO")
+        return Normalised(partial(HIRO, self, spec), self.normalise, spec, self.high.discount)
+
+
+class Levels(NamedTuple):
+    high: PyTree
+    low: PyTree
+
+
+class Carry(NamedTuple):
+    noise: Levels
+    target: Array  # where the subgoal points, in the coordinates of `achieved_goal`
+    phase: Array  # steps since it was set
+
+
+class Extras(NamedTuple):
+    subgoal: Array  # what is left of the change asked for
+    phase: Array
+
+
+def goal_transition(state: Array, subgoal: Array, next_state: Array) -> Array:
+    """The same target, as seen from the next state (eq. 2)."""
+    return state + subgoal - next_state
+
+
+def intrinsic_reward(state: Array, subgoal: Array, next_state: Array) -> Array:
+    """Eq. 3."""
+    return -jnp.linalg.norm(goal_transition(state, subgoal, next_state), axis=-1)
+
+
+@dataclass(frozen=True)
+class HIRO:
+    config: HIROConfig
+    spec: Spec
+    prepare: Prepare
+
+    @property
+    def plan(self) -> Plan:
+        config = self.config
+        return Plan(config.rollout_length, config.replay, 2 * config.subgoal_period)
+
+    @property
+    def spaces(self) -> dict[str, PyTree]:
+        assert isinstance(self.spec.obs, dict)
+        return self.spec.obs
+
+    @property
+    def subgoals(self) -> Box:
+        return Box((self.spaces["achieved_goal"].size,))
+
+    @property
+    def high(self) -> TD3:
+        spec = Spec(self.spec.obs, self.subgoals, self.spec.num_envs)
+        return TD3(self.config.high.td3(), spec, self.prepare)
+
+    @property
+    def low(self) -> TD3:
+        """It is given (observations, subgoal), and sees neither of the environment's goals."""
+
+        def prepare(pair: tuple[PyTree, Array]) -> PyTree:
+            own = self.prepare(pair[0])["observation"]
+            return {"observation": own, "subgoal": pair[1] / self.config.subgoal_range}
+
+        seen = {"observation": self.spaces["observation"], "subgoal": self.subgoals}
+        return TD3(self.config.low.td3(), Spec(seen, self.spec.action, self.spec.num_envs), prepare)
+
+    def place(self, obs: PyTree) -> Array:
+        x = obs["achieved_goal"]
+        batch = x.shape[: x.ndim - len(self.spaces["achieved_goal"].shape)]
+        return x.reshape(*batch, -1).astype(jnp.float32)
+
+    def init(self, key: Array) -> State:
+        high_key, low_key = jax.random.split(key)
+        return _joined(self.high.init(high_key), self.low.init(low_key))
+
+    def init_carry(self, policy: Levels, env_ids: Array, key: Array) -> Carry:
+        high = self.high.init_carry(policy.high, env_ids, key)
+        low = self.low.init_carry(policy.low, env_ids, key)
+        return Carry(Levels(high, low), jnp.zeros_like(high), jnp.zeros(len(env_ids), jnp.int32))
+
+    def act(
+        self, policy: Levels, carry: Carry, step: TimeStep, key: Array, *, explore: bool
+    ) -> tuple[Array, Carry, Extras]:
+        config, place, (high_key, low_key) = (
+            self.config,
+            self.place(step.obs),
+            jax.random.split(key),
+        )
+        phase = jnp.where(step.first, 0, (carry.phase + 1) % config.subgoal_period)
+        asked, noise, _ = self.high.act(
+            policy.high, carry.noise.high, step, high_key, explore=explore
+        )
+        due = (phase == 0)[:, None]
+        target = jnp.where(due, place + config.subgoal_range * asked, carry.target)
+        subgoal = target - place  # the goal transition, without its rounding piling up
+        action, low_noise, _ = self.low.act(
+            policy.low, carry.noise.low, step._replace(obs=(step.obs, subgoal)), low_key,
+            explore=explore,
+        )  # fmt: skip
+        noise = Levels(jnp.where(due, noise, carry.noise.high), low_noise)
+        return action, Carry(noise, target, phase), Extras(subgoal, phase)
+
+    def low_batch(self, batch: Trajectory, row: Array) -> Trajectory:
+        """Each window's move from this row, paid for its progress toward the subgoal.
+
+        That is the intrinsic reward less that of standing still. It ranks actions alike, but
+        the values no longer grow with the subgoal's distance, and an ending is no relief.
+        """
+        move = _cut(batch, jnp.full(len(batch.weight), row), 1)
+        (state, next_state), subgoal = self.place(move.steps.obs), move.extras.subgoal[0]
+        progress = intrinsic_reward(state, subgoal, next_state) - intrinsic_reward(
+            state, subgoal, state
+        )
+        subgoals = jnp.stack([subgoal, goal_transition(state, subgoal, next_state)])
+        steps = move.steps._replace(
+            obs=(move.steps.obs, subgoals),
+            reward=jnp.stack([jnp.zeros_like(progress), progress]),
+        )
+        return move._replace(steps=steps, weight=move.weight * ~steps.last[0])
+
+    def relabel(self, low_policy: PyTree, segment: Trajectory, key: Array) -> Array:
+        """The subgoal under which today's low level comes closest to the actions taken (eq. 5)."""
+        limit, low, states = self.config.subgoal_range, self.low, self.place(segment.steps.obs)
+        played = jnp.cumsum(segment.steps.last[:-1], axis=0) == 0
+        change = states[played.sum(axis=0), jnp.arange(played.shape[1])] - states[0]
+        noise = jax.random.normal(key, (self.config.relabel_samples, *change.shape))
+        original = segment.extras.subgoal[0]
+        candidates = jnp.vstack([original[None], change[None], change[None] + limit / 2 * noise])
+        candidates = jnp.clip(candidates, -limit, limit)
+
+        def misfit(candidate: Array) -> Array:
+            subgoals = goal_transition(states[:1], candidate[None], states[:-1])
+            pair = jax.tree.map(lambda x: x[:-1], segment.steps.obs), subgoals
+            pair = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), pair)
+            actions = low.pi(low_policy.actor, low.critics.encode(low_policy.encoder, pair))
+            errors = jnp.sum((actions.reshape(segment.action.shape) - segment.action) ** 2, axis=-1)
+            return jnp.sum(errors, axis=0, where=played)
+
+        best = jax.lax.map(misfit, candidates).argmin(axis=0)
+        return candidates[best, jnp.arange(len(best))]
+
+    def learn(
+        self, state: State, batch: Trajectory, progress: Array, key: Array
+    ) -> tuple[State, Metrics, Array]:
+        config, period = self.config, self.config.subgoal_period
+        high, low = (State(*level) for level in zip(*state, strict=True))
+        relabel_key, high_key, *low_keys = jax.random.split(key, 2 + config.low_updates)
+
+        # A segment's n-step return is the high level's: its rewards, and gamma^c for what follows.
+        valid = transitions(batch.steps, 1.0).valid
+        segment = _cut(batch, jnp.argmax(valid & (batch.extras.phase == 0), axis=0), period)
+        subgoal = self.relabel(low.policy, segment, relabel_key)
+        high_batch = segment._replace(action=subgoal[None] / config.subgoal_range)
+        high, metrics, error = self.high.learn(high, high_batch, progress, high_key)
+
+        def low_step(low: State, turn: tuple[Array, Array]) -> tuple[State, Metrics]:
+            return self.low.learn(low, self.low_batch(batch, turn[0]), progress, turn[1])[:2]
+
+        rows = jnp.arange(config.low_updates) * 2 * period // config.low_updates
+        low, low_metrics = jax.lax.scan(low_step, low, (rows, jnp.stack(low_keys)))
+
+        states, extras = self.place(batch.steps.obs), batch.extras
+        left = -intrinsic_reward(states[:-1], extras.subgoal, states[1:])
+        ends = valid & ((extras.phase == period - 1) | batch.steps.last[1:])
+        original = segment.extras.subgoal[0]
+        metrics |= {f"low_{name}": jnp.mean(x) for name, x in low_metrics.items()} | {
+            "subgoal_length": jnp.mean(jnp.linalg.norm(original, axis=-1)),
+            "subgoal_distance": masked_mean(left, ends),
+            "relabelled": jnp.mean(
+                jnp.abs(subgoal - original).max(-1) > 1e-4 * config.subgoal_range
+            ),
+        }
+        return _joined(high, low), metrics, error
+
+
+def _joined(high: State, low: State) -> State:
+    return State(Levels(high.policy, low.policy), Levels(high.learner, low.learner))
+
+
+def _cut(batch: Trajectory, start: Array, length: int) -> Trajectory:
+    """`length` moves of each window, from its own row `start` [B]."""
+    rows, columns = start[None] + jnp.arange(length + 1)[:, None], jnp.arange(len(start))[None]
+    steps = jax.tree.map(lambda x: x[rows, columns], batch.steps)
+    action, extras = jax.tree.map(lambda x: x[rows[:-1], columns], (batch.action, batch.extras))
+    return Trajectory(steps, action, extras, None, batch.weight)
