@@ -30,6 +30,14 @@ def image_axes(shape: tuple[int, ...]) -> tuple[int, int] | None:
     return (height, height + 1) if min(shape[height : height + 2]) >= 5 else None
 
 
+def as_image(x: Array) -> Array | None:
+    """A batch as [B, H, W, C], or None if it does not hold images."""
+    if not (axes := image_axes(x.shape[1:])):
+        return None
+    x = jnp.moveaxis(x, (axes[0] + 1, axes[1] + 1), (1, 2))
+    return x.reshape(*x.shape[:3], -1)
+
+
 def random_actions(space: Space, count: int, key: Array) -> Array:
     if isinstance(space, Discrete):
         return jax.random.randint(key, (count,), 0, space.size)

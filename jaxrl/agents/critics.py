@@ -53,7 +53,7 @@ class CriticConfig:
         require_range(self, "learning_rate actor_learning_rate", 0)
         require_range(self, "max_gradient_norm", 1e-12)
         require_range(self, "random_shift", 0, 1000)
-        self.network.require_no_batch_norm()
+        self.network.require_support()
         require(
             not self.random_shift or self.network.torso != "mlp",
             "Random shifts are for images. Use --agent.random-shift 0, or another torso than mlp.",
@@ -70,6 +70,11 @@ class CriticConfig:
     @property
     def actor_rate(self) -> float:
         return self.learning_rate if self.actor_learning_rate is None else self.actor_learning_rate
+
+
+class Policy(NamedTuple):
+    encoder: PyTree
+    actor: PyTree
 
 
 class CriticState(NamedTuple):

@@ -83,6 +83,7 @@ class DQNConfig:
         require_range(self, "discount final_fraction target_rate", 0, 1)
         require_range(self, "learning_rate", 0)
         require_range(self, "optimiser_epsilon max_gradient_norm", 1e-12)
+        self.network.require_support(batch_norm=True)
         require(
             self.network.norm != "batch" or self.replay.batch_size >= 2,
             "Batch normalisation needs an --agent.replay.batch-size of at least 2.",

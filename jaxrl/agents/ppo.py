@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.agents.normalise import NormaliseConfig, Normalised
-from jaxrl.core import Agent, Array, Metrics, Plan, PyTree, Spec, State, TimeStep, Trajectory
+from jaxrl.agents.normalise import Normalised
+from jaxrl.agents.on_policy import OnPolicy, OnPolicyConfig, Policy, explained_variance
+from jaxrl.core import Agent, Array, Metrics, Plan, PyTree, Spec, State, Trajectory
 from jaxrl.errors import require_range
 from jaxrl.maths import schedules
-from jaxrl.maths.distributions import Distribution
 from jaxrl.maths.optimisation import (
     adam,
     descend,
@@ -26,26 +26,18 @@ from jaxrl.maths.optimisation import (
     shuffled_minibatches,
 )
 from jaxrl.maths.returns import generalised_advantages, transitions
-from jaxrl.maths.statistics import EPSILON, Moments, masked_variance, standardise
-from jaxrl.networks.actor_critic import ActorCritic
-from jaxrl.networks.inputs import Prepare, example_inputs
-from jaxrl.networks.torsos import NetworkConfig
+from jaxrl.maths.statistics import Moments, standardise
+from jaxrl.networks.actor_critic import ActorCritic, Critic, Sequences, as_samples
 
 
-@dataclass(frozen=True)
-class PPOConfig:
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(OnPolicyConfig):
     """Proximal policy optimisation."""
 
-    rollout_length: int = 128
-    """Steps of each environment per update."""
     epochs: int = 4
     """Passes over each rollout."""
     num_minibatches: int = 4
-    """Gradient steps per pass. It must divide num-envs x rollout-length."""
-    discount: float = 0.99
-    """Gamma."""
-    gae_lambda: float = 0.95
-    """Lambda of the advantage estimate."""
+    """Gradient steps per pass. It must divide num-envs x rollout-length; with memory, num-envs."""
     learning_rate: float = 3e-4
     """Adam's rate at the start."""
     learning_rate_schedule: Literal["constant", "linear", "adaptive"] = "constant"
@@ -70,31 +62,20 @@ class PPOConfig:
     """Added to Adam's denominator."""
     normalise_advantages: bool = True
     """Standardise advantages in each minibatch."""
-    normalise_values: bool = False
-    """The critic predicts returns standardised by their running statistics."""
     shared_torso: bool = False
     """The policy and the value use one torso."""
-    initial_log_std: float = 0.0
-    """Of continuous actions, whose bounds are at -1 and 1."""
-    network: NetworkConfig = NetworkConfig()
-    normalise: NormaliseConfig = NormaliseConfig()
 
     def __post_init__(self) -> None:
-        require_range(self, "rollout_length epochs num_minibatches", 1)
-        require_range(self, "discount gae_lambda final_fraction", 0, 1)
+        super().__post_init__()
+        require_range(self, "epochs num_minibatches", 1)
+        require_range(self, "final_fraction", 0, 1)
         require_range(self, "learning_rate clip value_clip value_weight entropy_weight", 0)
         require_range(self, "target_kl max_gradient_norm adam_epsilon", 1e-12)
-        require_range(self, "initial_log_std", -20, 20)
-        self.network.require_no_batch_norm()
 
     def build(self, spec: Spec) -> Agent:
-        require_minibatches(spec.num_envs, self.rollout_length, self.num_minibatches)
-        return Normalised(partial(PPO, self, spec), self.normalise, spec, self.discount)
-
-
-class Policy(NamedTuple):
-    params: PyTree
-    value_scale: Moments  # of the returns; it stays at mean 0 and variance 1 unless normalising
+        recurrent = self.network.memory != "none"
+        require_minibatches(spec.num_envs, self.rollout_length, self.num_minibatches, recurrent)
+        return Normalised(partial(PPO, spec, config=self), self.normalise, spec, self.discount)
 
 
 class Learner(NamedTuple):
@@ -102,15 +83,10 @@ class Learner(NamedTuple):
     rate: Array
 
 
-class Extras(NamedTuple):
-    log_prob: Array
-    value: Array
-
-
 class Sample(NamedTuple):
-    """One transition as the loss sees it. `value` and `target` are in the critic's units."""
+    """Moves [N, L] as the loss sees them. `value` and `target` are in the critic's units."""
 
-    obs: PyTree
+    seen: Sequences
     action: Array
     log_prob: Array
     value: Array
@@ -120,10 +96,8 @@ class Sample(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PPO:
+class PPO(OnPolicy):
     config: PPOConfig
-    spec: Spec
-    prepare: Prepare
 
     @property
     def plan(self) -> Plan:
@@ -132,36 +106,21 @@ class PPO:
     @property
     def network(self) -> ActorCritic:
         config = self.config
-        return ActorCritic(
-            config.network, self.spec.action, config.shared_torso, config.initial_log_std
-        )
+        critic: Critic = "shared" if config.shared_torso else "separate"
+        return ActorCritic(config.network, self.spec.action, critic, config.initial_log_std)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
         return adam(self.config.max_gradient_norm, self.config.adam_epsilon)
 
     def init(self, key: Array) -> State:
-        params = self.network.init(key, example_inputs(self.spec))
-        learner = Learner(self.optimiser.init(params), jnp.float32(self.config.learning_rate))
-        return State(Policy(params, Moments.empty()), learner)
-
-    def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> PyTree:
-        return ()
-
-    def forward(self, params: PyTree, obs: PyTree) -> tuple[Distribution, Array]:
-        return self.network.apply(params, self.prepare(obs))  # type: ignore[return-value]
-
-    def act(
-        self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
-    ) -> tuple[Array, PyTree, Extras]:
-        pi, value = self.forward(policy.params, step.obs)
-        action = pi.sample(key) if explore else pi.mode()
-        return action, carry, Extras(pi.log_prob(action), policy.value_scale.denormalise(value))
+        policy, rate = self.initial_policy(key), jnp.float32(self.config.learning_rate)
+        return State(policy, Learner(self.optimiser.init(policy.params), rate))
 
     def loss(self, params: PyTree, sample: Sample, clip: Array) -> tuple[Array, Metrics]:
-        """Each sample's loss (eq. 9, negated) and metrics."""
+        """Each move's loss (eq. 9, negated) and metrics."""
         config = self.config
-        pi, value = self.forward(params, sample.obs)
+        pi, value, _ = self.forward(params, sample.seen)
         log_ratio = pi.log_prob(sample.action) - sample.log_prob
         chex.assert_equal_shape([log_ratio, value, sample.advantage, sample.target])
 
@@ -185,26 +144,17 @@ class PPO:
         }
 
     def samples(self, policy: Policy, batch: Trajectory) -> tuple[Sample, Moments]:
-        """The rollout as flat samples, and the value scale that includes its returns."""
-        config, obs = self.config, batch.steps.obs
-        _, final_value = self.forward(policy.params, jax.tree.map(lambda x: x[-1], obs))
-        values = jnp.vstack([batch.extras.value, policy.value_scale.denormalise(final_value)])
+        """The rollout as samples, and the value scale that includes its returns."""
+        config, values, scale = self.config, self.values(policy, batch), policy.value_scale
         moves = transitions(batch.steps, config.discount)
         advantage = generalised_advantages(moves, values, config.gae_lambda)
         target = values[:-1] + advantage
-        scale = policy.value_scale
         if config.normalise_values:
             scale = scale.update(target, moves.valid)
-        samples = Sample(
-            obs=jax.tree.map(lambda x: x[:-1], obs),
-            action=batch.action,
-            log_prob=batch.extras.log_prob,
-            value=scale.normalise(values[:-1]),
-            target=scale.normalise(target),
-            advantage=advantage,
-            valid=moves.valid,
-        )
-        return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), samples), scale
+        value, target = scale.normalise(values[:-1]), scale.normalise(target)
+        rows = batch.action, batch.extras.log_prob, value, target, advantage, moves.valid
+        seen = Sequences.of_moves(batch.steps, batch.carry)
+        return Sample(seen, *as_samples(rows, batch.carry)), scale
 
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
@@ -240,11 +190,9 @@ class PPO:
 
         keys = jax.random.split(key, config.epochs)
         (params, learner), metrics = jax.lax.scan(epoch, (state.policy.params, learner), keys)
-        unexplained = masked_variance(samples.target - samples.value, samples.valid)
-        spread = masked_variance(samples.target, samples.valid) + EPSILON
         metrics = jax.tree.map(jnp.mean, metrics) | {
             "learning_rate": learner.rate,
             "clip": clip,
-            "explained_variance": 1 - unexplained / spread,
+            "explained_variance": explained_variance(samples.target, samples.value, samples.valid),
         }
         return State(Policy(params, value_scale), learner), metrics, None

@@ -34,7 +34,7 @@ from jaxrl.maths.optimisation import (
     descend,
     mean_gradient,
     require_minibatches,
-    shuffled_minibatches,
+    shuffled_epochs,
 )
 from jaxrl.maths.returns import lambda_returns, transitions
 from jaxrl.networks.inputs import Prepare, example_inputs
@@ -74,7 +74,7 @@ class PQNConfig:
         require_range(self, "discount q_lambda final_fraction", 0, 1)
         require_range(self, "learning_rate", 0)
         require_range(self, "max_gradient_norm adam_epsilon", 1e-12)
-        self.network.require_no_batch_norm()
+        self.network.require_support()
 
     def build(self, spec: Spec) -> Agent:
         require_actions(spec, Discrete, "PQN")
@@ -166,10 +166,9 @@ class PQN:
             direction, optimiser = self.optimiser.update(gradient, optimiser)
             return (descend(params, direction, rate), optimiser), metrics
 
-        shuffle = partial(
-            shuffled_minibatches, size=len(samples.valid), count=config.num_minibatches
+        minibatches = shuffled_epochs(
+            key, len(samples.valid), config.num_minibatches, config.epochs
         )
-        minibatches = jnp.concatenate(jax.vmap(shuffle)(jax.random.split(key, config.epochs)))
         (params, optimiser), metrics = jax.lax.scan(
             gradient_step, (state.policy.params, state.learner), minibatches
         )

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.agents.critics import CriticConfig, Critics, CriticState
+from jaxrl.agents.critics import CriticConfig, Critics, CriticState, Policy
 from jaxrl.agents.normalise import Normalised
 from jaxrl.core import Agent, Array, Box, Metrics, Plan, PyTree, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require_range
@@ -45,11 +45,6 @@ class SACConfig(CriticConfig):
     def build(self, spec: Spec) -> Agent:
         require_actions(spec, Box, "SAC")
         return Normalised(partial(SAC, self, spec), self.normalise, spec, self.discount)
-
-
-class Policy(NamedTuple):
-    encoder: PyTree
-    actor: PyTree
 
 
 class Learner(NamedTuple):

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.agents.critics import CriticConfig, Critics, CriticState
+from jaxrl.agents.critics import CriticConfig, Critics, CriticState, Policy
 from jaxrl.agents.normalise import Normalised
 from jaxrl.core import Agent, Array, Box, Metrics, Plan, PyTree, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require_range
@@ -47,11 +47,6 @@ class TD3Config(CriticConfig):
     def build(self, spec: Spec) -> Agent:
         require_actions(spec, Box, type(self).__name__.removesuffix("Config"))
         return Normalised(partial(TD3, self, spec), self.normalise, spec, self.discount)
-
-
-class Policy(NamedTuple):
-    encoder: PyTree
-    actor: PyTree
 
 
 class Learner(NamedTuple):

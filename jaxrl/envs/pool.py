@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import jax
 import numpy as np
 
 from jaxrl.core import Array, PyTree
@@ -26,9 +27,12 @@ NO_GOAL = -1
 
 
 def read_success(info: Mapping[str, Any], shape: tuple[int, ...]) -> Any:
+    """By Gymnasium's two conventions. An entry that is not one number says nothing."""
     for key in "success", "is_success":
-        if key in info and math.prod(np.shape(info[key])) == math.prod(shape):
-            return np.reshape((info[key] > 0) * np.int8(1), shape)
+        flag = info.get(key)
+        flag = flag if isinstance(flag, jax.Array) else np.asarray(flag)
+        if flag.dtype.kind in "biuf" and flag.size == math.prod(shape):
+            return (flag > 0).astype(np.int8).reshape(shape)
     return np.full(shape, NO_GOAL, np.int8)
 
 

@@ -11,7 +11,7 @@ from jaxrl.envs.images import reshape_images
 from jaxrl.envs.pool import Outcome
 from jaxrl.envs.registry import is_atari
 from jaxrl.envs.task import Task, TransformConfig
-from jaxrl.spaces import image_axes
+from jaxrl.spaces import as_image
 
 
 class Position(NamedTuple):
@@ -77,9 +77,8 @@ def _filled(frame: Array, depth: int) -> Array:
     """Images become [B, depth, H, W, C], and other arrays flat. A discrete value stays single."""
     if frame.dtype == jnp.int32:
         return frame
-    if axes := image_axes(frame.shape[1:]):
-        frame = jnp.moveaxis(frame, (axes[0] + 1, axes[1] + 1), (1, 2))
-        return jnp.stack([frame.reshape(*frame.shape[:3], -1)] * depth, axis=1)
+    if (image := as_image(frame)) is not None:
+        return jnp.stack([image] * depth, axis=1)
     return jnp.tile(frame.reshape(len(frame), -1), (1, depth))
 
 

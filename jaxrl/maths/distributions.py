@@ -1,7 +1,7 @@
 """Action distributions. The last axis is the event; all others are batch axes."""
 
 import math
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,11 @@ class Categorical(NamedTuple):
         log_probs = jax.nn.log_softmax(self.logits)
         return -jnp.sum(jnp.exp(log_probs) * log_probs, axis=-1)
 
+    def kl(self, other: Any) -> Array:
+        """KL(self || other), for another of its kind."""
+        log_p, log_q = jax.nn.log_softmax(self.logits), jax.nn.log_softmax(other.logits)
+        return jnp.sum(jnp.exp(log_p) * (log_p - log_q), axis=-1)
+
 
 class Gaussian(NamedTuple):
     """Independent dimensions; both fields have the same shape."""
@@ -45,6 +50,12 @@ class Gaussian(NamedTuple):
 
     def entropy(self) -> Array:
         return jnp.sum(self.log_std + 0.5 * math.log(2 * math.pi * math.e), axis=-1)
+
+    def kl(self, other: Any) -> Array:
+        """KL(self || other), for another of its kind."""
+        log_ratio = self.log_std - other.log_std
+        z = (self.mean - other.mean) * jnp.exp(-other.log_std)
+        return jnp.sum(0.5 * (jnp.expm1(2 * log_ratio) + z**2) - log_ratio, axis=-1)
 
 
 class SquashedGaussian(NamedTuple):

@@ -1,7 +1,7 @@
 """Minibatches, gradients and optimiser steps."""
 
-import math
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 import jax
@@ -11,11 +11,11 @@ import optax
 from jaxrl.core import Array, Metrics, PyTree, on_cpu
 from jaxrl.errors import require
 
-# (params, samples) -> each sample's loss [N], and each sample's metrics [N].
+# (params, samples) -> the loss and the metrics of each step, [N] or in sequences [N, L].
 SampleLoss: TypeAlias = Callable[[PyTree, PyTree], tuple[Array, Metrics]]
 
 FLAT_SIZE = 2**14  # parameters
-IMAGE_SIZE = 4096  # samples with this many elements go through a CPU in micro-batches
+IMAGE_SIZE = 4096  # steps with this many elements go through a CPU in micro-batches
 MICRO_BATCH = 64  # their activations then stay in cache
 
 
@@ -52,7 +52,11 @@ def descend(params: PyTree, direction: PyTree, rate: Array | float) -> PyTree:
     return jax.tree.map(lambda param, step: param - rate * step, params, direction)
 
 
-def require_minibatches(num_envs: int, rollout_length: int, count: int) -> None:
+def require_minibatches(
+    num_envs: int, rollout_length: int, count: int, recurrent: bool = False
+) -> None:
+    if recurrent:
+        require_whole_sequences(num_envs, count)
     size = num_envs * rollout_length
     require(
         size % count == 0 and size // count >= 2,
@@ -62,9 +66,23 @@ def require_minibatches(num_envs: int, rollout_length: int, count: int) -> None:
     )
 
 
+def require_whole_sequences(num_envs: int, count: int) -> None:
+    require(
+        num_envs % count == 0,
+        f"Here a minibatch takes whole environments, and {num_envs} do not split into {count} "
+        "equal parts. Change --num-envs or --agent.num-minibatches.",
+    )
+
+
 def shuffled_minibatches(key: Array, size: int, count: int) -> Array:
     """Indices [count, size / count] that name every sample once."""
     return jax.random.permutation(key, size).reshape(count, -1)
+
+
+def shuffled_epochs(key: Array, size: int, count: int, epochs: int) -> Array:
+    """The minibatches of several passes, one after another."""
+    shuffle = partial(shuffled_minibatches, size=size, count=count)
+    return jnp.concatenate(jax.vmap(shuffle)(jax.random.split(key, epochs)))
 
 
 def mean_gradient(
@@ -81,14 +99,14 @@ def mean_gradient(
 
         return jax.grad(total, has_aux=True)(params)
 
-    sample_size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(samples))
-    if on_cpu() and sample_size >= IMAGE_SIZE:
-        return _sum_over_micro_batches(gradient, (samples, weights), len(mask))
+    if on_cpu() and optax.tree.size(samples) >= IMAGE_SIZE * mask.size:
+        most = max(MICRO_BATCH * len(mask) // mask.size, 1)
+        return _sum_over_micro_batches(gradient, (samples, weights), len(mask), most)
     return gradient((samples, weights))
 
 
 def _sum_over_micro_batches(
-    function: Callable[[PyTree], PyTree], batch: PyTree, size: int
+    function: Callable[[PyTree], PyTree], batch: PyTree, size: int, most: int
 ) -> PyTree:
     def accumulate(parts: PyTree) -> PyTree:
         shapes = jax.eval_shape(function, jax.tree.map(lambda x: x[0], parts))
@@ -98,7 +116,7 @@ def _sum_over_micro_batches(
             parts,
         )[0]
 
-    micro = max(n for n in range(1, MICRO_BATCH + 1) if size % n == 0)
+    micro = max(n for n in range(1, most + 1) if size % n == 0)
     parts = jax.tree.map(lambda x: x.reshape(-1, micro, *x.shape[1:]), batch)
     half = size // micro // 2
     if half == 0:

@@ -36,19 +36,44 @@ def generalised_advantages(moves: Transitions, values: Array, lambda_: float) ->
     chex.assert_equal_shape([moves.reward, values[1:]])
     delta = moves.reward + moves.discount * values[1:] - values[:-1]
     decay = lambda_ * moves.discount * moves.continues
+    return jnp.where(moves.valid, _trace(delta, decay), 0.0)
+
+
+def _trace(delta: Array, decay: Array) -> Array:
+    """x_t = delta_t + decay_t x_t+1."""
 
     def step_back(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        delta_t, decay_t = row
-        advantage = delta_t + decay_t * later
-        return advantage, advantage
+        total = row[0] + row[1] * later
+        return total, total
 
-    _, advantages = jax.lax.scan(step_back, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)
-    return jnp.where(moves.valid, advantages, 0.0)
+    return jax.lax.scan(step_back, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)[1]
 
 
 def lambda_returns(moves: Transitions, values: Array, lambda_: float) -> Array:
     """G_t = r + gamma ((1 - lambda) V_t+1 + lambda G_t+1). With V = max Q, Peng's Q(lambda)."""
     return values[:-1] + generalised_advantages(moves, values, lambda_)
+
+
+def v_trace(
+    moves: Transitions, values: Array, ratio: Array, lambda_: float, rho_bar: float, c_bar: float
+) -> tuple[Array, Array]:
+    """The targets v_s and the policy's advantages (Espeholt et al. 2018, eq. 1 and section 4.2).
+
+    `ratio` [T, B] is the learner's probability of each action over the actor's.
+    """
+    chex.assert_equal_shape([moves.reward, values[1:], ratio])
+    rho, c = jnp.minimum(ratio, rho_bar), lambda_ * jnp.minimum(ratio, c_bar)
+    delta = moves.reward + moves.discount * values[1:] - values[:-1]
+    carried = moves.discount * moves.continues
+    correction = jnp.where(moves.valid, _trace(rho * delta, c * carried), 0.0)  # v_s - V(x_s)
+    later = jnp.vstack([correction[1:], jnp.zeros_like(delta[:1])])
+    advantage = rho * (delta + lambda_ * carried * later)
+    return values[:-1] + correction, jnp.where(moves.valid, advantage, 0.0)
+
+
+def first_episode_returns(steps: TimeStep, discount: float) -> Array:
+    """[B]: the discounted rewards from row 0 to the first end of an episode, or of the rows."""
+    return n_step_lookahead(steps._replace(obs=None), discount).reward
 
 
 class Lookahead(NamedTuple):

@@ -1,30 +1,115 @@
-"""A policy head and a value head, on one torso or on two."""
+"""A policy head and a value head, on one torso or on two, with or without memory.
+
+It reads sequences [N, L]. Acting is L = 1, and so is learning from shuffled single steps.
+"""
+
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array, Discrete, PyTree, Space
+from jaxrl.core import Array, Discrete, PyTree, Space, Spec, TimeStep
 from jaxrl.maths.distributions import Categorical, Distribution, Gaussian
+from jaxrl.networks import linear_baseline
 from jaxrl.networks.dense import dense
+from jaxrl.networks.inputs import Prepare, example_inputs
+from jaxrl.networks.memory import LSTM, Cell
 from jaxrl.networks.torsos import NetworkConfig, Torso
+
+Critic: TypeAlias = Literal["shared", "separate", "linear"]
+Memory: TypeAlias = dict[str, Cell]  # a cell for each torso, or nothing
+
+
+class Sequences(NamedTuple):
+    obs: PyTree  # [N, L, ...]
+    first: Array  # [N, L]
+    memory: Memory  # [N], before the first step
+
+    @classmethod
+    def of_step(cls, step: TimeStep, memory: Memory) -> Self:
+        return cls(*jax.tree.map(lambda x: x[:, None], (step.obs, step.first)), memory)
+
+    @classmethod
+    def of_rollout(cls, steps: TimeStep, memory: Memory) -> Self:
+        """All T + 1 steps of each environment."""
+        return cls(*by_environment((steps.obs, steps.first)), memory)
+
+    @classmethod
+    def of_moves(cls, steps: TimeStep, memory: Memory) -> Self:
+        """The T steps that were acted on, laid out as `as_samples` does."""
+        moves = jax.tree.map(lambda x: x[:-1], (steps.obs, steps.first))
+        return cls(*as_samples(moves, memory), memory)
+
+
+def by_environment(tree: PyTree) -> PyTree:
+    """[T, B] <-> [B, T]."""
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)
+
+
+def as_samples(tree: PyTree, memory: Memory) -> PyTree:
+    """[T, B] -> what may be shuffled: whole sequences [B, T] with memory, else steps [T B, 1]."""
+    if memory:
+        return by_environment(tree)
+    return jax.tree.map(lambda x: x.reshape(-1, 1, *x.shape[2:]), tree)
+
+
+class Output(NamedTuple):
+    pi: Distribution  # [N, L]
+    value: Array  # [N, L]
+    memory: Memory  # [N], after the last step
+
+    def only_step(self) -> "Output":
+        return Output(*jax.tree.map(lambda x: x[:, 0], (self.pi, self.value)), self.memory)
 
 
 class ActorCritic(nn.Module):
+    """The names of the critic's own parameters start with "value"."""
+
     config: NetworkConfig
     action: Space
-    shared_torso: bool
+    critic: Critic
     initial_log_std: float
 
+    @nn.nowrap
+    def blank_memory(self, count: int) -> Memory:
+        zeros = jnp.zeros((count, self.config.memory_size))
+        prefixes = ["", "value_"] if self.critic == "separate" else [""]
+        return {f"{p}memory": Cell(zeros, zeros) for p in prefixes if self.config.memory != "none"}
+
+    @nn.nowrap
+    def initial_params(self, spec: Spec, key: Array) -> PyTree:
+        obs = jax.tree.map(lambda x: x[:, None], example_inputs(spec))
+        return self.init(key, Sequences(obs, jnp.ones((1, 1), bool), self.blank_memory(1)))
+
+    @nn.nowrap
+    def read(self, params: PyTree, seen: Sequences, prepare: Prepare) -> Output:
+        return self.apply(params, seen._replace(obs=prepare(seen.obs)))  # type: ignore[return-value]
+
     @nn.compact
-    def __call__(self, inputs: PyTree) -> tuple[Distribution, Array]:
-        features = Torso(self.config, name="torso")(inputs)
+    def __call__(self, seen: Sequences) -> Output:
+        config, shape, memory = self.config, seen.first.shape, dict(seen.memory)
+        inputs = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), seen.obs)
+
+        def features(prefix: str) -> Array:
+            x, name = Torso(config, name=f"{prefix}torso")(inputs), f"{prefix}memory"
+            if not memory:
+                return x
+            cell = LSTM(config.memory_size, config.memory == "layer-norm-lstm", name=name)
+            x, memory[name] = cell(x.reshape(*shape, -1), seen.first, memory[name])
+            return jax.lax.collapse(x, 0, 2)
+
+        x = features("")
         # A small gain starts the policy near uniform, or near the middle of the bounds.
-        output = dense(self.action.size, 0.01, name="policy")(features)
-        if not self.shared_torso:
-            features = Torso(self.config, name="value_torso")(inputs)
-        value = dense(1, 1.0, name="value")(features)[:, 0]
+        output = dense(self.action.size, 0.01, name="policy")(x).reshape(*shape, -1)
+        if self.critic == "linear":
+            x = linear_baseline.features(seen.obs, shape)
+            value = x @ self.param("value", nn.initializers.zeros, x.shape[-1:], jnp.float32)
+        else:
+            x = features("value_") if self.critic == "separate" else x
+            value = dense(1, 1.0, name="value")(x).reshape(shape)
         if isinstance(self.action, Discrete):
-            return Categorical(output), value
+            return Output(Categorical(output), value, memory)
         initialiser = nn.initializers.constant(self.initial_log_std)
         log_std = self.param("log_std", initialiser, (self.action.size,), jnp.float32)
-        return Gaussian(output, jnp.broadcast_to(log_std, output.shape)), value
+        return Output(Gaussian(output, jnp.broadcast_to(log_std, output.shape)), value, memory)

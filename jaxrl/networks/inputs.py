@@ -34,14 +34,6 @@ def example_inputs(spec: Spec) -> PyTree:
     return jax.tree.map(zeros, spec.obs)
 
 
-def as_image(x: Array) -> Array | None:
-    """A batch as [B, H, W, C], or None if it does not hold images."""
-    if not (axes := image_axes(x.shape[1:])):
-        return None
-    x = jnp.moveaxis(x, (axes[0] + 1, axes[1] + 1), (1, 2))
-    return x.reshape(*x.shape[:3], -1)
-
-
 def random_shift(x: Array, distance: int, key: Array) -> Array:
     """Moves each image by up to `distance` pixels each way, repeating its edge (DrQ, 2020)."""
     if not (axes := image_axes(x.shape[1:])):

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import Array, PyTree
-from jaxrl.errors import require
+from jaxrl.errors import require, require_range
 from jaxrl.networks.convolution import Convolution
 from jaxrl.networks.dense import dense
-from jaxrl.networks.inputs import as_image
+from jaxrl.spaces import as_image
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": nn.tanh, "relu": nn.relu, "elu": nn.elu}
 
@@ -32,8 +32,13 @@ class NetworkConfig:
     """The torso's arithmetic; bfloat16 is for accelerators. Parameters and heads stay float32."""
     norm: Literal["none", "layer", "batch"] = "none"
     """Normalisation before every activation. Batch is for DQN only."""
+    memory: Literal["none", "lstm", "layer-norm-lstm"] = "none"
+    """A recurrent cell after the dense layers, for PPO, TRPO, A2C and IMPALA."""
+    memory_size: int = 64
+    """Its width."""
 
     def __post_init__(self) -> None:
+        require_range(self, "memory_size", 1)
         require(
             all(size >= 1 for size in self.hidden_sizes),
             f"hidden-sizes must each be at least 1, not {self.hidden_sizes}.",
@@ -43,9 +48,15 @@ class NetworkConfig:
         """Two torsos that make this one: the convolutions, and the dense layers."""
         return replace(self, hidden_sizes=()), replace(self, torso="mlp")
 
-    def require_no_batch_norm(self) -> None:
+    def require_support(self, *, batch_norm: bool = False, memory: bool = False) -> None:
+        """Refuses what is asked for, but which the agent does not say that it has."""
         require(
-            self.norm != "batch",
+            memory or self.memory == "none",
+            "Only PPO, TRPO, A2C and IMPALA have memory. Use --agent.network.memory none, and "
+            "perhaps --transform.frame-stack.",
+        )
+        require(
+            batch_norm or self.norm != "batch",
             "Only DQN keeps the statistics of batch normalisation. Use --agent.network.norm layer.",
         )
 

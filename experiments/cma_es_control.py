@@ -1,0 +1,16 @@
+"""CMA-ES on vector observations: python -m experiments.cma_es_control --env Swimmer"""
+
+from jaxrl import Config, run_experiment
+from jaxrl.agents.cma_es import CMAESConfig
+
+DEFAULTS = Config(
+    experiment="cma_es_control",
+    env="CartPole-v1",
+    total_steps=1_000_000,
+    num_envs=20,
+    xla_threads=1,
+    agent=CMAESConfig(initial_std=1.0),
+)
+
+if __name__ == "__main__":
+    run_experiment(DEFAULTS)

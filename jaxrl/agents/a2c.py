@@ -1,0 +1,175 @@
+"""Advantage actor-critic (Mnih et al. 2016, arXiv:1602.01783), and IMPALA, which is the same
+with V-trace (Espeholt et al. 2018, arXiv:1802.01561).
+
+Each step is learned from once. Values are those of the learner, not of the actor, which may lag.
+Returns bootstrap at time limits. Actors and their lag are the run's business, not the agent's.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxrl.agents.normalise import Normalised
+from jaxrl.agents.on_policy import OnPolicy, OnPolicyConfig, Policy
+from jaxrl.core import Agent, Array, Metrics, Plan, PyTree, Spec, State, Trajectory
+from jaxrl.errors import require_range
+from jaxrl.maths import schedules
+from jaxrl.maths.optimisation import adam, descend, mean_gradient, require_whole_sequences, rmsprop
+from jaxrl.maths.returns import Transitions, lambda_returns, transitions, v_trace
+from jaxrl.maths.statistics import Moments
+from jaxrl.networks.actor_critic import ActorCritic, Critic, Sequences, by_environment
+
+
+@dataclass(frozen=True, kw_only=True)
+class A2CConfig(OnPolicyConfig):
+    """Advantage actor-critic."""
+
+    rollout_length: int = 5
+    """t_max: steps of each environment per update."""
+    gae_lambda: float = 1.0
+    """Lambda of the returns. With 1, each sums the rewards up to the rollout's end."""
+    v_trace: bool = False
+    """Correct for the actors' lag with truncated importance weights."""
+    max_ratio: float = 1.0
+    """V-trace's rho bar, where the weights of the errors are truncated."""
+    max_trace_ratio: float = 1.0
+    """V-trace's c bar, where those of the traces are."""
+    num_minibatches: int = 1
+    """Gradient steps per rollout, each on its share of the environments."""
+    optimiser: Literal["rmsprop", "adam"] = "rmsprop"
+    """RMSProp has a decay of 0.99, and is not centred."""
+    learning_rate: float = 7e-4
+    """The rate at the start."""
+    final_fraction: float = 1.0
+    """The rate falls linearly to this fraction of its start."""
+    optimiser_epsilon: float = 1e-5
+    """Under RMSProp's root, or added to Adam's denominator."""
+    max_gradient_norm: float = 0.5
+    """Gradients of the mean loss are scaled down to this global norm."""
+    value_weight: float = 0.25
+    """Weight of the squared value error."""
+    entropy_weight: float = 0.0
+    """Weight of the entropy bonus."""
+    shared_torso: bool = False
+    """The policy and the value use one torso."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "num_minibatches", 1)
+        require_range(self, "final_fraction", 0, 1)
+        require_range(self, "learning_rate value_weight entropy_weight max_trace_ratio", 0)
+        require_range(self, "max_ratio optimiser_epsilon max_gradient_norm", 1e-12)
+
+    def build(self, spec: Spec) -> Agent:
+        require_whole_sequences(spec.num_envs, self.num_minibatches)
+        return Normalised(partial(A2C, spec, config=self), self.normalise, spec, self.discount)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IMPALAConfig(A2CConfig):
+    """Importance-weighted actor-learner."""
+
+    rollout_length: int = 20
+    """Steps of each environment per update."""
+    v_trace: bool = True
+    """Correct for the actors' lag with truncated importance weights."""
+
+
+class Sample(NamedTuple):
+    """Each environment's part of a rollout: [B, T + 1] steps and [B, T] moves."""
+
+    seen: Sequences
+    action: Array
+    log_prob: Array  # under the actor's policy
+    moves: Transitions
+
+
+@dataclass(frozen=True)
+class A2C(OnPolicy):
+    config: A2CConfig
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.config.rollout_length)
+
+    @property
+    def network(self) -> ActorCritic:
+        config = self.config
+        critic: Critic = "shared" if config.shared_torso else "separate"
+        return ActorCritic(config.network, self.spec.action, critic, config.initial_log_std)
+
+    @property
+    def optimiser(self) -> optax.GradientTransformation:
+        settings = self.config.max_gradient_norm, self.config.optimiser_epsilon
+        if self.config.optimiser == "adam":
+            return adam(*settings)
+        return rmsprop(*settings, decay=0.99, centred=False)
+
+    def init(self, key: Array) -> State:
+        policy = self.initial_policy(key)
+        return State(policy, self.optimiser.init(policy.params))
+
+    def targets(self, moves: Transitions, values: Array, ratio: Array) -> tuple[Array, Array]:
+        """The value's targets and the policy's advantages. Time leads."""
+        config = self.config
+        if config.v_trace:
+            return v_trace(
+                moves, values, ratio, config.gae_lambda, config.max_ratio, config.max_trace_ratio
+            )
+        target = lambda_returns(moves, values, config.gae_lambda)
+        return target, target - values[:-1]
+
+    def loss(self, params: PyTree, sample: Sample, scale: Moments) -> tuple[Array, Metrics]:
+        """Each move's loss, in the critic's units, and metrics."""
+        config = self.config
+        pi, value, _ = self.forward(params, sample.seen)
+        pi = jax.tree.map(lambda x: x[:, :-1], pi)
+        log_prob, entropy = pi.log_prob(sample.action), pi.entropy()
+        ratio = jnp.exp(log_prob - sample.log_prob)
+        known = by_environment((sample.moves, scale.denormalise(value), ratio))
+        target, advantage = by_environment(self.targets(*jax.lax.stop_gradient(known)))
+        chex.assert_equal_shape([log_prob, target, advantage, value[:, :-1]])
+
+        policy_loss = -log_prob * advantage / scale.std
+        value_loss = (value[:, :-1] - scale.normalise(target)) ** 2
+        loss = policy_loss + config.value_weight * value_loss - config.entropy_weight * entropy
+        return loss, {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "kl": ratio - 1 - (log_prob - sample.log_prob),  # from the actor's policy
+        }
+
+    def learn(
+        self, state: State, batch: Trajectory, progress: Array, key: Array
+    ) -> tuple[State, Metrics, None]:
+        config, (params, scale) = self.config, state.policy
+        moves = transitions(batch.steps, config.discount)
+        samples = Sample(
+            Sequences.of_rollout(batch.steps, batch.carry),
+            *by_environment((batch.action, batch.extras.log_prob, moves)),
+        )
+        rate = config.learning_rate * schedules.linear(1.0, config.final_fraction, progress)
+
+        def gradient_step(carry: PyTree, sample: Sample) -> tuple[PyTree, Metrics]:
+            params, optimiser = carry
+            loss = partial(self.loss, scale=scale)
+            gradient, metrics = mean_gradient(loss, params, sample, sample.moves.valid)
+            direction, optimiser = self.optimiser.update(gradient, optimiser)
+            return (descend(params, direction, rate), optimiser), metrics
+
+        count = config.num_minibatches
+        minibatches = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), samples)
+        (params, optimiser), metrics = jax.lax.scan(
+            gradient_step, (params, state.learner), minibatches
+        )
+        if config.normalise_values:
+            returns = lambda_returns(moves, self.values(state.policy, batch), config.gae_lambda)
+            scale = scale.update(returns, moves.valid)
+        metrics = jax.tree.map(jnp.mean, metrics) | {"learning_rate": rate}
+        return State(Policy(params, scale), optimiser), metrics, None

@@ -1,0 +1,87 @@
+"""What PPO, TRPO, A2C and IMPALA share: a stochastic policy that acts beside its critic."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.agents.normalise import NormaliseConfig
+from jaxrl.core import Array, PyTree, Spec, TimeStep, Trajectory
+from jaxrl.errors import require_range
+from jaxrl.maths.statistics import EPSILON, Moments, masked_variance
+from jaxrl.networks.actor_critic import ActorCritic, Memory, Output, Sequences
+from jaxrl.networks.inputs import Prepare
+from jaxrl.networks.torsos import NetworkConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnPolicyConfig:
+    rollout_length: int = 128
+    """Steps of each environment per update."""
+    discount: float = 0.99
+    """Gamma."""
+    gae_lambda: float = 0.95
+    """Lambda of the advantage estimate."""
+    normalise_values: bool = False
+    """The critic predicts returns standardised by their running statistics."""
+    initial_log_std: float = 0.0
+    """Of continuous actions, whose bounds are at -1 and 1."""
+    network: NetworkConfig = NetworkConfig()
+    normalise: NormaliseConfig = NormaliseConfig()
+
+    def __post_init__(self) -> None:
+        require_range(self, "rollout_length", 1)
+        require_range(self, "discount gae_lambda", 0, 1)
+        require_range(self, "initial_log_std", -20, 20)
+        self.network.require_support(memory=True)
+
+
+class Policy(NamedTuple):
+    params: PyTree
+    value_scale: Moments  # of the returns; it stays at mean 0 and variance 1 unless normalising
+
+
+class Extras(NamedTuple):
+    log_prob: Array
+    value: Array
+    memory: Memory  # after the step
+
+
+@dataclass(frozen=True)
+class OnPolicy:
+    """The carry is the network's memory."""
+
+    spec: Spec
+    prepare: Prepare
+
+    @property
+    def network(self) -> ActorCritic:
+        raise NotImplementedError
+
+    def forward(self, params: PyTree, seen: Sequences) -> Output:
+        return self.network.read(params, seen, self.prepare)
+
+    def initial_policy(self, key: Array) -> Policy:
+        return Policy(self.network.initial_params(self.spec, key), Moments.empty())
+
+    def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> PyTree:
+        return self.network.blank_memory(len(env_ids))
+
+    def act(
+        self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
+    ) -> tuple[Array, PyTree, Extras]:
+        pi, value, memory = self.forward(policy.params, Sequences.of_step(step, carry)).only_step()
+        action = pi.sample(key) if explore else pi.mode()
+        value = policy.value_scale.denormalise(value)
+        return action, memory, Extras(pi.log_prob(action), value, memory)
+
+    def values(self, policy: Policy, batch: Trajectory) -> Array:
+        """[T+1, B]: those that the actor saw, and that of the step it stopped at."""
+        step, memory = jax.tree.map(lambda x: x[-1], (batch.steps, batch.extras.memory))
+        final = self.forward(policy.params, Sequences.of_step(step, memory)).only_step().value
+        return jnp.vstack([batch.extras.value, policy.value_scale.denormalise(final)])
+
+
+def explained_variance(target: Array, value: Array, valid: Array) -> Array:
+    return 1 - masked_variance(target - value, valid) / (masked_variance(target, valid) + EPSILON)

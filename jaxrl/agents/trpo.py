@@ -1,0 +1,209 @@
+"""Trust region policy optimisation (Schulman et al. 2015, arXiv:1502.05477).
+
+Beyond the paper: generalised advantages, standardised over the rollout, and returns that
+bootstrap at time limits. The neural critic is fitted by Adam, without a trust region of its own.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+from jaxrl.agents.normalise import Normalised
+from jaxrl.agents.on_policy import OnPolicy, OnPolicyConfig, Policy, explained_variance
+from jaxrl.core import Agent, Array, Metrics, Plan, PyTree, Spec, State, Trajectory
+from jaxrl.errors import require, require_range
+from jaxrl.maths import schedules, trust_region
+from jaxrl.maths.distributions import Distribution
+from jaxrl.maths.optimisation import (
+    adam,
+    descend,
+    mean_gradient,
+    require_minibatches,
+    shuffled_epochs,
+)
+from jaxrl.maths.returns import generalised_advantages, transitions
+from jaxrl.maths.statistics import masked_mean, standardise
+from jaxrl.networks import linear_baseline
+from jaxrl.networks.actor_critic import ActorCritic, Critic, Sequences, as_samples
+
+MAX_LINEAR_INPUTS = 2000
+
+
+@dataclass(frozen=True, kw_only=True)
+class TRPOConfig(OnPolicyConfig):
+    """Trust region policy optimisation."""
+
+    max_kl: float = 0.01
+    """Delta: no update moves the policy further, as a mean over its rollout."""
+    final_fraction: float = 1.0
+    """That limit falls linearly to this fraction of its start."""
+    damping: float = 0.1
+    """Added to the Fisher matrix's diagonal."""
+    cg_iterations: int = 10
+    """Of the conjugate gradient method."""
+    fisher_fraction: float = 1.0
+    """The share of the rollout that estimates the Fisher matrix."""
+    backtracks: int = 10
+    """Steps that the line search tries."""
+    backtrack_factor: float = 0.8
+    """Each is this much of the one before."""
+    entropy_weight: float = 0.0
+    """Weight of the entropy bonus."""
+    baseline: Literal["neural", "linear"] = "neural"
+    """A second network, or a least-squares fit to the observations and their squares."""
+    learning_rate: float = 1e-3
+    """Adam's rate, for the neural baseline."""
+    epochs: int = 5
+    """Its passes over each rollout."""
+    num_minibatches: int = 8
+    """Its gradient steps per pass."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "cg_iterations backtracks epochs num_minibatches", 1, 10**6)
+        require_range(self, "damping entropy_weight learning_rate", 0)
+        require_range(self, "max_kl", 1e-12)
+        require_range(self, "fisher_fraction backtrack_factor final_fraction", 0, 1)
+
+    def build(self, spec: Spec) -> Agent:
+        if self.baseline == "neural":
+            recurrent = self.network.memory != "none"
+            require_minibatches(spec.num_envs, self.rollout_length, self.num_minibatches, recurrent)
+        else:
+            size = sum(space.size for space in jax.tree.leaves(spec.obs))
+            require(
+                size <= MAX_LINEAR_INPUTS,
+                f"The linear baseline takes observations of up to {MAX_LINEAR_INPUTS:,} numbers, "
+                f"not {size:,}. Use --agent.baseline neural.",
+            )
+        return Normalised(partial(TRPO, spec, config=self), self.normalise, spec, self.discount)
+
+
+class Sample(NamedTuple):
+    seen: Sequences
+    action: Array
+    advantage: Array
+    valid: Array
+
+
+def _split(params: PyTree) -> tuple[PyTree, PyTree]:
+    """The policy's parameters and the critic's."""
+    critic = {name: x for name, x in params["params"].items() if name.startswith("value")}
+    return {name: x for name, x in params["params"].items() if name not in critic}, critic
+
+
+@dataclass(frozen=True)
+class TRPO(OnPolicy):
+    config: TRPOConfig
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.config.rollout_length, tolerates_lag=False)
+
+    @property
+    def network(self) -> ActorCritic:
+        config = self.config
+        critic: Critic = "linear" if config.baseline == "linear" else "separate"
+        return ActorCritic(config.network, self.spec.action, critic, config.initial_log_std)
+
+    @property
+    def optimiser(self) -> optax.GradientTransformation:
+        return adam(None, 1e-8)
+
+    def init(self, key: Array) -> State:
+        policy = self.initial_policy(key)
+        return State(policy, self.optimiser.init(_split(policy.params)[1]))
+
+    def improve(
+        self, params: PyTree, sample: Sample, max_kl: Array, key: Array
+    ) -> tuple[PyTree, Metrics]:
+        """Maximises the surrogate within the trust region (eq. 14, appendix C)."""
+        config, (actor, critic) = self.config, _split(params)
+        start, unravel = ravel_pytree(actor)
+
+        def policy(flat: Array, seen: Sequences) -> Distribution:
+            return self.forward({"params": unravel(flat) | critic}, seen).pi
+
+        def objective(pi: Distribution, old: Distribution, sample: Sample) -> Array:
+            ratio = jnp.exp(pi.log_prob(sample.action) - old.log_prob(sample.action))
+            chex.assert_equal_shape([ratio, sample.advantage])
+            return ratio * sample.advantage + config.entropy_weight * pi.entropy()
+
+        def objective_at_start(flat: Array, sample: Sample) -> tuple[Array, Metrics]:
+            pi = policy(flat, sample.seen)
+            return objective(pi, jax.lax.stop_gradient(pi), sample), {"entropy": pi.entropy()}
+
+        gradient, metrics = mean_gradient(objective_at_start, start, sample, sample.valid)
+
+        few, size = sample, len(sample.valid)
+        if (count := max(round(config.fisher_fraction * size), 1)) < size:
+            rows = jax.random.permutation(key, size)[:count]
+            few = jax.tree.map(lambda x: x[rows], sample)
+        fisher = trust_region.fisher_product(partial(policy, seen=few.seen), start, few.valid)
+
+        def damped(vector: Array) -> Array:
+            return fisher(vector) + config.damping * vector
+
+        direction = trust_region.conjugate_gradient(damped, gradient, config.cg_iterations)
+        old = policy(start, sample.seen)
+
+        def judge(step: Array) -> tuple[Array, Array]:
+            pi = policy(start + step, sample.seen)
+            gain = objective(pi, old, sample) - objective(old, old, sample)
+            return masked_mean(gain, sample.valid), masked_mean(old.kl(pi), sample.valid)
+
+        full_step = trust_region.longest_step(damped, direction, max_kl)
+        found = trust_region.line_search(
+            judge, full_step, max_kl, config.backtrack_factor, config.backtracks
+        )
+        metrics |= {"gain": found.gain, "kl": found.kl, "step_fraction": found.fraction}
+        return {"params": unravel(start + found.step) | critic}, metrics
+
+    def fit(self, state: State, sample: Sample, target: Array, key: Array) -> State:
+        """The critic regresses on `target` [T, B]."""
+        config, (params, scale) = self.config, state.policy
+        actor, critic = _split(params)
+        target = as_samples(target, sample.seen.memory)
+        if config.normalise_values:
+            scale = scale.update(target, sample.valid)
+        target = scale.normalise(target)
+        if config.baseline == "linear":
+            weights = linear_baseline.fit(self.prepare(sample.seen.obs), target, sample.valid)
+            return state._replace(policy=Policy({"params": actor | {"value": weights}}, scale))
+        samples = (sample.seen, target), sample.valid
+
+        def loss(critic: PyTree, pair: tuple[Sequences, Array]) -> tuple[Array, Metrics]:
+            return (self.forward({"params": actor | critic}, pair[0]).value - pair[1]) ** 2, {}
+
+        def gradient_step(carry: PyTree, rows: Array) -> tuple[PyTree, None]:
+            critic, optimiser = carry
+            gradient, _ = mean_gradient(loss, critic, *jax.tree.map(lambda x: x[rows], samples))
+            direction, optimiser = self.optimiser.update(gradient, optimiser)
+            return (descend(critic, direction, config.learning_rate), optimiser), None
+
+        minibatches = shuffled_epochs(key, len(target), config.num_minibatches, config.epochs)
+        (critic, optimiser), _ = jax.lax.scan(gradient_step, (critic, state.learner), minibatches)
+        return State(Policy({"params": actor | critic}, scale), optimiser)
+
+    def learn(
+        self, state: State, batch: Trajectory, progress: Array, key: Array
+    ) -> tuple[State, Metrics, None]:
+        config, (fisher_key, fit_key) = self.config, jax.random.split(key)
+        moves, values = transitions(batch.steps, config.discount), self.values(state.policy, batch)
+        advantage = generalised_advantages(moves, values, config.gae_lambda)
+        rows = batch.action, standardise(advantage, moves.valid), moves.valid
+        memory = batch.carry
+        sample = Sample(Sequences.of_moves(batch.steps, memory), *as_samples(rows, memory))
+
+        max_kl = config.max_kl * schedules.linear(1.0, config.final_fraction, progress)
+        params, metrics = self.improve(state.policy.params, sample, max_kl, fisher_key)
+        state = state._replace(policy=state.policy._replace(params=params))
+        target = values[:-1] + advantage
+        metrics["explained_variance"] = explained_variance(target, values[:-1], moves.valid)
+        return self.fit(state, sample, target, fit_key), metrics, None

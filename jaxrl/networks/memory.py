@@ -1,0 +1,55 @@
+"""LSTM cells that forget everything when an episode starts."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxrl.core import Array
+from jaxrl.networks.dense import dense
+
+
+class Cell(NamedTuple):
+    state: Array  # c
+    output: Array  # h
+
+
+def _standardise(x: Array) -> Array:
+    return jax.nn.standardize(x, epsilon=1e-5)
+
+
+class LSTM(nn.Module):
+    """Hochreiter and Schmidhuber 1997; with `layer_norm`, eq. 20 to 22 of Ba et al. 2016."""
+
+    size: int
+    layer_norm: bool
+
+    @nn.compact
+    def __call__(self, x: Array, first: Array, cell: Cell) -> tuple[Array, Cell]:
+        """`x` is [B, T, features] and `first` [B, T]. Also returns the cell after the last step."""
+        width, ones, zeros = 4 * self.size, nn.initializers.ones, nn.initializers.zeros
+        kernel = self.param("recurrent", nn.initializers.orthogonal(), (self.size, width))
+        # What does not depend on the past is one large product, outside the loop.
+        drive = dense(width, 1.0, name="input")(jax.lax.collapse(x, 0, 2))
+        if self.layer_norm:
+            drive = nn.LayerNorm(epsilon=1e-5, name="input_norm")(drive)
+            # A small gain keeps the gradient through many steps from exploding.
+            gain = self.param("recurrent_gain", nn.initializers.constant(0.1), (1, width))
+            state_gain = self.param("state_gain", ones, (1, self.size))
+            state_bias = self.param("state_bias", zeros, (1, self.size))
+
+        def step(cell: Cell, row: tuple[Array, Array]) -> tuple[Cell, Array]:
+            drive, first = row
+            state, output = (jnp.where(first[:, None], 0.0, part) for part in cell)
+            echo = output @ kernel
+            echo = gain * _standardise(echo) if self.layer_norm else echo
+            write, keep, new, show = jnp.split(drive + echo, 4, axis=-1)
+            state = nn.sigmoid(keep + 1) * state + nn.sigmoid(write) * nn.tanh(new)
+            shown = state_gain * _standardise(state) + state_bias if self.layer_norm else state
+            output = nn.sigmoid(show) * nn.tanh(shown)
+            return Cell(state, output), output
+
+        rows = drive.reshape(*first.shape, width).swapaxes(0, 1), first.T
+        cell, outputs = jax.lax.scan(step, cell, rows)
+        return outputs.swapaxes(0, 1), cell
