@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -59,6 +60,10 @@ class EnvPool:
         return self._outcome(*self._pool.step(action, envs))
 
     def traced(self) -> tuple[PyTree, TracedStep] | None:
+        return self._traced
+
+    @cached_property
+    def _traced(self) -> tuple[PyTree, TracedStep] | None:
         # MuJoCo's buffers are float64. Without x64, here and in `step`, they corrupt the heap.
         try:
             with jax.enable_x64(True):

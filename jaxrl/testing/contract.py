@@ -20,11 +20,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import TimeStep, Trajectory
+from jaxrl.envs.make import find_spec
 from jaxrl.errors import InputError, RunError
 from jaxrl.evaluation.evaluator import evaluate
 from jaxrl.evaluation.saved import load_policy
 from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.runs.folder import as_json
+from jaxrl.spaces import placeholders
+from jaxrl.testing.probes import probe
 from jaxrl.testing.trial import (
     Candidate,
     Trial,
@@ -37,22 +40,21 @@ from jaxrl.testing.trial import (
 
 Check: TypeAlias = Callable[[Trial], None]
 
-_FOR_ALL: list[Check] = []
-_FOR_LEARNERS: list[Check] = []
+_CHECKS: list[tuple[Check, tuple[str, ...]]] = []
 
 
 def checks_for(candidate: Candidate) -> list[Check]:
-    return _FOR_ALL + (_FOR_LEARNERS if candidate.learns else [])
+    return [check for check, traits in _CHECKS if all(getattr(candidate, t) for t in traits)]
 
 
-def _every_agent(check: Check) -> Check:
-    _FOR_ALL.append(check)
-    return check
+def _check(*traits: str) -> Callable[[Check], Check]:
+    """For the candidates of which these fields are true."""
 
+    def register(check: Check) -> Check:
+        _CHECKS.append((check, traits))
+        return check
 
-def _learners(check: Check) -> Check:
-    _FOR_LEARNERS.append(check)
-    return check
+    return register
 
 
 @contextmanager
@@ -84,18 +86,18 @@ def _window(batch: Trajectory, start: int, length: int) -> Trajectory:
     return Trajectory(steps, action, extras, None, batch.weight)
 
 
-@_learners
+@_check("learns", "critic")
 def time_limits_bootstrap(trial: Trial) -> None:
     """Reward 1 forever at discount 0.9 is worth 10; a limit taken for an ending gives about 3."""
     _assert_values(trial.solve(trial.probe("Const", length=5)), 10.0)
 
 
-@_learners
+@_check("learns", "critic")
 def endings_do_not_bootstrap(trial: Trial) -> None:
     _assert_values(trial.solve(trial.probe("Const", length=1, ends=True)), 1.0)
 
 
-@_learners
+@_check("learns")
 def reset_steps_are_not_learned_from(trial: Trial) -> None:
     for task in trial.probe("Count", length=6), _short_games(trial):
         run_dir = trial.trained(task, name=task["env"][:4])
@@ -107,7 +109,8 @@ def reset_steps_are_not_learned_from(trial: Trial) -> None:
             batch, reset = _window(batch, 5, agent.plan.window), reset[5:][: agent.plan.window]
         results = []
         for rows in np.zeros_like(reset), reset, ~reset:
-            reward = batch.steps.reward.at[1:].add(-7.0 * rows)
+            # Unequal, or a ranking of the environments would not notice.
+            reward = batch.steps.reward.at[1:].add(rows * 7.0 * np.arange(rows.shape[1])[None])
             action = batch.action.at[rows].set(0)
             spoiled = batch._replace(steps=batch.steps._replace(reward=reward), action=action)
             results.append(learn(state, spoiled, jnp.zeros(()), jax.random.key(0))[0])
@@ -116,25 +119,26 @@ def reset_steps_are_not_learned_from(trial: Trial) -> None:
             chex.assert_trees_all_equal(results[0], results[2])
 
 
-@_every_agent
+@_check()
 def episodes_are_logged_once_and_whole(trial: Trial) -> None:
     num_envs = trial.candidate.num_envs
     for task in trial.probe("Count", length=6), _short_games(trial):
         run_dir = trial.trained(task, name=task["env"][:4])
         rows, steps = logged_episodes(run_dir), Checkpoints(run_dir).choose("latest")
+        plan = load_policy(run_dir, "latest", trust=True).agent.plan
+        time = np.arange(steps // num_envs)
+        since_start = time % plan.rollout_length if plan.restarts else time
         # A game takes six steps, and one more starts the next.
         ends = [
-            t * num_envs + env + 1
-            for t in range(5, steps // num_envs, 7)
-            for env in range(num_envs)
+            t * num_envs + env + 1 for t in time[since_start % 7 == 5] for env in range(num_envs)
         ]
         assert [row["step"] for row in rows] == ends
         assert {row["length"] for row in rows} == {6}
-        if task["env"] != "Pendulum-v1":
+        if task["env"] in (probe("Count"), "CartPole-v1"):
             assert {row["return"] for row in rows} == {6}
 
 
-@_every_agent
+@_check()
 def evaluation_does_not_depend_on_num_envs(trial: Trial) -> None:
     for task in trial.probe("Uneven"), _short_games(trial):
         run_dir = trial.trained(task, name=task["env"][:4])
@@ -153,7 +157,7 @@ def evaluation_does_not_depend_on_num_envs(trial: Trial) -> None:
         assert len(set(few.returns)) > 3
 
 
-@_every_agent
+@_check()
 def intervals_do_not_change_the_result(trial: Trial) -> None:
     plain = trial.trained(_short_games(trial), name="plain")
     busy = trial.train(
@@ -168,14 +172,14 @@ def intervals_do_not_change_the_result(trial: Trial) -> None:
     assert logged_episodes(plain) == logged_episodes(busy)
 
 
-@_every_agent
+@_check()
 def both_rollout_paths_agree(trial: Trial) -> None:
     run_dir = trial.trained(_short_games(trial))
     compiled, stepped = (rollout(run_dir, compile_rollout=path) for path in (True, False))
     chex.assert_trees_all_close(compiled, stepped, rtol=1e-5, atol=1e-5)
 
 
-@_learners
+@_check("learns")
 def off_centre_optimum_is_reached_and_survives_reload(trial: Trial) -> None:
     """The cue sits at 1,000 +- 1, so a new process fails without the normaliser's statistics."""
     run_dir = trial.solve(trial.probe("Target", shift=1000))
@@ -186,7 +190,17 @@ def off_centre_optimum_is_reached_and_survives_reload(trial: Trial) -> None:
     assert json.loads(output)["returns"] == here.returns
 
 
-@_every_agent
+@_check("learns", "remembers")
+def a_cue_is_remembered_for_eight_steps(trial: Trial) -> None:
+    """Without memory, or with one that differs between acting and learning, it scores 0.5."""
+    steps = 4 * trial.candidate.steps
+    result = evaluate(
+        trial.train(trial.probe("Recall"), total_steps=steps), episodes=40, trust=True
+    )
+    assert result.mean_return >= (0.9 if trial.candidate.box else 0.95), result.returns
+
+
+@_check()
 def resume_goes_on_to_the_budget(trial: Trial) -> None:
     task = _short_games(trial)
     unbroken = trial.trained(task, name="unbroken")
@@ -207,7 +221,7 @@ def resume_goes_on_to_the_budget(trial: Trial) -> None:
     assert counters[0] == counters[1]
 
 
-@_every_agent
+@_check()
 def another_config_is_refused(trial: Trial) -> None:
     run_dir = trial.trained(_short_games(trial))
     before = {path: path.read_bytes() for path in run_dir.rglob("*") if path.is_file()}
@@ -216,16 +230,18 @@ def another_config_is_refused(trial: Trial) -> None:
     assert before == {path: path.read_bytes() for path in run_dir.rglob("*") if path.is_file()}
 
 
-@_every_agent
+@_check()
 def noise_is_drawn_apart(trial: Trial) -> None:
     """10,000 draws for two environments that observe the same thing."""
-    _, agent, policy, _ = load_policy(trial.trained(trial.probe("Uneven")), 0, trust=True)
-    no = jnp.zeros(2, bool)
-    step = TimeStep(jnp.ones((2, 1)), jnp.zeros(2), ~no, no, no)
+    config, agent, policy, _ = load_policy(trial.trained(trial.probe("Uneven")), 0, trust=True)
+    no, shapes = jnp.zeros(2, bool), placeholders(find_spec(config, 2).obs, 2)
+    step = TimeStep(jax.tree.map(jnp.ones_like, shapes), jnp.zeros(2), ~no, no, no)
+
+    ids = jnp.array([0, config.num_envs - 1])  # neighbours may share a candidate
 
     def draw(key: jax.Array) -> jax.Array:
         carry_key, act_key = jax.random.split(key)
-        carry = agent.init_carry(policy, jnp.arange(2), carry_key)
+        carry = agent.init_carry(policy, ids, carry_key)
         return agent.act(policy, carry, step, act_key, explore=True)[0].ravel()
 
     draws = np.asarray(jax.jit(jax.vmap(draw))(jax.random.split(jax.random.key(0), 10_000)))
@@ -234,7 +250,7 @@ def noise_is_drawn_apart(trial: Trial) -> None:
     np.testing.assert_allclose(np.corrcoef(draws.T), np.eye(len(spread)), atol=0.05)
 
 
-@_every_agent
+@_check()
 def nan_stops_the_run_and_keeps_a_good_checkpoint(trial: Trial) -> None:
     steps, num_envs = trial.candidate.steps, trial.candidate.num_envs
     task = trial.probe("Const", nan_from=steps // 8 // num_envs)
@@ -244,7 +260,7 @@ def nan_stops_the_run_and_keeps_a_good_checkpoint(trial: Trial) -> None:
     chex.assert_tree_all_finite(saved_state(trial.folder / "run"))
 
 
-@_every_agent
+@_check()
 def dict_key_order_does_not_matter(trial: Trial) -> None:
     one, other = (
         trial.train(trial.probe("Target", keys=keys), name=keys[0])
@@ -253,7 +269,7 @@ def dict_key_order_does_not_matter(trial: Trial) -> None:
     chex.assert_trees_all_equal(rollout(one)[1].action, rollout(other)[1].action)
 
 
-@_every_agent
+@_check()
 def budgets_pass_32_bits(trial: Trial) -> None:
     short = trial.trained(_short_games(trial), name="short")
     task = _short_games(trial) | {"schedule_steps": None}
@@ -270,7 +286,7 @@ def budgets_pass_32_bits(trial: Trial) -> None:
     assert logged_episodes(run_dir)[-1]["step"] > late
 
 
-@_every_agent
+@_check()
 def nothing_recompiles(trial: Trial) -> None:
     """A long run compiles no more functions than a short one."""
     traces: list[str] = []

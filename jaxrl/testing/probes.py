@@ -3,6 +3,7 @@
 Name one as `probe("Const")`, and set its constructor's arguments with --env-option.
 """
 
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -18,6 +19,9 @@ def _floats(*values: float) -> np.ndarray:
     return np.array(values, np.float32)
 
 
+_MIDDLE, _RADIUS = _floats(4, -20), _floats(2, 10)  # of continuous actions
+
+
 class Const(gymnasium.Env[Any, Any]):
     """A fixed observation and a reward of 1, cut by a time limit after `length` steps.
 
@@ -29,7 +33,7 @@ class Const(gymnasium.Env[Any, Any]):
         self, box: bool = False, length: int = 5, ends: bool = False, nan_from: int | None = None
     ) -> None:
         self.action_space = (
-            spaces.Box(_floats(2, -30), _floats(6, -10)) if box else spaces.Discrete(3, start=5)
+            spaces.Box(_MIDDLE - _RADIUS, _MIDDLE + _RADIUS) if box else spaces.Discrete(3, start=5)
         )
         self.observation_space = spaces.Box(-np.inf, np.inf, np.shape(self.blank()))
         self.length, self.ends, self.nan_from = length, ends, nan_from
@@ -115,9 +119,50 @@ class Target(Const):
     def pay(self, action: Any) -> float:
         if isinstance(self.action_space, spaces.Discrete):
             return float(action == 6 + self.cue)
-        best, radius = _floats(4 + self.cue, -20 - 7 * self.cue), _floats(2, 10)
-        return float(1 - np.abs((action - best) / radius).mean())
+        best = _MIDDLE + self.cue * _floats(1, -7)
+        return float(1 - np.abs((action - best) / _RADIUS).mean())
 
 
-for _probe in Const, Count, Uneven, Target:
-    gymnasium.register(f"{_probe.__name__}Probe-v0", f"{__name__}:{_probe.__name__}")
+class Recall(Target):
+    """The cue shows at step 0 only, and its answer is due at step 8."""
+
+    def __init__(self, box: bool = False) -> None:
+        super().__init__(box)
+        self.length = 9
+
+    def observe(self) -> Any:
+        return _floats(self.cue if self.time == 0 else 0)
+
+    def pay(self, action: Any) -> float:
+        return super().pay(action) if self.time == self.length else 0.0
+
+
+class _WithGoals(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """A probe as a task with goals, in which a continuous action is the place that it reaches."""
+
+    def __init__(self, env: Const) -> None:
+        super().__init__(env)
+        place = spaces.Box(-np.inf, np.inf, (2,))
+        self.observation_space = spaces.Dict(self._entries(env.observation_space, place, place))
+
+    def reset(self, **arguments: Any) -> Any:
+        obs, info = self.env.reset(**arguments)
+        return self._entries(obs, _floats(0, 0), _floats(0, 0)), info
+
+    def step(self, action: Any) -> Any:
+        obs, *rest = self.env.step(action)
+        return self._entries(obs, (action - _MIDDLE) / _RADIUS, _floats(0, 0)), *rest
+
+    @staticmethod
+    def _entries(obs: Any, achieved: Any, desired: Any) -> dict[str, Any]:
+        own = obs.items() if isinstance(obs, dict | spaces.Dict) else [("cue", obs)]
+        named = {key.replace("cue", "observation"): value for key, value in own}
+        return named | {"achieved_goal": achieved, "desired_goal": desired}
+
+
+def _make(kind: type[Const], goals: bool = False, **options: Any) -> gymnasium.Env[Any, Any]:
+    return _WithGoals(kind(**options)) if goals else kind(**options)
+
+
+for _probe in Const, Count, Uneven, Target, Recall:
+    gymnasium.register(f"{_probe.__name__}Probe-v0", partial(_make, _probe))

@@ -36,6 +36,11 @@ class Candidate:
     learns: bool = True
     steps: int = 8000
     num_envs: int = 8
+    critic: bool = True
+    remembers: bool = False
+    goals: bool = False  # it needs observation, achieved_goal and desired_goal
+    actors: int = 1
+    lag: int = 0
 
 
 class Trial:
@@ -44,18 +49,21 @@ class Trial:
 
     def probe(self, name: str, **options: Any) -> dict[str, Any]:
         """Settings for a probe with the candidate's kind of action."""
-        pairs = (options | {"box": self.candidate.box}).items()
+        pairs = (options | {"box": self.candidate.box, "goals": self.candidate.goals}).items()
         return {"env": probe(name), "env_option": tuple(f"{k}={json.dumps(v)}" for k, v in pairs)}
 
     def pooled(self, **settings: Any) -> dict[str, Any]:
         """Settings for an EnvPool task with the candidate's kind of action."""
-        return {"env": "Pendulum-v1" if self.candidate.box else "CartPole-v1"} | settings
+        env = "Pendulum-v1" if self.candidate.box else "CartPole-v1"
+        return {"env": "PointMaze_UMazeDense-v3" if self.candidate.goals else env} | settings
 
     def train(self, task: dict[str, Any], name: str = "run", **settings: Any) -> Path:
         """A brief run, unless `settings` give another budget."""
         defaults: dict[str, Any] = {
             "agent": self.candidate.agent,
             "num_envs": self.candidate.num_envs,
+            "actors": self.candidate.actors,
+            "lag": self.candidate.lag,
             "total_steps": self.candidate.steps // 8,
             "checkpoint_every": 10**12,
             "tensorboard": False,

@@ -30,7 +30,7 @@ _WARM_UP = 2**31  # `split` gives the keys that `fold_in` gives for 0, 1, 2...
 class _Cursor(NamedTuple):
     position: Position
     carry: PyTree
-    key: Array
+    key: Array  # raw: a typed key would keep the compiled call off JAX's fast path
 
 
 class _Row(NamedTuple):
@@ -56,7 +56,7 @@ class Actor:
         self._agent, self.pool, self._transform, self._explore = agent, pool, transform, explore
         self._env_ids = first_env + np.arange(pool.num_envs, dtype=np.int32)
         self._jitted_start = jax.jit(self._start)
-        self._cursor = self._jitted_start(policy, pool.reset(), key)
+        self._cursor = self._jitted_start(policy, pool.reset(), jax.random.key_data(key))
         traced = pool.traced() if compile_rollout else None
         self.compiled = traced is not None
         if traced is not None:
@@ -109,7 +109,7 @@ class Actor:
         start = position, carry, key = self._cursor
         key, keys = draw_keys(key)
         rows = []
-        for step_key in keys:
+        for step_key in np.asarray(keys):
             legal, carry, decision = decide(orders, position, carry, step_key)
             outcome = self.pool.step(np.asarray(legal))
             position, row = observe(position, legal, decision, outcome)
@@ -119,18 +119,18 @@ class Actor:
         return self._jitted_assemble(start, stacked), stacked.report
 
     def _start(self, policy: PyTree, outcome: Outcome, key: Array) -> _Cursor:
-        key, carry_key = jax.random.split(key)
+        key, carry_key = jax.random.split(jax.random.wrap_key_data(key))
         carry = self._agent.init_carry(policy, jnp.asarray(self._env_ids), carry_key)
-        return _Cursor(self._transform.start(outcome), carry, key)
+        return _Cursor(self._transform.start(outcome), carry, jax.random.key_data(key))
 
     def _draw_keys(self, key: Array) -> tuple[Array, Array]:
-        keys = jax.random.split(key, self._agent.plan.rollout_length + 1)
-        return keys[0], keys[1:]
+        keys = jax.random.split(jax.random.wrap_key_data(key), self._agent.plan.rollout_length + 1)
+        return jax.random.key_data(keys[0]), jax.random.key_data(keys[1:])
 
     def _decide(
         self, orders: _Orders, position: Position, carry: PyTree, key: Array
     ) -> tuple[Array, PyTree, tuple[Array, PyTree]]:
-        policy, warming_up = orders
+        (policy, warming_up), key = orders, jax.random.wrap_key_data(key)
         action, carry, extras = self._agent.act(
             policy, carry, position.step, key, explore=self._explore
         )

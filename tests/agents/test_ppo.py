@@ -22,7 +22,7 @@ class Tabular(PPO):
     """The parameters are each sample's logits and value."""
 
     def forward(self, params, obs):
-        return Categorical(params[0]), params[1]
+        return Categorical(params[0]), params[1], {}
 
 
 @pytest.mark.parametrize("value_clip", [None, 0.3])
@@ -33,7 +33,7 @@ def test_the_loss_equals_a_plain_loop(value_clip):
     old_prob = rng.uniform(0.1, 0.6, 60)
     config = PPOConfig(value_clip=value_clip, value_weight=0.7, entropy_weight=0.05)
     sample = Sample(None, actions, np.log(old_prob), old_value, target, advantage, None)
-    loss, metrics = jax.jit(Tabular(config, SPEC, None).loss)((logits, value), sample, 0.2)
+    loss, metrics = jax.jit(Tabular(SPEC, None, config).loss)((logits, value), sample, 0.2)
     for i in range(60):
         probs = np.exp(logits[i]) / np.exp(logits[i]).sum()
         ratio = probs[actions[i]] / old_prob[i]

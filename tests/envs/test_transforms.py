@@ -19,7 +19,7 @@ def test_lives_and_rewards_over_two_games():
     transform = Transform(life_loss=True, clip_rewards=True)
 
     def outcome(reward, lives, over=False):
-        fields = reward, reward, over, False, lives
+        fields = reward, reward, over, False, lives, 0
         return Outcome(None, *(np.array([field]) for field in fields))
 
     position, seen = transform.start(outcome(0.0, 3)), []
@@ -35,7 +35,7 @@ def observe(config, *frames, over=()):
     transform, position, seen = Transform(config), None, []
     for time, frame in enumerate(frames):
         reward = 0.0 if time == 0 or time - 1 in over else 2.0
-        fields = frame, reward, reward, time in over, False, 0
+        fields = frame, reward, reward, time in over, False, 0, 0
         outcome = Outcome(*jax.tree.map(lambda x: jnp.asarray(x)[None], fields))
         position = transform.advance(position, outcome) if position else transform.start(outcome)
         seen.append(jax.tree.map(lambda x: np.asarray(x[0]), position.step))

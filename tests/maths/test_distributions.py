@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from scipy import stats
 
 from jaxrl.maths.distributions import Categorical, Gaussian
@@ -28,3 +29,10 @@ def test_gaussian():
     np.testing.assert_allclose(pi.log_prob(actions), reference.logpdf(actions), rtol=1e-5)
     np.testing.assert_allclose(pi.entropy(), reference.entropy(), rtol=1e-5)
     assert (np.asarray(pi.mode()) == mean).all()
+
+
+def test_kl_divergences_by_hand():
+    p, q = Categorical(np.log([0.5, 0.5])), Categorical(np.log([0.9, 0.1]) + 3)
+    assert p.kl(q) == pytest.approx(0.5 * np.log(0.5 / 0.9) + 0.5 * np.log(5), rel=1e-5)
+    p, q = Gaussian(np.array([0.0, 1]), np.zeros(2)), Gaussian(np.ones(2), np.log([2.0, 1]))
+    assert p.kl(q) == pytest.approx(np.log(2) + (1 + 1) / 8 - 0.5, rel=1e-5)

@@ -11,6 +11,7 @@ from jaxrl.maths.returns import (
     lambda_returns,
     n_step_lookahead,
     transitions,
+    v_trace,
 )
 
 
@@ -79,3 +80,39 @@ def test_an_ending_in_the_next_episode_does_not_reach_back():
     last, terminal = column(0, 1, 0, 1, dtype=bool), column(0, 0, 0, 1, dtype=bool)
     steps = TimeStep(jnp.arange(4)[:, None], column(5, 1, 7, 7), last, last, terminal)
     np.testing.assert_allclose(np.ravel(n_step_lookahead(steps, 0.9)), (1, 0.9, 1), rtol=1e-6)
+
+
+def test_v_trace_bootstraps_from_the_final_observation_at_a_time_limit():
+    last = column(0, 1, 0, 0, dtype=bool)
+    moves = transitions(TimeStep(None, column(0, 0, 0, 0), last, last, last & False), 0.9)
+    target, advantage = v_trace(moves, column(2, 2, 50, 50), column(1, 1, 1), 1.0, 1.0, 1.0)
+    np.testing.assert_allclose(advantage[:, 0], [-0.2, 0, -5], rtol=1e-5)
+    np.testing.assert_allclose(target[:, 0], [1.8, 2, 45], rtol=1e-5)
+
+
+@given(st.integers(0, 1000), st.sampled_from([1.0, 0.8]))
+def test_v_trace_equals_the_forward_sum_of_weighted_errors(seed, lambda_):
+    rng = np.random.default_rng(seed)
+    reward, values = rng.normal(size=(2, 9, 3)).astype(np.float32)
+    ratio = np.exp(rng.normal(size=(8, 3))).astype(np.float32)
+    last = rng.random((9, 3)) < 0.25
+    terminal = last & (rng.random((9, 3)) < 0.5)
+    moves = transitions(TimeStep(None, reward, last, last, terminal), 0.9)
+    target, advantage = jax.jit(v_trace)(moves, values, ratio, lambda_, 1.5, 0.9)
+
+    def v(start, env):
+        total, weight = values[start, env], 1.0
+        for t in range(start, 8):
+            if last[t, env]:
+                break
+            following = 0 if terminal[t + 1, env] else values[t + 1, env]
+            error = reward[t + 1, env] + 0.9 * following - values[t, env]
+            total += weight * min(ratio[t, env], 1.5) * error
+            weight *= 0.9 * lambda_ * min(ratio[t, env], 0.9)
+        return total
+
+    for t, env in np.argwhere(~last[:-1]):
+        following = lambda_ * v(t + 1, env) + (1 - lambda_) * values[t + 1, env]
+        q = reward[t + 1, env] + 0.9 * following * ~terminal[t + 1, env]
+        expected = v(t, env), min(ratio[t, env], 1.5) * (q - values[t, env])
+        assert (target[t, env], advantage[t, env]) == pytest.approx(expected, abs=1e-4)

@@ -11,8 +11,9 @@ from jaxrl.errors import InputError
 from jaxrl.networks import convolution
 from jaxrl.networks.convolution import matmul_convolution, native_convolution
 from jaxrl.networks.dense import dense
-from jaxrl.networks.inputs import as_image, random_shift, to_floats
+from jaxrl.networks.inputs import random_shift, to_floats
 from jaxrl.networks.torsos import NetworkConfig, Torso
+from jaxrl.spaces import as_image
 
 KEY = jax.random.key(0)
 

@@ -39,6 +39,7 @@ def collect(env, build, compile_rollout=True, rollouts=1):
         "LunarLander",
         "CarRacing",
         "PointMaze_UMaze-v3",
+        "AntMaze",
         "FrozenLake-v1",
         "MiniGrid-Empty-5x5-v0",
         "highway-fast-v0",
