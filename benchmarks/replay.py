@@ -1,9 +1,9 @@
 """The memory and the sampling time of Atari replay: python -m benchmarks.replay"""
 
 import json
-import statistics
 import tempfile
 import timeit
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from jaxrl.core import State
 from jaxrl.envs import ids
 from jaxrl.envs.make import find_spec, make_pool
 from jaxrl.envs.transforms import Transform
+from jaxrl.replay.ring import Ring
 from jaxrl.replay.sampling import Priorities, draw_uniformly
 from jaxrl.runs.checkpoints import Checkpoints, Record, by_path
 from jaxrl.runs.replay_files import ReplayState
@@ -33,8 +34,8 @@ def _resident_gb(field: str) -> float:
     return int(line.split()[1]) * 1024 / 1e9
 
 
-def _measure(capacity: int) -> dict[str, float]:
-    """dqn_atari's ring, filled to the end and beyond with one real rollout of Pong."""
+def _prepare(capacity: int) -> Callable[[], tuple[Ring, Priorities]]:
+    """What fills dqn_atari's ring to its end and beyond, with one real rollout of Pong."""
     replay = replace(DEFAULTS.agent.replay, capacity=capacity)
     config = ids.resolve(replace(DEFAULTS, agent=replace(DEFAULTS.agent, replay=replay)))
     spec, key = find_spec(config, config.num_envs), jax.random.key(0)
@@ -43,20 +44,34 @@ def _measure(capacity: int) -> dict[str, float]:
     actor = Actor(agent, make_pool(config, range(spec.num_envs)), Transform(), policy, key)
     rollout, report = jax.device_get(actor.collect(policy))
 
-    with tempfile.TemporaryDirectory(dir=".") as folder:  # /tmp may itself be memory
-        checkpoints = Checkpoints(Path(folder))
-        checkpoints.save(Record(), State(policy, ()), None)
-        before, ring = _resident_gb("VmRSS"), make_ring(config, agent, policy, spec)
+    def fill() -> tuple[Ring, Priorities]:
+        ring = make_ring(config, agent, policy, spec)
         assert ring is not None
-        priorities, rng = Priorities(ring, replay), np.random.default_rng(0)
+        priorities = Priorities(ring, replay)
         while ring.newest < ring.length:
             starts = ring.starts
             ring.add(rollout, report.reset)
             priorities.follow(starts)
+        return ring, priorities
+
+    return fill
+
+
+def _memory(fill: Callable[[], tuple[Ring, Priorities]]) -> dict[str, float]:
+    with tempfile.TemporaryDirectory(dir=".") as folder:  # /tmp may itself be memory
+        checkpoints, weights = Checkpoints(Path(folder)), State(np.ones(1), ())
+        checkpoints.save(Record(), weights, None)
+        before = _resident_gb("VmRSS")
+        ring, priorities = fill()
         full = _resident_gb("VmRSS")
         state = ReplayState(by_path(ring.columns), ring.newest, {"p": priorities.tree.weights})
-        checkpoints.save(Record(1), State(policy, ()), None, state)
+        checkpoints.save(Record(1), weights, None, state)
         peak = _resident_gb("VmHWM")
+    return {"full_gb": full - before, "saving_gb": peak - before, "process_gb": peak}
+
+
+def _samplers(ring: Ring, priorities: Priorities) -> dict[str, Callable[[], None]]:
+    rng = np.random.default_rng(0)
 
     def uniform() -> None:
         ring.gather(*draw_uniformly(ring, BATCH, rng))
@@ -66,25 +81,29 @@ def _measure(capacity: int) -> dict[str, float]:
         ring.gather(*draw)
         priorities.update(draw.rows, draw.envs, rng.random(BATCH))
 
-    times = {
-        f"{sample.__name__}_ms": 1e3
-        * statistics.median(timeit.repeat(sample, number=1, repeat=1000))
-        for sample in (uniform, prioritised)
-    }
-    return times | {"full_gb": full - before, "saving_gb": peak - before, "process_gb": peak}
+    return {"uniform_ms": uniform, "prioritised_ms": prioritised}
 
 
 def main(capacities: tuple[int, ...] = (100_000, 1_000_000), out: Path | None = None) -> None:
-    """Measure each capacity, from the smallest. Run nothing else meanwhile.
+    """Measure each capacity. Run nothing else meanwhile.
 
     Args:
         capacities: Steps in the ring.
         out: Also write the results here, as JSON.
     """
-    results = {}
-    for capacity in sorted(capacities):  # the peak only ever rises
-        results[capacity] = _measure(capacity)
-        print(f"{capacity:>11,}", *(f"{k} {v:.2f}" for k, v in results[capacity].items()), sep="  ")
+    fills = {size: _prepare(size) for size in sorted(capacities)}  # the peak only ever rises
+    results = {size: _memory(fill) for size, fill in fills.items()}
+    samplers = {
+        (size, name): sample
+        for size, fill in fills.items()
+        for name, sample in _samplers(*fill()).items()
+    }
+    # In turns, so that a drift in the machine's speed reaches all alike.
+    turns = [[timeit.timeit(sample, number=20) for sample in samplers.values()] for _ in range(50)]
+    for (size, name), seconds in zip(samplers, np.median(turns, axis=0), strict=True):
+        results[size][name] = 1e3 * seconds / 20
+    for size, figures in results.items():
+        print(f"{size:>11,}", *(f"{k} {v:.2f}" for k, v in figures.items()), sep="  ")
     if out:
         out.write_text(json.dumps(results, indent=2) + "\n")
 

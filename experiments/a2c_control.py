@@ -27,10 +27,11 @@ DEFAULTS = Config(
     ),
 )
 
-# Mnih et al. 2016: each worker's t_max = 5 steps make one step of the shared RMSProp.
+# Mnih et al. 2016: 16 workers, each an environment whose t_max = 5 steps make one
+# step of the shared RMSProp. Four share a thread, which is quicker on cheap environments.
 A3C = replace(
     DEFAULTS,
-    actors=16,
+    actors=4,
     lag=1,
     agent=A2CConfig(
         rollout_length=5,

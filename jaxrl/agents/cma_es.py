@@ -126,7 +126,8 @@ class CMAES:
         if self.config.diagonal:
             covariance = jnp.maximum(covariance, covariance.max() / MAX_CONDITION**2)
             return covariance, jnp.sqrt(covariance)
+        covariance = (covariance + covariance.T) / 2
         variances, axes = jnp.linalg.eigh(covariance)
-        lift = jnp.maximum(variances[-1] / MAX_CONDITION - variances[0], 0)
-        root = (axes * jnp.sqrt(variances + lift)[None]) @ axes.T
-        return covariance + lift * jnp.eye(len(axes)), root
+        floor = variances[-1] / MAX_CONDITION
+        root = (axes * jnp.sqrt(jnp.maximum(variances, floor))[None]) @ axes.T
+        return covariance + jnp.maximum(floor - variances[0], 0) * jnp.eye(len(axes)), root

@@ -60,7 +60,6 @@ def test_cma_es_needs_about_as_many_evaluations_as_the_cma_package(function, sta
         return es.optimize(function).countevals
 
     needed = [np.median([count(seed) for seed in range(1, 8)]) for count in (ours, theirs)]
-    print(needed)
     assert needed[0] <= 1.3 * needed[1]
 
 
@@ -113,7 +112,7 @@ def test_cma_es_learns_cartpole_and_the_saved_mean_is_what_is_scored(run):
     run_dir = run(agent=CMAESConfig(initial_std=1.0), num_envs=20, total_steps=300_000)
     assert evaluate(run_dir, episodes=5).mean_return > 400
     early = run(agent=CMAESConfig(), num_envs=20, total_steps=1, run_dir=run_dir.parent / "early")
-    bias, kernel = np.split(load_policy(early, "latest", False).policy.agent.mean, [2])
+    bias, kernel = np.split(np.array(load_policy(early, "latest", False).policy.agent.mean), [2])
     env = import_envpool().make_gymnasium(
         "CartPole-v1", seed=[derive_seed(0, Stream.EVALUATION_ENVS, 0)]
     )
