@@ -7,7 +7,7 @@ from jaxrl.agents.a2c import A2CConfig, IMPALAConfig
 from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.networks.torsos import NetworkConfig
 
-DEFAULTS = Config(
+DEFAULTS: Config[A2CConfig] = Config(
     experiment="impala_atari",
     env="Pong",
     total_steps=2_500_000,

@@ -12,6 +12,7 @@ DEFAULTS = Config(
     xla_threads=1,
     agent=TRPOConfig(
         rollout_length=125,
+        gae_lambda=0.99,
         max_kl=0.02,
         final_fraction=0.05,
         fisher_fraction=0.5,

@@ -95,6 +95,22 @@ class ReplayConfig:
 
 
 @dataclass(frozen=True)
+class CloningConfig:
+    """How recorded episodes are drawn."""
+
+    batch_size: int = 256
+    """Steps per gradient step."""
+    updates: int = 50
+    """Gradient steps after each rollout."""
+    held_out: float = 0.1
+    """This share of the episodes, rounded up, is only tested on. One is always learned from."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "batch_size updates", 1, 10**9)
+        require_range(self, "held_out", 0, 1)
+
+
+@dataclass(frozen=True)
 class Plan:
     """What an agent asks of the training loop and of the evaluator."""
 
@@ -104,6 +120,7 @@ class Plan:
     evaluation_epsilon: float | None = None  # score greedily, with this share of random actions
     tolerates_lag: bool = True  # may learn from rollouts that an older policy played
     restarts: bool = False  # each rollout starts new episodes everywhere, with a new carry
+    cloning: CloningConfig | None = None  # learn from demonstrations instead, one move at a time
 
 
 class Player(Protocol):

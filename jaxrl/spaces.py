@@ -1,5 +1,7 @@
 """What agents and the machinery both do with spaces: shapes, images and random actions."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -7,7 +9,7 @@ from jaxrl.core import Array, Discrete, PyTree, Space, Spec
 from jaxrl.errors import require
 
 
-def placeholders(spaces: PyTree, *batch: int) -> PyTree:
+def placeholders(spaces: PyTree, *batch: Any) -> PyTree:
     """The shapes and types of a batch of values from these spaces."""
 
     def placeholder(space: Space) -> jax.ShapeDtypeStruct:

@@ -39,7 +39,7 @@ def compilation_cache(tmp_path_factory, worker_id):
 def run(tmp_path):
     """Trains a tiny PPO in tmp_path/run, at 64 steps an update, and returns that folder."""
 
-    def run(**settings):
+    def run(callbacks=(), **settings):
         defaults = {
             "env": "CartPole-v1",
             "agent": TINY_PPO,
@@ -50,7 +50,7 @@ def run(tmp_path):
             "run_dir": tmp_path / "run",
         }
         config = Config(**defaults | settings)
-        train(config)
+        train(config, callbacks)
         return config.run_dir
 
     return run

@@ -84,7 +84,7 @@ class CMAES:
         identity = jnp.ones_like(mean) if self.config.diagonal else jnp.eye(len(mean))
         return Cloud(mean, sigma * identity), Memory(sigma, identity, zeros, zeros, jnp.int32(0))
 
-    @jax.default_matmul_precision("highest")
+    @jax.default_matmul_precision("highest")  # type: ignore[untyped-decorator]
     def update(
         self, cloud: Cloud, memory: Memory, z: Array, progress: Array
     ) -> tuple[Cloud, Memory]:

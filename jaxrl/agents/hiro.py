@@ -4,7 +4,7 @@ Every c steps a high level asks for a change of `achieved_goal`, which a low lev
 are TD3, and both learn from the same windows of 2c moves: each holds one whole segment.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -58,7 +58,7 @@ class LevelConfig:
         self.td3()  # which checks the values
 
     def td3(self) -> TD3Config:
-        return TD3Config(**asdict(self) | {"network": self.network})
+        return TD3Config(**vars(self))
 
 
 @dataclass(frozen=True)
@@ -181,7 +181,7 @@ class HIRO:
             jax.random.split(key),
         )
         phase = jnp.where(step.first, 0, (carry.phase + 1) % config.subgoal_period)
-        asked, noise, _ = self.high.act(
+        asked, high_noise, _ = self.high.act(
             policy.high, carry.noise.high, step, high_key, explore=explore
         )
         due = (phase == 0)[:, None]
@@ -191,7 +191,7 @@ class HIRO:
             policy.low, carry.noise.low, step._replace(obs=(step.obs, subgoal)), low_key,
             explore=explore,
         )  # fmt: skip
-        noise = Levels(jnp.where(due, noise, carry.noise.high), low_noise)
+        noise = Levels(jnp.where(due, high_noise, carry.noise.high), low_noise)
         return action, Carry(noise, target, phase), Extras(subgoal, phase)
 
     def low_batch(self, batch: Trajectory, row: Array) -> Trajectory:

@@ -8,12 +8,12 @@ from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from typing import Any, NoReturn, TypeVar
 
-from jaxrl.cli.running import exit_with, parse
+from jaxrl.cli.running import exit_with, parse, take_env_options
 from jaxrl.core import AgentConfig
 from jaxrl.errors import require
+from jaxrl.runner import train
 from jaxrl.training.config import Config, config_type
 from jaxrl.training.display import say
-from jaxrl.training.loop import train
 
 T = TypeVar("T")
 
@@ -45,8 +45,8 @@ def _run(
     parser.add_argument("--preset")
     parser.add_argument("--algorithm")
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--env-option", "--env_option", action="extend", nargs="+", default=[])
     parser.add_argument("--env")
+    env_option, args = take_env_options(args)
     early, args = parser.parse_known_args(args)
     if early.env is not None:
         args += [f"--env={early.env}"]
@@ -79,7 +79,7 @@ def _run(
             + "--json prints the result as one JSON object."
         ),
     )
-    config = replace(config, env_option=(*config.env_option, *early.env_option))
+    config = replace(config, env_option=(*config.env_option, *env_option))
 
     with redirect_stdout(sys.stderr):  # whatever an environment prints
         result = train(config)

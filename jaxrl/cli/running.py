@@ -1,5 +1,6 @@
 """What every command shares: flags from a dataclass, and exit statuses."""
 
+import argparse
 import sys
 from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
@@ -40,6 +41,14 @@ def _whole_number(text: str) -> int:
 
 def parse(shape: Any, args: Sequence[str], **options: Any) -> Any:
     return tyro.cli(shape, args=args, registry=_RULES, **options)
+
+
+def take_env_options(args: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
+    """Every --env-option, of which tyro would keep only the last, and the other arguments."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
+    parser.add_argument("--env-option", "--env_option", action="extend", nargs="+", default=[])
+    found, others = parser.parse_known_args(args)
+    return tuple(found.env_option), others
 
 
 def exit_with(command: Callable[[], int]) -> NoReturn:

@@ -24,19 +24,20 @@ class ActionRepeat:
         self._over[:] = False
         return self._pool.reset()
 
-    def step(self, action: np.ndarray) -> Outcome:
-        total: Outcome = jax.tree.map(np.array, self._pool.step(action))
+    def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> Outcome:
+        envs = np.arange(len(action)) if envs is None else envs
+        total: Outcome = jax.tree.map(np.array, self._pool.step(action, envs))
         for _ in range(self._repeat - 1):
-            envs = np.flatnonzero(~(self._over | total.terminated | total.truncated))
-            if not len(envs):
+            going = np.flatnonzero(~(self._over[envs] | total.terminated | total.truncated))
+            if not len(going):
                 break
-            part = self._pool.step(action[envs], envs)
+            part = self._pool.step(action[going], envs[going])
             part = part._replace(
-                reward=part.reward + total.reward[envs], score=part.score + total.score[envs]
+                reward=part.reward + total.reward[going], score=part.score + total.score[going]
             )
             for column, rows in zip(*map(jax.tree.leaves, (total, part)), strict=True):
-                column[envs] = rows
-        self._over = total.terminated | total.truncated
+                column[going] = rows
+        self._over[envs] = total.terminated | total.truncated
         return total
 
     def traced(self) -> None:

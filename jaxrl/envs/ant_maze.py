@@ -1,7 +1,6 @@
 """The AntMaze of Nachum et al. 2018: EnvPool's Ant in a model file of ours, and a goal."""
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,8 @@ from gymnasium import spaces
 
 from jaxrl.core import Array, PyTree
 from jaxrl.envs.envpool_pool import EnvPool
-from jaxrl.envs.pool import Outcome, TracedStep
+from jaxrl.envs.mujoco_models import as_xml_file
+from jaxrl.envs.pool import Outcome, Setup, TracedStep
 from jaxrl.envs.registry import import_envpool
 from jaxrl.envs.spaces import Observations
 from jaxrl.envs.task import Task
@@ -40,10 +40,9 @@ def for_evaluation(task: Task) -> tuple[str, ...]:
 class AntMaze:
     """The reward is minus the distance to the goal, and nothing but time ends an episode."""
 
-    def __init__(self, task: Task, seeds: Sequence[int], threads: int | None, render: bool) -> None:
+    def __init__(self, task: Task, seeds: Sequence[int], setup: Setup) -> None:
         self._fixed_goal = _goal_option(task)
-        assets = Path(import_envpool().make_spec("Ant-v5").config.base_path, "mujoco/assets_gym")
-        model = Path(__file__).with_suffix(".xml")
+        config = import_envpool().make_spec("Ant-v5").config._asdict()
         ant = replace(
             task,
             env="Ant-v5",
@@ -53,9 +52,8 @@ class AntMaze:
         self._ant = EnvPool(
             ant,
             seeds,
-            threads,
-            render,
-            xml_file=os.path.relpath(model.resolve(), assets.resolve()),  # it takes no other path
+            setup,
+            xml_file=as_xml_file(Path(__file__).with_suffix(".xml"), config),
             exclude_current_positions_from_observation=False,
             terminate_when_unhealthy=False,
             use_contact_force=False,
@@ -94,9 +92,16 @@ class AntMaze:
 
     def _judge_from_python(self, outcome: Outcome, envs: Any) -> Outcome:
         before = jax.tree.map(lambda x: x[envs], self._goals)
-        after, outcome = jax.device_get(self._jitted_judge(before, outcome))
+        after, judged = jax.device_get(self._jitted_judge(before, outcome._replace(info=None)))
         self._goals.key[envs], self._goals.over[envs] = after
-        return outcome
+        if outcome.info is not None:  # the rest is about the task of running
+            infos = [
+                {k: x for k, x in row.items() if k[:2] in ("x_", "y_")} for row in outcome.info
+            ]
+            for info, success in zip(infos, judged.success, strict=True):
+                info["success"] = success
+            judged = judged._replace(info=np.array(infos))
+        return judged
 
     def _judge(self, goals: _Goals, outcome: Outcome) -> tuple[_Goals, Outcome]:
         renewed = jax.vmap(lambda key: jax.random.fold_in(key, 2**31))(goals.key)

@@ -1,9 +1,11 @@
 """EnvPool's C++ environments."""
 
 import os
+import tempfile
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,9 +13,10 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxrl.core import Array, PyTree
+from jaxrl.envs import mujoco_models
 from jaxrl.envs.envpool_options import pool_arguments
 from jaxrl.envs.frame_rates import envpool_frame_rate
-from jaxrl.envs.pool import Outcome, TracedStep, read_success
+from jaxrl.envs.pool import Outcome, Setup, TracedStep, numbers_in, read_success
 from jaxrl.envs.registry import GL_ADVICE, families, import_envpool, is_atari
 from jaxrl.envs.spaces import Actions, Observations
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
@@ -24,23 +27,23 @@ _CHEAP_FAMILIES = ("classic_control", "toy_text")
 
 
 class EnvPool:
-    def __init__(
-        self, task: Task, seeds: Sequence[int], threads: int | None, render: bool, **own: Any
-    ) -> None:
+    def __init__(self, task: Task, seeds: Sequence[int], setup: Setup, **own: Any) -> None:
         """`own` holds jaxrl's own arguments for EnvPool, which need no check."""
         self.num_envs = len(seeds)
         self._env_id = task.env
         self._atari = is_atari(task.env)
         self._ram = self._atari and task.atari.ram
-        if threads is None:
-            threads = 1 if families()[task.env] in _CHEAP_FAMILIES else _available_cpus()
+        self._keeps_info = setup.info
+        self._scratch = tempfile.TemporaryDirectory()  # for an edited model
+        cheap = families()[task.env] in _CHEAP_FAMILIES
+        arguments = pool_arguments(task)
         self._pool = import_envpool().make_gymnasium(
             task.env,
             num_envs=self.num_envs,
-            num_threads=min(threads, self.num_envs),
+            num_threads=min(setup.threads or (1 if cheap else _available_cpus()), self.num_envs),
             seed=list(seeds),  # one number n would seed environment i with n + i
-            render_mode="rgb_array" if render else None,
-            **pool_arguments(task) | own,
+            render_mode="rgb_array" if setup.render else None,
+            **arguments | (own or self._edited_model(setup, arguments)),
         )
         limit = self._pool.config["max_episode_steps"]
         self.time_limit: int | None = limit if limit < MAX_EPISODE_STEPS else None
@@ -57,7 +60,9 @@ class EnvPool:
         return self._outcome(obs, np.zeros(self.num_envs), no, no, info)
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> Outcome:
-        return self._outcome(*self._pool.step(action, envs))
+        return self._outcome(
+            *self._pool.step(action, envs if envs is None else envs.astype(np.int32))
+        )
 
     def traced(self) -> tuple[PyTree, TracedStep] | None:
         return self._traced
@@ -91,6 +96,17 @@ class EnvPool:
 
     def close(self) -> None:
         self._pool.close()
+        self._scratch.cleanup()
+
+    def _edited_model(self, setup: Setup, arguments: dict[str, Any]) -> dict[str, str]:
+        family, fast = families()[self._env_id], setup.render == "fast"
+        if not (fast or setup.parameters):
+            return {}
+        config = import_envpool().make_spec(self._env_id).config._asdict() | arguments
+        scratch = Path(self._scratch.name)
+        if family == "mujoco.gym":
+            return mujoco_models.edited_gym(config, setup.parameters, fast, scratch)
+        return mujoco_models.fast_dm_control(config, scratch) if family == "mujoco.dmc" else {}
 
     def _outcome(
         self, obs: PyTree, reward: Any, terminated: Any, truncated: Any, info: dict[str, Any]
@@ -99,7 +115,11 @@ class EnvPool:
         reward = reward.astype(np.float32).reshape(len(terminated))
         lives = info["lives"] if self._atari else np.zeros(len(reward), np.int32)
         success = read_success(info, reward.shape)
-        return Outcome(obs, reward, reward, terminated, truncated, lives, success)
+        infos = None
+        if self._keeps_info:
+            columns = {key: x for key, x in numbers_in(info).items() if key != "env_id"}
+            infos = np.array([{k: x[i] for k, x in columns.items()} for i in range(len(reward))])
+        return Outcome(obs, reward, reward, terminated, truncated, lives, success, infos)
 
 
 def _available_cpus() -> int:

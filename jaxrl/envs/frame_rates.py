@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from jaxrl.envs.mujoco_models import gym_model
 from jaxrl.envs.registry import families
 
 UNKNOWN_RATE = 30.0
@@ -32,9 +33,7 @@ def envpool_frame_rate(env_id: str, config: dict[str, Any]) -> float:
         case "highway":
             return float(config["policy_frequency"])
         case "mujoco.gym":
-            model = assets / "assets_gym" / config["xml_file"]
-            patched = model.with_stem(f"{model.stem}_envpool")  # EnvPool prefers its own copy
-            return _mujoco_rate(patched if patched.exists() else model, config["frame_skip"])
+            return _mujoco_rate(gym_model(config), config["frame_skip"])
         case "mujoco.dmc":
             models = [
                 model

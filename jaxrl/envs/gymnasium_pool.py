@@ -12,7 +12,8 @@ import numpy as np
 from jaxrl.envs import duckietown
 from jaxrl.envs.frame_rates import UNKNOWN_RATE
 from jaxrl.envs.gymnasium_atari import make_atari
-from jaxrl.envs.pool import Outcome, read_success
+from jaxrl.envs.gymnasium_parameters import for_constructor, reset_with
+from jaxrl.envs.pool import Outcome, Setup, numbers_in, read_success
 from jaxrl.envs.registry import is_atari
 from jaxrl.envs.spaces import Actions, Observations
 from jaxrl.envs.task import Task
@@ -43,12 +44,12 @@ class ScoreKeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class GymnasiumPool:
-    def __init__(self, task: Task, seeds: Sequence[int], render: bool) -> None:
+    def __init__(self, task: Task, seeds: Sequence[int], setup: Setup) -> None:
         self.num_envs = len(seeds)
-        self._task = task
+        self._task, self._setup = task, setup
         self._seeds: Sequence[int | None] = seeds
         self._atari = is_atari(task.env)
-        self._keepers = [ScoreKeeper(_make(task, render)) for _ in seeds]
+        self._keepers = [ScoreKeeper(_make(task, setup)) for _ in seeds]
         self._envs = [_wrap(keeper, task.wrapper) for keeper in self._keepers]
         self._over = np.zeros(self.num_envs, bool)
         self.observations = Observations(self._envs[0].observation_space)
@@ -91,7 +92,7 @@ class GymnasiumPool:
             env.close()
 
     def _reset(self, index: int, seed: int | None) -> Outcome:
-        obs, info = self._envs[index].reset(seed=seed)
+        obs, info = reset_with(self._envs[index], seed, self._setup.parameters)
         self._keepers[index].take(0.0)
         self._over[index] = False
         return self._outcome(obs, 0.0, 0.0, False, False, info)
@@ -118,6 +119,7 @@ class GymnasiumPool:
             np.bool_(truncated),
             np.int32(info.get("lives", 0) if self._atari else 0),
             read_success(info, ()),
+            np.array(numbers_in(info)) if self._setup.info else None,
         )
 
 
@@ -125,8 +127,10 @@ def _stack(rows: list[Outcome]) -> Outcome:
     return jax.tree.map(lambda *column: np.stack(column), *rows)
 
 
-def _make(task: Task, render: bool) -> gymnasium.Env[Any, Any]:
-    options = task.options | ({"render_mode": "rgb_array"} if render else {})
+def _make(task: Task, setup: Setup) -> gymnasium.Env[Any, Any]:
+    render = setup.render is not None
+    options = task.options | for_constructor(setup.parameters)
+    options |= {"render_mode": "rgb_array"} if render else {}
     try:
         if is_atari(task.env):
             return make_atari(task, options)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import jax
 
@@ -12,17 +12,16 @@ from jaxrl.envs import ant_maze
 from jaxrl.envs.action_repeat import ActionRepeat
 from jaxrl.envs.envpool_pool import EnvPool
 from jaxrl.envs.gymnasium_pool import GymnasiumPool
-from jaxrl.envs.pool import Pool
+from jaxrl.envs.pool import Pool, Setup
 from jaxrl.envs.registry import is_atari
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
 from jaxrl.envs.transforms import Transform
 from jaxrl.spaces import placeholders
 
 
-def make_pool(
-    task: Task, seeds: Sequence[int], *, threads: int | None = None, render: bool = False
-) -> Pool:
-    """One environment for each seed."""
+def make_pool(task: Task, seeds: Sequence[int], **settings: Any) -> Pool:
+    """One environment for each seed. `settings` are the fields of `Setup`."""
+    setup = Setup(**settings)
     repeat = task.transform.action_repeat
     if task.max_episode_steps:
         task = replace(
@@ -30,13 +29,19 @@ def make_pool(
         )
     pool: Pool
     if task.backend == "gymnasium":
-        pool = GymnasiumPool(task, seeds, render)
+        pool = GymnasiumPool(task, seeds, setup)
     elif task.env == ant_maze.ID:
-        pool = cast(Pool, ant_maze.AntMaze(task, seeds, threads, render))
+        pool = cast(Pool, ant_maze.AntMaze(task, seeds, setup))
     else:
-        pool = EnvPool(task, seeds, threads, render)
+        pool = EnvPool(task, seeds, setup)
     pool.actions = pool.actions.within(task.transform.action_low, task.transform.action_high)
     return pool if repeat == 1 else cast(Pool, ActionRepeat(pool, repeat))
+
+
+def raw_spaces(task: Task) -> PyTree:
+    """Of the observations, before any transform."""
+    with closing(make_pool(task, [0])) as pool:
+        return pool.observations.space
 
 
 def find_spec(task: Task, num_envs: int) -> Spec:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -21,9 +21,29 @@ class Outcome(NamedTuple):
     truncated: Any
     lives: Any  # 0 outside Atari
     success: Any  # int8: 1 at the goal and 0 elsewhere, or NO_GOAL
+    info: Any = None  # if asked for: an array of dicts, with the entries that are numbers
+
+
+class Setup(NamedTuple):
+    """What a pool does beyond its task."""
+
+    threads: int | None = None
+    render: Literal["fast", "full"] | None = None
+    info: bool = False
+    parameters: Mapping[str, Any] = {}  # of the environment, such as its gravity
 
 
 NO_GOAL = -1
+
+
+def numbers_in(info: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Copies of the entries that are numbers, or arrays or flat lists of them."""
+    arrays = {
+        str(key): np.array(value)
+        for key, value in info.items()
+        if not isinstance(value, list | tuple) or all(map(np.isscalar, value))
+    }
+    return {key: x for key, x in arrays.items() if x.dtype.kind in "biuf"}
 
 
 def read_success(info: Mapping[str, Any], shape: tuple[int, ...]) -> Any:

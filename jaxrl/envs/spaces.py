@@ -117,13 +117,47 @@ class Actions:
             index = jnp.clip(action, 0, int(native.n) - 1).astype(jnp.int32)
             return index.reshape(len(action)) + self.first
         low, high = _inner_bounds(native)
-        bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
-        middle = np.where(bounded, low / 2 + high / 2, 0)
-        radius = np.where(bounded, high / 2 - low / 2, 1)
+        middle, radius = _scale(native)
         action = middle + radius * action.reshape(len(action), *native.shape)
         if not np.issubdtype(self.dtype, np.floating):
             action = jnp.round(action)
         return jnp.clip(action, low, high)
+
+    def as_agent(self, legal: np.ndarray) -> np.ndarray:
+        """Undoes `legalise`."""
+        if isinstance(self._native, spaces.Discrete):
+            return (legal - self.first).astype(np.int32)
+        middle, radius = _scale(self._native)
+        action = (legal - middle) / np.where(radius > 0, radius, 1)
+        return action.reshape(len(legal), -1).astype(np.float32)
+
+    @property
+    def idle(self) -> np.ndarray:
+        """The first action, or the middle of the bounds."""
+        shape = (1,) if isinstance(self.space, Discrete) else (1, self.space.size)
+        return np.asarray(self.legalise(jnp.zeros(shape)))[0]
+
+    def checked(self, action: Any) -> np.ndarray:
+        """One action from a user's function. Continuous ones are clipped to their bounds."""
+        native, x = self._native, np.asarray(action)
+        is_box = isinstance(native, spaces.Box)
+        require(
+            x.dtype.kind in "biuf"
+            and x.size == (self.space.size if is_box else 1)
+            and np.isfinite(x).all()
+            and (is_box or x.item() in range(self.first, self.first + self.space.size)),
+            f"The policy returned {action!r}, which is not an action of {native}.",
+        )
+        if not isinstance(native, spaces.Box):
+            return x.astype(np.int32).reshape(())
+        return np.clip(x.reshape(1, *native.shape).astype(np.float32), *_inner_bounds(native))[0]
+
+
+def _scale(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """The middle and the radius. A dimension without two bounds is not scaled."""
+    low, high = _inner_bounds(space)
+    bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
+    return np.where(bounded, low / 2 + high / 2, 0), np.where(bounded, high / 2 - low / 2, 1)
 
 
 def _inner_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:

@@ -120,10 +120,10 @@ class Task:
     @property
     def options(self) -> dict[str, Any]:
         pairs = (option.split("=", 1) for option in self.env_option)
-        return {key.strip(): _read_value(text.strip()) for key, text in pairs}
+        return {key.strip(): read_value(text.strip()) for key, text in pairs}
 
 
-def _read_value(text: str) -> Any:
+def read_value(text: str) -> Any:
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except json.JSONDecodeError:

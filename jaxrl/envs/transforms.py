@@ -47,30 +47,36 @@ class Transform:
         depth, frames = self.config.frame_stack, reshape_images(self.config, obs)
         return jax.tree.map(lambda x: _filled(x, depth), frames) if depth > 1 else frames
 
-    def advance(self, position: Position, outcome: Outcome) -> Position:
-        obs = self.first_observation(outcome.obs)
-        if (depth := self.config.frame_stack) > 1:
-            obs = jax.tree.map(
-                lambda old, new: _pushed(old, new, depth, position.game_over),
-                position.step.obs,
-                obs,
-            )
+    def next_observation(self, previous: PyTree, obs: PyTree, new_game: Array) -> PyTree:
+        seen = self.first_observation(obs)
+        if (depth := self.config.frame_stack) == 1:
+            return seen
+        return jax.tree.map(lambda old, new: _pushed(old, new, depth, new_game), previous, seen)
+
+    def reward(self, paid: Array, new_game: Array) -> Array:
         # The sign of a game's whole points, but gentler than that on a wrapper's shaping.
-        reward = jnp.clip(outcome.reward, -1, 1) if self.clip_rewards else outcome.reward
-        shift = jnp.where(position.game_over, 0.0, self.config.reward_shift)
+        reward = jnp.clip(paid, -1, 1) if self.clip_rewards else paid
+        return self.config.reward_scale * reward + jnp.where(
+            new_game, 0.0, self.config.reward_shift
+        )
+
+    def advance(self, position: Position, outcome: Outcome) -> Position:
         terminal = outcome.terminated
         if self.life_loss:
-            # Some games show 0 lives for a while before they end; that loss waits for the end.
-            lost_life = (outcome.lives > 0) & (outcome.lives < position.lives)
-            terminal = terminal | (lost_life & ~position.game_over)
+            terminal = terminal | (lost_life(position.lives, outcome.lives) & ~position.game_over)
         step = TimeStep(
-            obs=obs,
-            reward=self.config.reward_scale * reward + shift,
+            obs=self.next_observation(position.step.obs, outcome.obs, position.game_over),
+            reward=self.reward(outcome.reward, position.game_over),
             first=position.step.last,
             last=terminal | outcome.truncated,
             terminal=terminal,
         )
         return Position(step, outcome.lives, outcome.terminated | outcome.truncated)
+
+
+def lost_life(before: Any, now: Any) -> Any:
+    """Some games show 0 lives for a while before they end; that loss waits for the end."""
+    return (now > 0) & (now < before)
 
 
 def _filled(frame: Array, depth: int) -> Array:

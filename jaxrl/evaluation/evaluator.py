@@ -1,154 +1,221 @@
 """Scores a saved run, and keeps the result in a new folder."""
 
+import csv
+import errno
 import itertools
-import statistics
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jax
 
-from jaxrl.envs import ant_maze, ids
+from jaxrl.envs import ids
 from jaxrl.envs.registry import is_atari
-from jaxrl.envs.task import MAX_EPISODE_STEPS
-from jaxrl.errors import InputError, require, require_range
-from jaxrl.evaluation.episodes import play_episodes
-from jaxrl.evaluation.saved import load_policy
-from jaxrl.evaluation.video import require_drawable, write_video
-from jaxrl.runs.checkpoints import CheckpointName
-from jaxrl.runs.folder import FORMAT_VERSION, as_json
+from jaxrl.errors import InputError, RunError, require
+from jaxrl.evaluation import parameters, plots, video
+from jaxrl.evaluation.controller import Controller
+from jaxrl.evaluation.drivers import Pilot
+from jaxrl.evaluation.episodes import Arena, Episode
+from jaxrl.evaluation.frames import frame_rate
+from jaxrl.evaluation.options import EvaluationOptions
+from jaxrl.evaluation.recording import Recorder
+from jaxrl.evaluation.result import CurvePoint, EvaluationResult, summarise
+from jaxrl.evaluation.saved import at_step, open_controller
+from jaxrl.evaluation.trajectories import save_trajectory
+from jaxrl.runs.checkpoints import Checkpoints
+from jaxrl.runs.folder import as_json, is_training
 from jaxrl.training import stored
-from jaxrl.training.config import MAX_ENVS
-from jaxrl.training.devices import DeviceName, describe_device, find_device
+from jaxrl.training.devices import describe_device, find_device, use_compilation_cache
 from jaxrl.training.display import say
 
-DEFAULT_CAP = 27_000
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvaluationOptions:
-    episodes: int | None = None
-    """None is 100, or 20 on Atari, or 3 with --video."""
-    checkpoint: CheckpointName = "latest"
-    """The latest, the best by recent training games, or a kept step."""
-    actions: Literal["auto", "deterministic", "sampled"] = "auto"
-    """Auto gives Q-learners their evaluation epsilon. Other agents sample on Atari only."""
-    max_episode_steps: int | None = None
-    """Stop an episode here. None is the run's own --max-episode-steps, or else 27,000."""
-    seed: int = 0
-    """With its number, determines each episode."""
-    num_envs: int = 50
-    """Episodes played at once. The results do not depend on it."""
-    video: bool = False
-    """Write an mp4 of each episode."""
-    fps: float | None = None
-    """Frames per second of the videos; None is real time."""
-    out: str | None = None
-    """A new or empty folder for the result; None makes one under RUN_DIR/evaluation."""
-    device: DeviceName = "auto"
-    """Auto takes an accelerator if JAX finds one."""
-    trust: bool = False
-    """Import the agent, wrapper or environment module that the run folder names."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "episodes max_episode_steps", 1, 2**31 - 1)
-        require_range(self, "num_envs", 1, MAX_ENVS)
-        require_range(self, "seed", 0)
-        require_range(self, "fps", 0.1, 1000)
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvaluationResult:
-    """The content of result.json, where the paths are relative to that file."""
-
-    format_version: int = FORMAT_VERSION
-    env: str
-    step: int
-    seed: int
-    actions: str
-    max_episode_steps: int
-    mean_return: float
-    std_return: float
-    capped: int  # episodes that max_episode_steps stopped
-    success_rate: float | None  # at the last step; None if the environment does not say
-    returns: list[float]
-    lengths: list[int]
-    videos: list[str]
-    out: str
+POLL_SECONDS = 1
 
 
 def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
-    """Play whole games and report their raw scores. `settings` are `EvaluationOptions`' fields."""
+    """Play whole games and report their raw scores. `settings` are `EvaluationOptions`' fields.
+
+    Of several checkpoints, the result is the last one's, with all of them in `curve`.
+    """
     options = stored.checked(EvaluationOptions(**settings), EvaluationOptions)
-    run_dir, device = Path(run_dir).expanduser(), find_device(options.device)
+    source, device = Path(run_dir).expanduser(), find_device(options.device)
+    is_curve = options.follow or options.checkpoint == "all"
+    require(not (is_curve and source.is_file()), "--follow and --checkpoint all need a run folder.")
+    use_compilation_cache()
     with jax.default_device(device):
-        saved = load_policy(run_dir, options.checkpoint, options.trust)
-        task, atari = saved.config, is_atari(saved.config.env)
-        count = options.episodes or (3 if options.video else 20 if atari else 100)
-        auto = options.actions == "auto"
-        epsilon = saved.agent.plan.evaluation_epsilon if auto else None
-        # On Atari, a fixed policy can loop forever.
-        explore = atari and epsilon is None if auto else options.actions == "sampled"
-        actions = "sampled" if explore else "epsilon-greedy" if epsilon else "deterministic"
-        cap = options.max_episode_steps or task.max_episode_steps or DEFAULT_CAP
-        if task.max_episode_steps:  # the cap takes its place, and counts what it stops
-            task = replace(task, max_episode_steps=min(cap + 1, MAX_EPISODE_STEPS))
-        task = replace(task, env_option=task.env_option + ant_maze.for_evaluation(task))
-        saved = saved._replace(config=task)
-        if options.video:
-            require_drawable(task)
-        out = _output_folder(run_dir, options.out)
+        first = "latest" if options.checkpoint == "all" else options.checkpoint
+        controller = open_controller(source, first, options.actions, options.trust)
+        scorer = _Scorer(controller, options)
         say(f"Device: {describe_device(device)}")
-        say(f"Environment: {ids.describe(replace(task, max_episode_steps=cap))}")
-        say(f"Playing {count} whole episodes at step {saved.step:,}, with {actions} actions.")
-        returns: list[float] = []
-        lengths, videos, successes, capped = [], [], [], 0
-        for episode in play_episodes(
-            saved,
-            count=count,
-            num_envs=options.num_envs,
-            seed=options.seed,
-            explore=explore,
-            epsilon=epsilon or 0.0,
-            max_steps=cap,
-        ):
-            if options.video:
-                videos.append(f"episode-{len(returns):03}.mp4")
-                say(f"Drawing {videos[-1]}: {len(episode.actions):,} steps.")
-                write_video(task, episode, out / videos[-1], options.fps)
-            returns.append(episode.score)
-            lengths.append(len(episode.actions))
-            capped += episode.capped
-            successes.append(episode.success)
-    result = EvaluationResult(
-        env=task.env,
-        step=saved.step,
-        seed=options.seed,
-        actions=actions,
-        max_episode_steps=cap,
-        mean_return=statistics.fmean(returns),
-        std_return=statistics.pstdev(returns),
-        capped=capped,
-        success_rate=successes.count(True) / count if set(successes) != {None} else None,
-        returns=returns,
-        lengths=lengths,
-        videos=videos,
-        out=".",
-    )
-    (out / "result.json").write_bytes(as_json(result))
-    return replace(result, videos=[str(out / name) for name in videos], out=str(out))
+        shown = replace(scorer.arena.task, max_episode_steps=scorer.arena.cap)
+        say(f"Environment: {ids.describe(shown)}")
+        with _output_folder(source, options.out) as out:
+            if is_curve:
+                result = _score_curve(scorer, _checkpoints(source, controller, options), out)
+            else:
+                result = scorer.score(controller, out)
+    return replace(result, videos=[str(out / name) for name in result.videos], out=str(out))
 
 
-def _output_folder(run_dir: Path, asked: str | None) -> Path:
+class _Scorer:
+    """Refuses all that it can before the first episode."""
+
+    def __init__(self, controller: Controller, options: EvaluationOptions) -> None:
+        self._options = options
+        self._rows: Sequence[dict[str, Any]] = ({},)
+        if options.env_params:
+            self._rows = parameters.read_parameters(Path(options.env_params).expanduser())
+        details = bool(options.trajectories or options.plots or options.record)
+        self.arena = replace(self._arena(controller), details=details)
+        one_by_one = (
+            options.trajectories or options.plots or (options.draws and options.video_of == "all")
+        )
+        usual = (
+            4 if options.grid else 3 if one_by_one else 20 if is_atari(self.arena.task.env) else 100
+        )
+        self._count = options.episodes or (len(self._rows) if options.env_params else usual)
+        require(
+            options.steps or self._count >= len(self._rows),
+            f"{self._count} episodes leave some of the {len(self._rows)} rows of parameters "
+            "unplayed. Raise --episodes, or leave it out.",
+        )
+        require(
+            not options.grid or (self._count <= video.MAX_GRID and not options.steps),
+            f"A grid takes --episodes of up to {video.MAX_GRID}.",
+        )
+        self._fps = frame_rate(self.arena.task, options.quality) if options.draws else 0.0
+        self._rival = None
+        if options.beside:
+            other = Path(options.beside).expanduser()
+            self._rival = open_controller(other, "latest", options.actions, options.trust)
+            self._rival_arena = self._arena(self._rival)
+            fps = frame_rate(self._rival_arena.task, options.quality)
+            require(
+                options.fps or fps == self._fps,
+                f"One run plays {self._fps:g} steps a second and the other {fps:g}. Give --fps.",
+            )
+        self._recorder = None
+        if options.record:
+            self._recorder = Recorder(options.record, controller.task, "policy", options.min_return)
+
+    def score(self, controller: Controller, out: Path) -> EvaluationResult:
+        options, pilot = self._options, Pilot(controller, self._options.seed)
+        budget = f"{options.steps:,} steps in" if options.steps else self._count
+        say(
+            f"Playing {budget} whole episodes at step {controller.step:,}, "
+            f"with {controller.actions} actions."
+        )
+        played = (
+            self.arena.play_steps(pilot, options.steps)
+            if options.steps
+            else self.arena.play(pilot, range(self._count))
+        )
+        episodes = sorted((self._keep(episode, out) for episode in played), key=lambda x: x.number)
+        if self._recorder:
+            say(self._recorder.describe())
+        result = summarise(controller, self.arena, episodes)
+        (out / "result.json").write_bytes(as_json(result))  # a video that fails loses no score
+        if options.draws:
+            result = replace(result, videos=list(self._draw(episodes, controller.step, out)))
+            (out / "result.json").write_bytes(as_json(result))
+        return result
+
+    def _arena(self, controller: Controller) -> Arena:
+        options, task = self._options, controller.task
+        if options.env_params:
+            task = parameters.task_for(task, self._rows, Path(options.env_params))
+        settings = {"seed": options.seed, "num_envs": options.num_envs, "parameters": self._rows}
+        return Arena.of(task, options.max_episode_steps, **settings)
+
+    def _keep(self, episode: Episode, out: Path) -> Episode:
+        """Writes what needs the observations, and then lets them go."""
+        stem = out / f"episode-{episode.number:03}"
+        if self._options.trajectories:
+            save_trajectory(episode, stem)
+        if self._options.plots:
+            plots.plot_episode(episode, stem.with_suffix(".png"))
+        if self._recorder:
+            self._recorder.add(episode)
+        return replace(episode, details=None)
+
+    def _draw(self, episodes: Sequence[Episode], step: int, out: Path) -> Iterator[str]:
+        options = self._options
+        takes = [video.Take(self.arena, x, step) for x in video.chosen(episodes, options.video_of)]
+        videos = {f"episode-{take.episode.number:03}": [take] for take in takes}
+        for name, shown in ({"grid": takes} if options.grid else videos).items():
+            if self._rival:
+                pilot = Pilot(self._rival, options.seed)
+                [other] = self._rival_arena.play(pilot, [shown[0].episode.number])
+                shown.append(video.Take(self._rival_arena, other, self._rival.step))
+            say(f"Drawing {name}: {max(len(take.episode.actions) for take in shown):,} steps.")
+            yield video.write_video(shown, out / name, options.fps or self._fps, options).name
+
+
+def _checkpoints(
+    run_dir: Path, latest: Controller, options: EvaluationOptions
+) -> Iterator[Controller]:
+    done = -1
+    if options.checkpoint != "all":
+        yield latest
+        done = latest.step
+    while True:
+        going = options.follow and is_training(run_dir)  # before the look, or the last is missed
+        for step in Checkpoints(run_dir).steps():
+            if step > done and (controller := at_step(latest, run_dir, step)):
+                yield controller
+                done = step
+        if not going:
+            return
+        time.sleep(POLL_SECONDS)
+
+
+def _score_curve(scorer: _Scorer, controllers: Iterator[Controller], out: Path) -> EvaluationResult:
+    """The files are whole after each checkpoint, so Ctrl-C loses nothing."""
+    curve, videos = [], []
+    for controller in controllers:
+        name = f"step-{controller.step}"
+        (out / name).mkdir()
+        result = scorer.score(controller, out / name)
+        say(f"Step {result.step:,}: mean return {result.mean_return:.2f}")
+        curve.append(
+            CurvePoint(result.step, result.mean_return, result.interval, result.success_rate)
+        )
+        videos += [f"{name}/{file}" for file in result.videos]
+        result = replace(result, curve=curve, videos=videos)
+        (out / "result.json").write_bytes(as_json(result))
+        with (out / "curve.csv").open("w", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(["step", "mean_return", "low", "high", "success_rate"])
+            writer.writerows(
+                [x.step, x.mean_return, *(x.interval or ("", "")), x.success_rate] for x in curve
+            )
+        plots.plot_scores(curve, result.env, out / "curve.png")
+    return result
+
+
+@contextmanager
+def _output_folder(source: Path, asked: str | None) -> Iterator[Path]:
     try:
         if asked is None:
-            return _new_numbered_folder(run_dir / "evaluation")
-        out = Path(asked).expanduser()
-        out.mkdir(parents=True, exist_ok=True)
+            beside = source.with_name(f"{source.stem}-evaluation") if source.is_file() else None
+            out = _new_numbered_folder(beside or source / "evaluation")
+        else:
+            out = Path(asked).expanduser()
+            out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write the result ({error}). Choose another --out.") from error
     require(not any(out.iterdir()), f"{out} is not empty. Choose a new or empty --out.")
-    return out
+    try:
+        yield out
+    except OSError as error:
+        if not str(error.filename).startswith(str(out)) and error.errno != errno.ENOSPC:
+            raise
+        raise RunError(f"Could not write to {out}: {error}") from error
+    finally:
+        with suppress(OSError):
+            out.rmdir()  # if a failure left it empty
 
 
 def _new_numbered_folder(parent: Path) -> Path:

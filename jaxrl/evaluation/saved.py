@@ -1,13 +1,18 @@
-"""A policy from a run folder."""
+"""A policy from a run folder, or from an exported file."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxrl.core import Agent, PyTree
 from jaxrl.envs import ids
 from jaxrl.envs.make import find_spec
+from jaxrl.errors import InputError, RunError, require
+from jaxrl.evaluation.controller import ActionChoice, Controller, make_controller
+from jaxrl.evaluation.exported import read_export
 from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
 from jaxrl.training import stored
 from jaxrl.training.config import Config
@@ -23,9 +28,45 @@ class SavedPolicy(NamedTuple):
 def load_policy(run_dir: Path, checkpoint: CheckpointName, trust: bool) -> SavedPolicy:
     config = ids.resolve(stored.load_config(run_dir, trust))
     checkpoints = Checkpoints(run_dir)
-    step = checkpoints.choose(checkpoint)
+    checkpoints.choose(checkpoint)  # refused before the slow part
     spec = find_spec(config, config.num_envs)
     stored.require_same_spaces(run_dir, spec)
     agent = config.agent.build(spec)
     template = jax.eval_shape(agent.init, jax.random.key(0)).policy
-    return SavedPolicy(config, agent, checkpoints.load(step, "policy", template), step)
+    while True:
+        step = checkpoints.choose(checkpoint)
+        if (policy := _unless_pruned(checkpoints, step, template)) is not None:
+            return SavedPolicy(config, agent, policy, step)
+
+
+def open_controller(
+    source: Path, checkpoint: CheckpointName, actions: ActionChoice, trust: bool
+) -> Controller:
+    if not source.is_file():
+        return make_controller(*load_policy(source, checkpoint, trust), actions)
+    controller = read_export(source, trust)
+    require(
+        checkpoint in ("latest", controller.step) and actions in ("auto", controller.actions),
+        f"{source} holds one policy: step {controller.step}, with {controller.actions} actions. "
+        "Leave out --checkpoint and --actions, or export it again.",
+    )
+    return controller
+
+
+def at_step(controller: Controller, run_dir: Path, step: int) -> Controller | None:
+    """Another checkpoint's weights, with nothing compiled again. None if it is gone."""
+    policy = _unless_pruned(Checkpoints(run_dir), step, controller.policy)
+    return None if policy is None else replace(controller, policy=policy, step=step)
+
+
+def _unless_pruned(checkpoints: Checkpoints, step: int, template: PyTree) -> PyTree:
+    """A run in progress may remove a checkpoint while it is read."""
+    try:
+        policy = checkpoints.load(step, "policy", template)
+    except (InputError, OSError, ValueError):
+        if step in checkpoints.steps():
+            raise
+        return None
+    if not all(np.isfinite(x).all() for x in jax.tree.leaves(policy)):
+        raise RunError(f"The policy of step {step} holds NaN or infinity.")
+    return policy

@@ -1,48 +1,119 @@
-"""Draws a scored episode by replaying its seed and actions."""
+"""Frames streamed into mp4, GIF and PNG files."""
 
 import math
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl.envs.make import make_pool
-from jaxrl.envs.task import Task
-from jaxrl.errors import RunError
-from jaxrl.evaluation.episodes import Played
-from jaxrl.training.display import say
+from jaxrl.errors import RunError, require
+from jaxrl.evaluation.episodes import Arena, Episode
+from jaxrl.evaluation.frames import replay, tiled
+from jaxrl.evaluation.options import VideoOptions
+from jaxrl.runs.folder import FORMAT_VERSION, as_json
+
+MAX_GRID = 36  # episodes, each with a pool of its own
+MAX_SIDE = 8192  # pixels
+GIF_RATE = 50  # browsers slow down a quicker one
+# One palette for all frames would make ffmpeg hold them all.
+_GIF_FILTER = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=none"
 
 
-def require_drawable(task: Task) -> None:
-    with closing(make_pool(task, [0], render=True)) as pool:
-        pool.reset()
-        pool.render()
+class Take(NamedTuple):
+    """An episode, where it was played, and by which checkpoint."""
+
+    arena: Arena
+    episode: Episode
+    step: int
 
 
-def write_video(task: Task, episode: Played, path: Path, fps: float | None) -> None:
-    """H.264, with a frame for the start and one for each step, streamed to disk."""
+@dataclass(frozen=True, kw_only=True)
+class _Shown:
+    env: str
+    checkpoint: int
+    seed: int
+    episode: int
+    score: float
+    length: int
+
+
+def chosen(episodes: Sequence[Episode], which: str) -> Sequence[Episode]:
+    if which == "all":
+        return episodes
+    ranked = sorted(episodes, key=lambda episode: episode.score)
+    median = ranked[(len(ranked) - 1) // 2]
+    return [{"first": episodes[0], "worst": ranked[0], "median": median, "best": ranked[-1]}[which]]
+
+
+def write_video(takes: Sequence[Take], stem: Path, fps: float, options: VideoOptions) -> Path:
+    """The takes side by side, and a JSON file that says what they are."""
+    path = stem.with_suffix(f".{options.video_format}")
+    films = [replay(take.arena.task, take.episode, options) for take in takes]
+    frames = tiled(films) if len(films) > 1 else films[0]
+    try:
+        encode(_also_as_png(frames, stem) if options.frames else frames, path, fps)
+    finally:
+        for film in films:
+            film.close()
+    shown = [
+        _Shown(
+            env=arena.task.env,
+            checkpoint=step,
+            seed=arena.seed,
+            episode=episode.number,
+            score=episode.score,
+            length=len(episode.actions),
+        )
+        for arena, episode, step in takes
+    ]
+    about = {"format_version": FORMAT_VERSION, "fps": fps, **vars(shown[0]), "others": shown[1:]}
+    stem.with_suffix(".json").write_bytes(as_json(about))
+    return path
+
+
+def encode(frames: Iterator[np.ndarray], path: Path, fps: float) -> None:
     import imageio_ffmpeg
     import mediapy  # takes seconds
 
     mediapy.set_ffmpeg(imageio_ffmpeg.get_ffmpeg_exe())
-    with closing(make_pool(task, [episode.env_seed], render=True)) as pool:
-        pool.reset()
-        frame, score = _even_sided(pool.render()), 0.0
-        try:
-            with mediapy.VideoWriter(
-                path.resolve(), frame.shape[:2], fps=fps or pool.frame_rate()
-            ) as writer:
-                writer.add_image(frame)
-                for action in episode.actions:
-                    score += float(pool.step(action[None]).score[0])
-                    writer.add_image(_even_sided(pool.render()))
-        except (OSError, RuntimeError) as error:
-            raise RunError(f"Could not write {path}: {error}") from error
-    if not math.isclose(score, episode.score, rel_tol=1e-4, abs_tol=1e-4):
-        say(
-            f"Warning: {path.name} shows a score of {score:g}, not {episode.score:g}. "
-            "The environment does not repeat itself from its seed."
-        )
+    first, gif = _even_sided(next(frames)), path.suffix == ".gif"
+    require(
+        max(first.shape) <= MAX_SIDE,
+        f"A video of {first.shape[1]}x{first.shape[0]} pixels is past the limit of {MAX_SIDE} a "
+        "side. Lower --scale, or the episodes of a grid.",
+    )
+    every = math.ceil(fps / GIF_RATE) if gif else 1
+    settings: dict[str, Any] = {"codec": "gif", "ffmpeg_args": ["-vf", _GIF_FILTER]} if gif else {}
+    try:
+        with mediapy.VideoWriter(
+            path.resolve(), first.shape[:2], fps=fps / every, **settings
+        ) as out:
+            out.add_image(first)
+            for time, frame in enumerate(frames, 1):
+                if time % every == 0:
+                    out.add_image(_even_sided(frame))
+    except (OSError, RuntimeError) as error:
+        raise RunError(f"Could not write {path}: {error}") from error
+
+
+def decode(path: Path) -> Iterator[np.ndarray]:
+    import imageio_ffmpeg
+
+    reader = imageio_ffmpeg.read_frames(path.resolve())
+    width, height = next(reader)["size"]
+    for frame in reader:
+        yield np.frombuffer(frame, np.uint8).reshape(height, width, 3)
+
+
+def _also_as_png(frames: Iterator[np.ndarray], folder: Path) -> Iterator[np.ndarray]:
+    from PIL import Image
+
+    folder.mkdir()
+    for time, frame in enumerate(frames):
+        Image.fromarray(frame).save(folder / f"{time:05}.png", compress_level=1)
+        yield frame
 
 
 def _even_sided(frame: np.ndarray) -> np.ndarray:

@@ -44,7 +44,9 @@ def _ratio(a: Array, b: Array) -> Array:
     return jnp.where(b > 1e-30, a / b, 0.0)
 
 
-def longest_step(product: Callable[[Array], Array], direction: Array, max_kl: float) -> Array:
+def longest_step(
+    product: Callable[[Array], Array], direction: Array, max_kl: Array | float
+) -> Array:
     """The multiple of `direction` whose KL is `max_kl` to second order."""
     return jnp.sqrt(_ratio(jnp.asarray(2 * max_kl), direction @ product(direction))) * direction
 
@@ -59,7 +61,7 @@ class Found(NamedTuple):
 def line_search(
     judge: Callable[[Array], tuple[Array, Array]],
     full_step: Array,
-    max_kl: float,
+    max_kl: Array | float,
     shrink: float,
     tries: int,
 ) -> Found:

@@ -28,18 +28,18 @@ class Sequences(NamedTuple):
 
     @classmethod
     def of_step(cls, step: TimeStep, memory: Memory) -> Self:
-        return cls(*jax.tree.map(lambda x: x[:, None], (step.obs, step.first)), memory)
+        return cls(jax.tree.map(lambda x: x[:, None], step.obs), step.first[:, None], memory)
 
     @classmethod
     def of_rollout(cls, steps: TimeStep, memory: Memory) -> Self:
         """All T + 1 steps of each environment."""
-        return cls(*by_environment((steps.obs, steps.first)), memory)
+        return cls(by_environment(steps.obs), steps.first.T, memory)
 
     @classmethod
     def of_moves(cls, steps: TimeStep, memory: Memory) -> Self:
         """The T steps that were acted on, laid out as `as_samples` does."""
-        moves = jax.tree.map(lambda x: x[:-1], (steps.obs, steps.first))
-        return cls(*as_samples(moves, memory), memory)
+        obs, first = as_samples(jax.tree.map(lambda x: x[:-1], (steps.obs, steps.first)), memory)
+        return cls(obs, first, memory)
 
 
 def by_environment(tree: PyTree) -> PyTree:
@@ -60,7 +60,7 @@ class Output(NamedTuple):
     memory: Memory  # [N], after the last step
 
     def only_step(self) -> "Output":
-        return Output(*jax.tree.map(lambda x: x[:, 0], (self.pi, self.value)), self.memory)
+        return Output(jax.tree.map(lambda x: x[:, 0], self.pi), self.value[:, 0], self.memory)
 
 
 class ActorCritic(nn.Module):

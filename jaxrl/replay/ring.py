@@ -61,6 +61,10 @@ class Ring:
     def is_transition(self, rows: np.ndarray, envs: np.ndarray) -> np.ndarray:
         return ~self.columns.step.last[rows % self.length, envs]
 
+    def cut(self) -> None:
+        """The next rollout does not start where the last one ended."""
+        self._continues = False
+
     def add(self, rollout: Trajectory, reset: np.ndarray) -> None:
         """`reset` [T, B] marks the moves that started a game, and so refilled the stacks."""
         columns, steps = self.columns, rollout.steps

@@ -9,6 +9,7 @@ from jaxrl.errors import InputError
 # Strings, because no module on this side of the package imports an agent.
 BUILT_IN = {
     "a2c": "jaxrl.agents.a2c:A2CConfig",
+    "bc": "jaxrl.agents.bc:BCConfig",
     "cem": "jaxrl.agents.cem:CEMConfig",
     "cma_es": "jaxrl.agents.cma_es:CMAESConfig",
     "ddpg": "jaxrl.agents.ddpg:DDPGConfig",

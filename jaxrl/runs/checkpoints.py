@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxrl.core import PyTree, State
 from jaxrl.errors import InputError, RunError, require
-from jaxrl.runs.durable import flush_to_disk, verify_checksums, write_checksums
+from jaxrl.runs.durable import CHECKSUMS, checksum, flush_to_disk, verify_checksums, write_checksums
 from jaxrl.runs.folder import as_json, damaged
 from jaxrl.runs.replay_files import ReplayFiles, ReplayState
 
@@ -35,6 +35,7 @@ class Record:
     episodes: int = 0
     seconds: float = 0.0
     recent_returns: tuple[float, ...] = ()  # of the last 100 training episodes
+    evaluation: float | None = None  # the mean return of a periodic evaluation at this step
 
     @property
     def score(self) -> float | None:
@@ -58,7 +59,7 @@ class Checkpoints:
             raise self._damaged(step, path, error) from error
 
     def choose(self, which: CheckpointName) -> int:
-        """The best has the highest mean of recent training games; a tie goes to the later."""
+        """Best is by periodic evaluation, else by recent training games. The later wins a tie."""
         steps = self.steps()
         require(
             steps,
@@ -70,9 +71,12 @@ class Checkpoints:
             scored = []
             for step in steps:
                 with suppress(InputError):  # a damaged record competes for nothing
-                    if (score := self.record(step).score) is not None:
-                        scored.append((score, step))
-            return max(scored)[1] if scored else steps[-1]
+                    record = self.record(step)
+                    if record.evaluation is not None:
+                        scored.append((True, record.evaluation, step))
+                    elif record.score is not None:
+                        scored.append((False, record.score, step))
+            return max(scored)[2] if scored else steps[-1]
         require(which in steps, f"There is no checkpoint at step {which}. The run has {steps}.")
         return int(which)
 
@@ -135,6 +139,12 @@ class Checkpoints:
                 )
         leaves = [np.asarray(stored[name], leaf.dtype) for name, leaf in expected.items()]
         return jax.device_put(jax.tree.unflatten(jax.tree.structure(template), leaves))
+
+    def names(self, step: int, item: str) -> set[str]:
+        return {path.name for path in (self._root / str(step) / item).glob("*") if path.is_dir()}
+
+    def fingerprint(self, step: int, item: str) -> str:
+        return f"{checksum(self._root / str(step) / item / CHECKSUMS):08x}"
 
     def load_replay(self, step: int, columns: dict[str, np.ndarray]) -> ReplayState:
         path = self._root / str(step) / "replay"

@@ -4,16 +4,19 @@ import fcntl
 import os
 import platform
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from jaxrl.errors import InputError, require
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
@@ -31,11 +34,29 @@ class Manifest:
     device: str
     versions: dict[str, str]
     git_commit: str | None
+    inputs: dict[str, str] = field(default_factory=dict)  # fingerprints of files that it reads
 
 
 @dataclass(frozen=True)
 class _Versioned:
     format_version: int
+
+
+def decode_versioned(text: str | bytes, shape: type[T], newest: int, owner: Path) -> T:
+    version = msgspec.json.decode(text, type=_Versioned).format_version
+    require(
+        version <= newest,
+        f"{owner} has format {version}, and this jaxrl reads up to {newest}. Upgrade jaxrl.",
+    )
+    return msgspec.json.decode(text, type=shape)
+
+
+def find_runs(path: Path) -> list[Path]:
+    """The run folders at or under `path`."""
+    found = [log.parent for log in sorted(path.rglob("episodes.csv"))]
+    if not (runs := [run for run in found if (run / CONFIG_FILE).is_file()]):
+        read_manifest(path)
+    return runs or [path]
 
 
 def read_manifest(run_dir: Path) -> Manifest:
@@ -47,13 +68,7 @@ def read_manifest(run_dir: Path) -> Manifest:
     )
     try:
         text = path.read_text(encoding="utf-8-sig")
-        version = msgspec.json.decode(text, type=_Versioned).format_version
-        require(
-            version <= FORMAT_VERSION,
-            f"{run_dir} has format {version}, and this jaxrl reads up to {FORMAT_VERSION}. "
-            "Upgrade jaxrl.",
-        )
-        return msgspec.json.decode(text, type=Manifest)
+        return decode_versioned(text, Manifest, FORMAT_VERSION, run_dir)
     except (msgspec.DecodeError, UnicodeError, OSError) as error:
         raise damaged(path, error) from error
 
@@ -72,6 +87,16 @@ def write_atomically(path: Path, content: bytes) -> None:
     partial.replace(path)
 
 
+def write_output(path: Path, content: bytes, replace: bool = False) -> None:
+    """A file at a place that the user chose."""
+    require(replace or not path.exists(), f"{path} exists. Remove it, or choose another name.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content)
+    except OSError as error:
+        raise InputError(f"Cannot write {path} ({error}). Choose another place.") from error
+
+
 def damaged(
     path: Path, cause: object, fix: str = "Restore it from a copy, or train a new run."
 ) -> InputError:
@@ -87,12 +112,12 @@ def claim(run_dir: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"Cannot use {run_dir} ({error}). Choose another --run-dir.") from error
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise InputError(
-                f"Another process is training in {run_dir}. Stop it, or choose another --run-dir."
-            ) from error
+        if not _lock(descriptor, fcntl.LOCK_EX):
+            time.sleep(0.2)  # `is_training` holds the lock for a moment
+            require(
+                _lock(descriptor, fcntl.LOCK_EX),
+                f"Another process is training in {run_dir}. Stop it, or choose another --run-dir.",
+            )
         if (run_dir / CONFIG_FILE).exists():
             read_manifest(run_dir)  # another program's config.json is never overwritten
         else:
@@ -103,6 +128,22 @@ def claim(run_dir: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def is_training(run_dir: Path) -> bool:
+    descriptor = os.open(run_dir, os.O_RDONLY)
+    try:
+        return not _lock(descriptor, fcntl.LOCK_SH)
+    finally:
+        os.close(descriptor)
+
+
+def _lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def package_versions() -> dict[str, str]:

@@ -1,9 +1,12 @@
-"""episodes.csv and metrics.jsonl."""
+"""episodes.csv, metrics.jsonl and evaluations.jsonl."""
 
+import csv
 import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from jaxrl.runs.folder import damaged, write_atomically
 
@@ -28,6 +31,19 @@ def has_rows(run_dir: Path) -> bool:
     )
 
 
+def read_episodes(run_dir: Path) -> np.ndarray:
+    """A record for each row. A last line that is still being written is left out."""
+    path, columns = run_dir / "episodes.csv", EPISODES_HEADER.strip().split(",")
+    try:
+        header, *rows = path.read_text(encoding="utf-8-sig").split("\n")[:-1]
+        if header.replace('"', "").split(",") != columns:
+            raise ValueError(f"its first line is not {EPISODES_HEADER.strip()}")
+        records = [tuple(map(float, row)) for row in csv.reader(rows) if any(row)]
+        return np.array(records, [(name, float) for name in columns])
+    except (OSError, ValueError, csv.Error) as error:
+        raise damaged(path, error) from error
+
+
 class Logs:
     """Opening the logs drops what was written after `step`, the checkpoint that is resumed."""
 
@@ -35,6 +51,9 @@ class Logs:
         episodes, metrics = run_dir / "episodes.csv", run_dir / "metrics.jsonl"
         _cut_back(episodes, EPISODES_HEADER, lambda line: int(line.split(",")[0]) <= step)
         _cut_back(metrics, "", lambda line: json.loads(line)["step"] <= step)
+        self._evaluations = run_dir / "evaluations.jsonl"
+        if self._evaluations.exists():  # step 0 is scored again by each start from there
+            _cut_back(self._evaluations, "", lambda line: json.loads(line)["step"] <= step > 0)
         self._episodes, self._metrics = episodes.open("a"), metrics.open("a")
 
     def write_episodes(self, episodes: Iterable[Episode], seconds: float) -> None:
@@ -47,6 +66,10 @@ class Logs:
     def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
         self._metrics.write(json.dumps({"step": step} | metrics) + "\n")
         self._metrics.flush()
+
+    def write_evaluation(self, step: int, scores: dict[str, float]) -> None:
+        with self._evaluations.open("a") as file:
+            file.write(json.dumps({"step": step} | scores) + "\n")
 
     def close(self) -> None:
         self._episodes.close()

@@ -35,6 +35,8 @@ class WandbConfig:
 class Tracker(Protocol):
     def write_metrics(self, step: int, metrics: dict[str, float]) -> None: ...
 
+    def write_video(self, step: int, mp4: Path, preview_gif: Path) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -49,6 +51,14 @@ class TensorBoard:
     def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():
             self._writer.add_scalar(name, value, step)
+
+    def write_video(self, step: int, mp4: Path, preview_gif: Path) -> None:
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        # A GIF as an image is what `add_video` writes too, but that needs moviepy.
+        image = Summary.Image(encoded_image_string=preview_gif.read_bytes())
+        summary = Summary(value=[Summary.Value(tag="video", image=image)])
+        self._writer.file_writer.add_summary(summary, step)
 
     def close(self) -> None:
         self._writer.close()
@@ -82,6 +92,11 @@ class Wandb:
 
     def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
         self._run.log({"step": step} | metrics)
+
+    def write_video(self, step: int, mp4: Path, preview_gif: Path) -> None:
+        import wandb
+
+        self._run.log({"step": step, "video": wandb.Video(str(mp4), format="mp4")})
 
     def close(self) -> None:
         self._run.finish()

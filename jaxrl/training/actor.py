@@ -50,10 +50,9 @@ class Actor:
         key: Array,
         *,
         first_env: int = 0,
-        explore: bool = True,
         compile_rollout: bool = True,
     ) -> None:
-        self._agent, self.pool, self._transform, self._explore = agent, pool, transform, explore
+        self._agent, self.pool, self._transform = agent, pool, transform
         self._env_ids = first_env + np.arange(pool.num_envs, dtype=np.int32)
         self._jitted_start = jax.jit(self._start)
         self._cursor = self._jitted_start(policy, pool.reset(), jax.random.key_data(key))
@@ -131,10 +130,8 @@ class Actor:
         self, orders: _Orders, position: Position, carry: PyTree, key: Array
     ) -> tuple[Array, PyTree, tuple[Array, PyTree]]:
         (policy, warming_up), key = orders, jax.random.wrap_key_data(key)
-        action, carry, extras = self._agent.act(
-            policy, carry, position.step, key, explore=self._explore
-        )
-        if self._explore and self._agent.plan.replay:
+        action, carry, extras = self._agent.act(policy, carry, position.step, key, explore=True)
+        if self._agent.plan.replay:
             space = self.pool.actions.space
             action = sometimes_random(action, space, warming_up, jax.random.fold_in(key, _WARM_UP))
         return self.pool.actions.legalise(action), carry, (action, extras)

@@ -44,6 +44,18 @@ class Operation:
     """Also save when the last checkpoint is this old."""
     keep_checkpoints: int | Literal["all"] | None = None
     """How many of the latest to keep beside the best. None is 2, or what the run kept so far."""
+    evaluate_every: int | None = None
+    """Steps between evaluations, from step 0 on. They then pick the best checkpoint."""
+    evaluate_episodes: int = 10
+    """Episodes in each."""
+    video_every: int | None = None
+    """Steps between videos of the policy, from step 0 on."""
+    video_every_episodes: int | None = None
+    """Or finished training episodes between them."""
+    demonstrations: str | None = None
+    """The folder of recorded episodes, for experiments.bc."""
+    init_from: str | None = None
+    """A run whose latest policy is this one's first."""
     tensorboard: bool = True
     """Also write the metrics for TensorBoard."""
     wandb: WandbConfig = WandbConfig()
@@ -77,7 +89,8 @@ class Config(Operation, Task, Generic[AgentConfigT]):
             "Change --actors or --num-envs.",
         )
         require_range(self, "total_steps total_episodes schedule_steps", 1, 10**18)
-        require_range(self, "log_every checkpoint_every", 1)
+        require_range(self, "log_every checkpoint_every evaluate_every evaluate_episodes", 1)
+        require_range(self, "video_every video_every_episodes", 1)
         require(
             not isinstance(self.keep_checkpoints, int) or self.keep_checkpoints >= 1,
             f"keep-checkpoints must be at least 1, or all, not {self.keep_checkpoints}.",

@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
-from contextlib import ExitStack, closing
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from jaxrl.runs.logs import Logs
 from jaxrl.runs.trackers import TensorBoard, Tracker, Wandb
 from jaxrl.training.actor import Report
 from jaxrl.training.config import Config
-from jaxrl.training.display import Display
+from jaxrl.training.display import Display, say
 from jaxrl.training.tallies import GameTally, MetricTally
 
 RECENT_EPISODES = 100
@@ -50,7 +51,7 @@ class Journal:
         self._games = GameTally(config.num_envs, plan.restarts)
         self._metrics = MetricTally(actions.space, actions.first)
         self._logs = stack.enter_context(closing(Logs(run_dir, record.step)))
-        self._trackers: list[Tracker] = [self._logs]
+        self._trackers: list[Tracker] = []
         if config.tensorboard:
             self._trackers.append(stack.enter_context(closing(TensorBoard(run_dir, record.step))))
         if config.wandb.project:
@@ -92,15 +93,39 @@ class Journal:
         if record.score is not None:
             row["mean_return"] = record.score
         row |= self._totals | self._metrics.take()
+        self._logs.write_metrics(record.step, row)
         for tracker in self._trackers:
             tracker.write_metrics(record.step, row)
         self._logged = record
 
+    def add_evaluation(self, scores: dict[str, float]) -> None:
+        """A checkpoint is then due, since this policy may be the best."""
+        step = self.record.step
+        self.record = replace(self.record, evaluation=scores["mean_return"])
+        self._logs.write_evaluation(step, scores)
+        for tracker in self._trackers:
+            tracker.write_metrics(step, {f"evaluation/{name}": x for name, x in scores.items()})
+        say(f"Evaluation at step {step:,}: mean return {scores['mean_return']:.2f}")
+
+    def add_video(self, mp4: Path, preview_gif: Path) -> None:
+        for tracker in self._trackers:
+            tracker.write_video(self.record.step, mp4, preview_gif)
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """For work that is not training."""
+        began = time.monotonic()
+        yield
+        self._origin += time.monotonic() - began
+
     def take_due_checkpoint(self) -> bool:
         """Whether to save now; if so, the interval starts again."""
         config = self._config
-        due = (
-            self._crossed(self._saved, config.checkpoint_every or max(config.total_steps // 10, 1))
+        due = self.record is not self._saved and (
+            self.record.evaluation is not None
+            or self._crossed(
+                self._saved, config.checkpoint_every or max(config.total_steps // 10, 1)
+            )
             or self.record.seconds - self._saved.seconds >= config.checkpoint_seconds
         )
         if due:

@@ -1,5 +1,6 @@
 """The one training loop."""
 
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from jaxrl.envs.make import find_spec
 from jaxrl.envs.seeds import Stream, derive_key
 from jaxrl.errors import RunError
 from jaxrl.runs.checkpoints import Checkpoints, Record
-from jaxrl.runs.folder import claim
+from jaxrl.runs.folder import claim, read_manifest
 from jaxrl.runs.logs import has_rows
 from jaxrl.training import stored
 from jaxrl.training.actor import Actor
@@ -21,11 +22,14 @@ from jaxrl.training.config import Config, config_type
 from jaxrl.training.crew import Crew, require_crew_suits
 from jaxrl.training.devices import describe_device, find_device, use_compilation_cache
 from jaxrl.training.display import say
+from jaxrl.training.hooks import Callback, Progress
 from jaxrl.training.journal import Journal, is_finished
 from jaxrl.training.memory import require_rollout_fits
+from jaxrl.training.recorded import Recordings
 from jaxrl.training.signals import stop_requests
 from jaxrl.training.sources import Source, make_ring, make_source
 from jaxrl.training.updater import NotFiniteError
+from jaxrl.training.warm_start import initial_policy
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,9 @@ class TrainingResult:
     stopped_by: int | None  # the signal that ended the run before its budget
 
 
-def train(config: Config[Any]) -> TrainingResult:
-    """Train to the config's budget, going on from the run folder's latest checkpoint if any."""
+def train(
+    config: Config[Any], make_callbacks: Callable[[Config[Any], Agent], Sequence[Callback]]
+) -> TrainingResult:
     config = stored.checked(config, config_type(type(config.agent)))
     config.wandb.check()
     device = find_device(config.device, config.xla_threads)
@@ -56,13 +61,23 @@ def train(config: Config[Any]) -> TrainingResult:
         init_key = derive_key(config.seed, Stream.PARAMETERS)
         template = init.eval_shape(init_key)
         ring = make_ring(config, agent, template.policy, spec)
+        inputs, recordings, given_policy = {}, None, None
+        if agent.plan.cloning or config.demonstrations:
+            recordings = Recordings(config, agent, template.policy, spec)
+            inputs["demonstrations"] = recordings.fingerprint
+        if config.init_from:
+            given_policy, inputs["init-from"] = initial_policy(
+                config, agent.plan, spec, template.policy
+            )
+        callbacks = make_callbacks(config, agent)
 
         stack.enter_context(claim(run_dir))
         checkpoints = Checkpoints(run_dir)
         # A start that failed before it logged anything has nothing to lose.
         resuming = any(checkpoints.steps()) or has_rows(run_dir)
         if resuming:
-            config = stored.continued(run_dir, config, spec)
+            config = stored.continued(run_dir, config, spec, inputs)
+            inputs = read_manifest(run_dir).inputs
             record = checkpoints.record(checkpoints.choose("latest"))
             if is_finished(config, record):
                 say(f"{run_dir} is complete at step {record.step:,}. A larger budget extends it.")
@@ -71,14 +86,15 @@ def train(config: Config[Any]) -> TrainingResult:
         else:
             config = replace(config, schedule_steps=config.schedule_steps or config.total_steps)
             record, state = Record(), init(init_key)
-        source = make_source(config, agent, ring, checkpoints, record.step)
+            state = state._replace(policy=given_policy or state.policy)
+        source = make_source(config, agent, ring, recordings, checkpoints, record.step)
         _announce(config, describe_device(device), run_dir, record)
         signals = stack.enter_context(stop_requests())
-        stored.write_config(run_dir, config, spec, describe_device(device))
+        stored.write_config(run_dir, config, spec, describe_device(device), inputs)
         if not resuming:
             checkpoints.save(record, state, config.keep_checkpoints)
 
-        record = _learn(config, agent, source, state, checkpoints, record, signals)
+        record = _learn(config, agent, source, state, checkpoints, record, signals, callbacks)
 
     if source.totals.get("updates") == 0:
         say("Warning: nothing is learned yet. Train for longer than --agent.replay.warm-up-steps.")
@@ -86,7 +102,7 @@ def train(config: Config[Any]) -> TrainingResult:
         say(f"Done at step {record.step:,}. Score it with: jaxrl evaluate {run_dir}")
         return _result(run_dir, record, None)
     say(f"Stopped and saved at step {record.step:,}. The same command goes on from there.")
-    return _result(run_dir, record, signals[0])
+    return _result(run_dir, record, signals[0] if signals else None)
 
 
 def _learn(
@@ -97,13 +113,26 @@ def _learn(
     checkpoints: Checkpoints,
     record: Record,
     signals: list[int],
+    callbacks: Sequence[Callback],
 ) -> Record:
     run_dir = checkpoints.run_dir
     with ExitStack() as stack:
         crew = Crew(config, agent, state.policy, record.step, stack)
         _describe_crew(config, crew.actors[0])
         journal = Journal(run_dir, config, agent.plan, crew.actors[0].pool.actions, record, stack)
+        metrics: list[dict[str, float]] = []
         while True:
+            stop = _call_back(callbacks, run_dir, journal, metrics, state)
+            ending = stop or bool(signals) or is_finished(config, journal.record)
+            if ending:
+                journal.log()
+            if journal.take_due_checkpoint() or (ending and journal.record.step > record.step):
+                checkpoints.save(
+                    journal.record, state, config.keep_checkpoints, source.replay_state()
+                )
+            if ending:
+                return journal.record
+
             step = journal.record.step
             rollout, report = crew.collect(state.policy)
             progress = min(step / (config.schedule_steps or 1), 1.0)
@@ -116,15 +145,24 @@ def _learn(
                     f"{checkpoints.choose('latest'):,}, is kept in {run_dir}."
                 ) from None
             journal.add(report, metrics, source.totals)
-            ending = bool(signals) or is_finished(config, journal.record)
-            if ending:
-                journal.log()
-            if journal.take_due_checkpoint() or ending:
-                checkpoints.save(
-                    journal.record, state, config.keep_checkpoints, source.replay_state()
-                )
-            if ending:
-                return journal.record
+
+
+def _call_back(
+    callbacks: Sequence[Callback],
+    run_dir: Path,
+    journal: Journal,
+    metrics: list[dict[str, float]],
+    state: State,
+) -> bool:
+    """Whether any of them stops the run. Each sees what those before it found."""
+    stop = False
+    for callback in callbacks:
+        record, latest = journal.record, metrics[-1] if metrics else {}
+        counts = record.step, record.episodes, record.score
+        stop |= bool(
+            callback(Progress(run_dir, *counts, latest, record.evaluation, state.policy, journal))
+        )
+    return stop
 
 
 def _announce(config: Config[Any], device: str, run_dir: Path, record: Record) -> None:

@@ -14,7 +14,7 @@ PRIORITY_BYTES = 32  # for each slot, at most
 
 def require_rollout_fits(spec: Spec, plan: Plan, lag: int) -> None:
     obs = placeholders(spec.obs, plan.rollout_length + 1, spec.num_envs)
-    _require_fits(
+    require_fits(
         # Those in flight, and for a moment the old and the new.
         (lag + 2) * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(obs)),
         f"Rollouts of {spec.num_envs} environments x {plan.rollout_length} steps need",
@@ -23,19 +23,19 @@ def require_rollout_fits(spec: Spec, plan: Plan, lag: int) -> None:
 
 
 def require_replay_fits(ring: Ring, config: ReplayConfig) -> None:
-    _require_fits(
+    require_fits(
         ring.nbytes + config.prioritised * PRIORITY_BYTES * config.capacity,
         f"A replay of {config.capacity:,} steps needs",
         "--agent.replay.capacity",
     )
-    _require_fits(
+    require_fits(
         4 * ring.window_bytes * config.batch_size,  # two draws, on the host and on the device
         f"Batches of {config.batch_size:,} windows of {ring.window} steps need",
         "--agent.replay.batch-size or --agent.n-steps",
     )
 
 
-def _require_fits(needed: int, subject: str, flags: str) -> None:
+def require_fits(needed: int, subject: str, flags: str) -> None:
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     require(
         needed <= installed,

@@ -1,4 +1,4 @@
-"""What an agent learns from: each rollout once, or windows drawn from replay."""
+"""What an agent learns from: each rollout once, windows drawn from replay, or recordings."""
 
 import math
 from fractions import Fraction
@@ -18,6 +18,7 @@ from jaxrl.runs.replay_files import ReplayState
 from jaxrl.training.actor import Report, example_rollout
 from jaxrl.training.config import Config
 from jaxrl.training.memory import require_replay_fits
+from jaxrl.training.recorded import Recorded, Recordings
 from jaxrl.training.updater import NotFiniteError, Updater, require_finite
 
 DISPATCH_BYTES = 16_000_000  # of batches in one call, unless a single batch is larger
@@ -105,7 +106,9 @@ class Replayed:
             self._updates += count
         return state, metrics
 
-    def replay_state(self) -> ReplayState:
+    def replay_state(self) -> ReplayState | None:
+        if not self._steps:
+            return None
         other = {"steps": np.array(self._steps), "updates": np.array(self._updates)}
         if priorities := self._priorities:
             filled = (self._ring.newest + 1) * self._ring.num_envs
@@ -150,13 +153,20 @@ def make_ring(config: Config[Any], agent: Agent, policy: PyTree, spec: Spec) -> 
 
 
 def make_source(
-    config: Config[Any], agent: Agent, ring: Ring | None, checkpoints: Checkpoints, step: int
+    config: Config[Any],
+    agent: Agent,
+    ring: Ring | None,
+    recordings: Recordings | None,
+    checkpoints: Checkpoints,
+    step: int,
 ) -> Source:
     """The source as it was at the checkpoint of this step."""
     plan, updater = agent.plan, Updater(agent, derive_key(config.seed, Stream.LEARNING, step))
+    seed = derive_seed(config.seed, Stream.REPLAY, step)
+    if recordings and plan.cloning:
+        return Recorded(updater, recordings, plan.cloning, seed)
     if ring is None or plan.replay is None:
         return Fresh(updater)
-    seed = derive_seed(config.seed, Stream.REPLAY, step)
     source = Replayed(updater, ring, plan.replay, plan.rollout_length, seed)
     if step:
         source.restore(checkpoints.load_replay(step, by_path(ring.columns)))

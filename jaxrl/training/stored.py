@@ -30,7 +30,9 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else os.fspath(value)
 
 
-def continued(run_dir: Path, config: Config[Any], spec: Spec) -> Config[Any]:
+def continued(
+    run_dir: Path, config: Config[Any], spec: Spec, inputs: dict[str, str]
+) -> Config[Any]:
     """`config` with its open choices taken from the folder's run, which must learn the same."""
     manifest, agent = folder.read_manifest(run_dir), agent_names.name_of(type(config.agent))
     require(
@@ -45,51 +47,62 @@ def continued(run_dir: Path, config: Config[Any], spec: Spec) -> Config[Any]:
         keep_checkpoints=config.keep_checkpoints or stored.keep_checkpoints,
     )
     _require_same_learning(run_dir, stored, config)
-    require_same_spaces(run_dir, spec)
+    require_spaces(run_dir, manifest.spec, spec)
+    for flag, fingerprint in inputs.items():
+        require(
+            manifest.inputs.get(flag) == fingerprint,
+            f"{run_dir} holds a run that started from another --{flag}. Choose another --run-dir.",
+        )
     return config
 
 
-def write_config(run_dir: Path, config: Config[Any], spec: Spec, device: str) -> None:
+def write_config(
+    run_dir: Path, config: Config[Any], spec: Spec, device: str, inputs: dict[str, str]
+) -> None:
+    """It holds no path, so that the folder can be moved and shared."""
     folder.write_manifest(
         run_dir,
         folder.Manifest(
             agent=agent_names.name_of(type(config.agent)),
-            config=asdict(replace(config, run_dir=None)),  # the folder can be moved
-            spec=_spec_as_json(spec),
+            config=asdict(replace(config, run_dir=None, demonstrations=None, init_from=None)),
+            spec=spec_as_json(spec),
             device=device,
             versions=folder.package_versions(),
             git_commit=folder.git_commit(),
+            inputs=inputs,
         ),
     )
 
 
 def load_config(run_dir: Path, trust: bool) -> Config[Any]:
-    """Importing a module runs it, so one that only the folder names needs the user's trust."""
     manifest = folder.read_manifest(run_dir)
-    env, wrapper = manifest.config.get("env"), manifest.config.get("wrapper")
-    named = [
-        *([manifest.agent] if manifest.agent not in agent_names.BUILT_IN else []),
-        *([env] if ":" in str(env) else []),
-        *([wrapper] if wrapper else []),
-    ]
-    require(
-        trust or not named,
-        f"{run_dir} needs code from outside jaxrl: {', '.join(map(str, named))}. "
-        "Add --trust to import it.",
-    )
+    fork = manifest.agent if manifest.agent not in agent_names.BUILT_IN else None
+    require_trust(run_dir, trust, manifest.config.get("env"), manifest.config.get("wrapper"), fork)
     return _stored_config(run_dir, manifest, agent_names.class_named(manifest.agent))
 
 
-def require_same_spaces(run_dir: Path, spec: Spec) -> None:
-    before, now = folder.read_manifest(run_dir).spec, _spec_as_json(spec)
+def require_trust(source: Path, trust: bool, env: object, *others: object) -> None:
+    """Importing a module runs it, so one that only a file names needs the user's trust."""
+    named = [str(name) for name in (*others, ":" in str(env) and env) if name]
     require(
-        before == now,
-        f"The environment has changed since {run_dir} was trained. Its spaces were {before}, and "
+        trust or not named,
+        f"{source} needs code from outside jaxrl: {', '.join(named)}. Add --trust to import it.",
+    )
+
+
+def require_same_spaces(run_dir: Path, spec: Spec) -> None:
+    require_spaces(run_dir, folder.read_manifest(run_dir).spec, spec)
+
+
+def require_spaces(source: Path, before: dict[str, Any], spec: Spec) -> None:
+    require(
+        before == (now := spec_as_json(spec)),
+        f"The environment has changed since {source} was trained. Its spaces were {before}, and "
         f"are now {now}. Restore the environment, or train a new run.",
     )
 
 
-def _spec_as_json(spec: Spec) -> dict[str, Any]:
+def spec_as_json(spec: Spec) -> dict[str, Any]:
     spaces = jax.tree.map(
         lambda space: {"type": type(space).__name__} | asdict(space),
         {"obs": spec.obs, "action": spec.action},

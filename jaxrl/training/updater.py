@@ -29,6 +29,7 @@ class Updater:
         self._metric_names: list[str] = []
         self._once = jax.jit(self._learn_once, donate_argnums=(0, 1))
         self._many = jax.jit(self._learn_many, donate_argnums=(0, 1))
+        self._test = jax.jit(lambda *arguments: agent.learn(*arguments)[1])
 
     def once(self, state: State, batch: Trajectory, progress: float) -> tuple[State, Pending]:
         state, self._key, pending = self._once(state, self._key, batch, np.float32(progress))
@@ -42,6 +43,11 @@ class Updater:
             state, self._key, batches, np.float32(progress), np.int32(count)
         )
         return state, pending
+
+    def test(self, state: State, batch: Trajectory, progress: float) -> dict[str, float]:
+        """The metrics of an update that is not made. It leaves `state` alone."""
+        metrics = self._test(state, batch, np.float32(progress), self._key)
+        return {name: float(value) for name, value in metrics.items()}
 
     def wait(self, pending: Pending) -> dict[str, float]:
         """The mean metrics."""

@@ -1,11 +1,16 @@
 import json
 import shutil
+import threading
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from jaxrl import InputError, evaluate
 from jaxrl.agents.uniform import RandomConfig
+from jaxrl.evaluation.result import human_normalised, mean_interval
 from jaxrl.testing import probe
 
 PONG = Path(__file__).parents[2] / "benchmarks/results/ppo_atari/Pong/seed1"
@@ -115,10 +120,56 @@ def test_damage_is_named(run, tmp_path):
 
 
 def test_the_published_pong_run_opens_and_wins(tmp_path):
-    assert evaluate(PONG, episodes=2, out=tmp_path).mean_return >= 10
+    result = evaluate(PONG, episodes=10, max_episode_steps=300, out=tmp_path)
+    assert result.mean_return >= 2  # random play is at -6 by then
+    assert result.human_normalised == pytest.approx((result.mean_return + 20.7) / 35.3)
     assert sum(path.stat().st_size for path in PONG.rglob("*") if path.is_file()) < 8e6
 
 
 def test_the_published_driving_run_opens_and_drives(tmp_path):
     run_dir = PONG.parents[2] / "ddpg_pixels/CarRacing-v3/seed1"
     assert evaluate(run_dir, episodes=2, max_episode_steps=50, out=tmp_path).mean_return > 40
+
+
+def test_the_summary_by_hand():
+    radius = 2.776 * np.sqrt(2.5 / 5)
+    assert mean_interval([1, 2, 3, 4, 5]) == pytest.approx((3 - radius, 3 + radius), abs=1e-3)
+    assert mean_interval([1]) is None
+    assert human_normalised("Breakout-v5", 30.5) == 1 and human_normalised("Ant-v5", 3) is None
+
+
+def test_a_budget_of_steps_plays_the_fewest_whole_episodes_that_reach_it(run):
+    run_dir = run(agent=RandomConfig(32))
+    result = evaluate(run_dir, steps=300, num_envs=4)
+    assert sum(result.lengths[:-1]) < 300 <= sum(result.lengths)
+    assert result.returns == evaluate(run_dir, episodes=len(result.returns)).returns
+    assert result.median_return == np.median(result.returns)
+    with pytest.raises(InputError, match="--episodes or --steps, not both"):
+        evaluate(run_dir, steps=300, episodes=3)
+
+
+def test_all_checkpoints_make_a_curve(run):
+    run_dir = run(checkpoint_every=64, keep_checkpoints="all")
+    result = evaluate(run_dir, episodes=3, checkpoint="all")
+    assert [point.step for point in result.curve] == [0, 64, 128] and result.step == 128
+    assert result.curve[1].mean_return == evaluate(run_dir, episodes=3, checkpoint=64).mean_return
+    assert len(Path(result.out, "curve.csv").read_text().splitlines()) == 4
+    assert np.std(Image.open(Path(result.out, "curve.png"))) > 5
+
+
+def test_following_scores_each_new_checkpoint_until_the_run_stops(run, tmp_path):
+    out, results = tmp_path / "followed", []
+    follower = threading.Thread(
+        target=lambda: results.append(evaluate(tmp_path / "run", episodes=2, follow=True, out=out))
+    )
+
+    def wait_for_the_follower(progress):
+        if progress.step == 0:
+            follower.start()
+            return
+        while follower.is_alive() and not (out / f"step-{progress.step - 64}/result.json").exists():
+            time.sleep(0.05)
+
+    run(callbacks=[wait_for_the_follower], checkpoint_every=64, total_steps=192)
+    follower.join()
+    assert [point.step for point in results[0].curve] == [0, 64, 128, 192]

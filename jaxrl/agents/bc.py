@@ -1,0 +1,98 @@
+"""Behaviour cloning: supervised learning of the recorded actions.
+
+Its policy is PPO's, so --init-from can go on from it. The critic stays untrained, and the spread
+of continuous actions stays at its start, which leaves PPO room to explore.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax.numpy as jnp
+import optax
+
+from jaxrl.agents.normalise import NormaliseConfig, Normalised
+from jaxrl.agents.on_policy import OnPolicy
+from jaxrl.core import Agent, Array, CloningConfig, Metrics, Plan, PyTree, Spec, State, Trajectory
+from jaxrl.errors import require, require_range
+from jaxrl.maths import schedules
+from jaxrl.maths.distributions import Categorical
+from jaxrl.maths.optimisation import adam, descend, mean_gradient
+from jaxrl.networks.actor_critic import ActorCritic, Critic, Sequences, as_samples
+from jaxrl.networks.torsos import NetworkConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class BCConfig:
+    """Behaviour cloning."""
+
+    rollout_length: int = 125
+    """Steps that each environment plays between two rounds of updates, to show the score."""
+    learning_rate: float = 1e-3
+    """Adam's rate at the start."""
+    final_fraction: float = 0.02
+    """The rate falls linearly to this fraction of its start."""
+    shared_torso: bool = False
+    """As for the PPO run that will start from this one."""
+    initial_log_std: float = -1.5
+    """Of continuous actions, whose bounds are at -1 and 1."""
+    cloning: CloningConfig = CloningConfig()
+    network: NetworkConfig = NetworkConfig()
+    normalise: NormaliseConfig = NormaliseConfig()
+
+    def __post_init__(self) -> None:
+        require_range(self, "rollout_length", 1)
+        require_range(self, "learning_rate", 0)
+        require_range(self, "final_fraction", 0, 1)
+        require_range(self, "initial_log_std", -20, 20)
+        require(
+            not self.normalise.rewards,
+            "Cloning reads no rewards. Use --agent.normalise.no-rewards.",
+        )
+        self.network.require_support()
+
+    def build(self, spec: Spec) -> Agent:
+        return Normalised(partial(BC, spec, config=self), self.normalise, spec, discount=0.0)
+
+
+@dataclass(frozen=True)
+class BC(OnPolicy):
+    config: BCConfig
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.config.rollout_length, cloning=self.config.cloning)
+
+    @property
+    def network(self) -> ActorCritic:
+        config = self.config
+        critic: Critic = "shared" if config.shared_torso else "separate"
+        return ActorCritic(config.network, self.spec.action, critic, config.initial_log_std)
+
+    @property
+    def optimiser(self) -> optax.GradientTransformation:
+        return adam(1.0, 1e-8)
+
+    def init(self, key: Array) -> State:
+        policy = self.initial_policy(key)
+        return State(policy, self.optimiser.init(policy.params))
+
+    def loss(self, params: PyTree, sample: tuple[Sequences, Array]) -> tuple[Array, Metrics]:
+        """The cross-entropy of discrete actions, or the squared error of continuous ones."""
+        pi, action = self.forward(params, sample[0]).pi, sample[1]
+        if isinstance(pi, Categorical):
+            loss = -pi.log_prob(action)
+            return loss, {"loss": loss, "accuracy": pi.mode() == action}
+        loss = jnp.mean((pi.mean - action) ** 2, axis=-1)
+        return loss, {"loss": loss}
+
+    def learn(
+        self, state: State, batch: Trajectory, progress: Array, key: Array
+    ) -> tuple[State, Metrics, None]:
+        config, params = self.config, state.policy.params
+        action, valid = as_samples((batch.action, ~batch.steps.last[:-1]), {})
+        sample = Sequences.of_moves(batch.steps, {}), action
+        gradient, metrics = mean_gradient(self.loss, params, sample, valid)
+        direction, optimiser = self.optimiser.update(gradient, state.learner)
+        rate = config.learning_rate * schedules.linear(1.0, config.final_fraction, progress)
+        policy = state.policy._replace(params=descend(params, direction, rate))
+        return State(policy, optimiser), metrics, None

@@ -1,0 +1,65 @@
+"""An episode's parameters, on their way into a Gymnasium environment.
+
+A name is a constructor's argument, `reset.<option>`, or `call.<method>`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+
+from jaxrl.errors import InputError, require
+
+
+def for_constructor(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in parameters.items() if not k.startswith(("reset.", "call."))}
+
+
+def reset_with(
+    env: gymnasium.Env[Any, Any], seed: int | None, parameters: Mapping[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """Calls the setters, and then resets."""
+    for method, value in _named("call.", parameters).items():
+        try:
+            setter = env.get_wrapper_attr(method)
+        except AttributeError as error:
+            raise InputError(f"The environment has no method {method!r}.") from error
+        setter(value)
+    if not (options := _Watched(_named("reset.", parameters))):
+        return env.reset(seed=seed)
+    result = env.reset(seed=seed, options=options)
+    require(
+        not options.unread,
+        f"The environment ignores the reset option {min(options.unread, default='')!r}.",
+    )
+    return result
+
+
+def _named(prefix: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    return {k.removeprefix(prefix): v for k, v in parameters.items() if k.startswith(prefix)}
+
+
+class _Watched(dict[str, Any]):
+    """Environments pass over options that they do not know, so this notes which are read."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        super().__init__(options)
+        self.unread = set(options)
+
+    def __getitem__(self, key: str) -> Any:
+        self.unread.discard(key)
+        return super().__getitem__(key)
+
+    def __iter__(self) -> Any:  # overriding it also sends `**options` through `__getitem__`
+        return super().__iter__()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self.unread.discard(key)
+        return super().pop(key, *default)
+
+    def items(self) -> Any:
+        self.unread.clear()
+        return super().items()

@@ -1,0 +1,106 @@
+"""A controller as one file, which needs only JAX and flatbuffers: a zip of two entries."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import msgspec
+import numpy as np
+
+from jaxrl.core import PyTree
+from jaxrl.envs import ids
+from jaxrl.envs.make import find_spec, raw_spaces
+from jaxrl.envs.task import Task
+from jaxrl.errors import InputError
+from jaxrl.evaluation.controller import Controller
+from jaxrl.runs import folder
+from jaxrl.spaces import placeholders
+from jaxrl.training import stored
+
+FORMAT_VERSION = 1
+ABOUT, PROGRAM = "about.json", "policy.jaxexport"
+
+
+@dataclass(frozen=True, kw_only=True)
+class About:
+    format_version: int = FORMAT_VERSION
+    task: Task
+    spec: dict[str, Any]
+    step: int
+    actions: str
+    memory_size: int
+    versions: dict[str, str]
+
+
+def write_export(controller: Controller, path: Path) -> None:
+    (batch,) = jax.export.symbolic_shape("batch")
+    obs = placeholders(controller.observations, batch)
+    memory = jax.ShapeDtypeStruct((batch, controller.memory_size), np.uint32)
+
+    def policy(obs: PyTree, memory: Any) -> PyTree:
+        return controller.function(controller.policy, obs, memory)
+
+    with _without_source_paths():
+        program = jax.export.export(jax.jit(policy), platforms=["cpu"])(obs, memory)
+    about = About(
+        task=controller.task,
+        spec=stored.spec_as_json(find_spec(controller.task, 1)),
+        step=controller.step,
+        actions=controller.actions,
+        memory_size=controller.memory_size,
+        versions=folder.package_versions(),
+    )
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(ABOUT, folder.as_json(about))
+        archive.writestr(PROGRAM, program.serialize())
+    folder.write_output(path, content.getvalue())
+
+
+def read_export(path: Path, trust: bool) -> Controller:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            about = folder.decode_versioned(archive.read(ABOUT), About, FORMAT_VERSION, path)
+            program = jax.export.deserialize(bytearray(archive.read(PROGRAM)))
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        KeyError,
+        msgspec.DecodeError,
+        OSError,
+    ) as error:
+        raise InputError(
+            f"{path} is damaged, or is not from jaxrl export ({error}). Export it again, or name "
+            "a run folder."
+        ) from error
+    stored.require_trust(path, trust, about.task.env, about.task.wrapper)
+    task = ids.resolve(about.task)
+    stored.require_spaces(path, about.spec, find_spec(task, 1))
+    call, cpu = jax.jit(program.call), jax.devices("cpu")[0]
+
+    def function(_: None, obs: PyTree, memory: Any) -> PyTree:
+        with jax.default_device(cpu):
+            return call(obs, memory)
+
+    return Controller(
+        task, about.step, about.actions, raw_spaces(task), about.memory_size, function, None
+    )
+
+
+@contextmanager
+def _without_source_paths() -> Iterator[None]:
+    """A lowered program otherwise names the file and the line of each operation."""
+    option = "jax_traceback_in_locations_limit"
+    limit = jax.config.values[option]
+    jax.config.update(option, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, limit)

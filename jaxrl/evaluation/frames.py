@@ -1,0 +1,80 @@
+"""Pictures of a scored episode, drawn one at a time by replaying its seed and actions."""
+
+import itertools
+import math
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from typing import Literal
+
+import numpy as np
+
+from jaxrl.envs.make import make_pool
+from jaxrl.envs.task import Task
+from jaxrl.evaluation.episodes import Episode
+from jaxrl.evaluation.options import VideoOptions
+from jaxrl.training.display import say
+
+GAP = 4  # pixels between the tiles of a grid
+
+
+def frame_rate(task: Task, quality: Literal["fast", "full"]) -> float:
+    """Also refuses a task that cannot be drawn."""
+    with closing(make_pool(task, [0], render=quality)) as pool:
+        pool.reset()
+        pool.render()
+        return pool.frame_rate()
+
+
+def replay(
+    task: Task, episode: Episode, options: VideoOptions
+) -> Generator[np.ndarray, None, None]:
+    """A frame for the start, and one for each step."""
+    values, score = episode.extras.get("value", np.zeros(0)), 0.0
+    pool = make_pool(
+        task, [episode.env_seed], render=options.quality, parameters=episode.parameters
+    )
+    with closing(pool):
+        pool.reset()
+        for time in range(len(episode.actions) + 1):
+            if time:
+                score += float(pool.step(episode.actions[time - 1][None]).score[0])
+            frame = pool.render()
+            if options.scale > 1:
+                frame = frame.repeat(options.scale, axis=0).repeat(options.scale, axis=1)
+            if options.overlay:
+                frame = _captioned(frame, caption(score, values[time : time + 1]))
+            yield frame
+    if not math.isclose(score, episode.score, rel_tol=1e-4, abs_tol=1e-4):
+        say(
+            f"Warning: the video of episode {episode.number} shows a score of {score:g}, not "
+            f"{episode.score:g}. The environment does not repeat itself from its seed."
+        )
+
+
+def caption(score: float, value: np.ndarray) -> str:
+    """`value` holds one number, or none."""
+    return f"score {round(score, 1):g}" + "".join(f"   value {x:.2f}" for x in value.ravel()[:1])
+
+
+def _captioned(frame: np.ndarray, text: str) -> np.ndarray:
+    from PIL import Image, ImageDraw
+
+    size = min(max(frame.shape[1] // 16, 9), 28)
+    banner = Image.new("RGB", (frame.shape[1], size * 3 // 2))
+    ImageDraw.Draw(banner).text((4, size // 8), text, fill="white", font_size=size)
+    return np.concatenate([banner, frame])
+
+
+def tiled(films: Sequence[Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
+    """As nearly square a grid as can be. A film that has ended keeps its last frame."""
+    columns, shown = math.ceil(math.sqrt(len(films))), [np.zeros((0, 0, 3))] * len(films)
+    for frames in itertools.zip_longest(*films):
+        shown = [old if new is None else new for old, new in zip(shown, frames, strict=True)]
+        height, width = np.max([frame.shape[:2] for frame in shown], axis=0) + GAP
+        sheet = np.full(
+            (height * math.ceil(len(films) / columns), width * columns, 3), 64, np.uint8
+        )
+        for index, frame in enumerate(shown):
+            top, left = index // columns * height, index % columns * width
+            sheet[top : top + frame.shape[0], left : left + frame.shape[1]] = frame
+        yield sheet[:-GAP, :-GAP]

@@ -1,0 +1,78 @@
+"""Which action the held keys ask for."""
+
+import csv
+from collections.abc import Callable, Set
+from importlib import resources
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl.core import Discrete
+from jaxrl.envs.registry import is_atari
+from jaxrl.envs.spaces import Actions
+from jaxrl.envs.task import Task
+
+# The console's 18 actions, in its own order.
+_STICK = "up", "right", "left", "down", "up right", "up left", "down right", "down left"
+_ATARI = ["", "space", *_STICK, *(f"{stick} space" for stick in _STICK)]
+
+# By the start of the id: the keys of each action, in order. "" is no key.
+_DISCRETE = {
+    "CartPole": ["left", "right"],
+    "MountainCar-": ["left", "", "right"],
+    "Acrobot-": ["left", "", "right"],
+    "LunarLander-": ["", "left", "up", "right"],
+    "FrozenLake": ["left", "down", "right", "up"],
+    "highway": ["up", "", "down", "right", "left"],
+}
+# For each dimension, the keys of its lower and its upper bound.
+_AXES = ("left", "right"), ("down", "up"), *zip("asdfghjk", "qwertyui", strict=True)
+_CONTINUOUS = {
+    "CarRacing": [("left", "right"), ("", "up"), ("", "down")],
+    "LunarLanderContinuous": [("", "up"), ("left", "right")],
+}
+
+
+class Keymap(NamedTuple):
+    choose: Callable[[Set[str]], Any]  # an action in the agent's units, or None for the last again
+    help: str
+
+
+def keymap(task: Task, actions: Actions) -> Keymap:
+    size = actions.space.size
+    if not isinstance(actions.space, Discrete):
+        return _by_axis(_for(task, _CONTINUOUS, _AXES)[:size], size)
+    if is_atari(task.env):
+        return _by_chord([_ATARI[action] for action in atari_actions(task)])
+    return _by_chord(_for(task, _DISCRETE, list("0123456789"))[:size])
+
+
+def atari_actions(task: Task) -> list[int]:
+    """The table has the games that use fewer than all 18."""
+    table = resources.files("jaxrl").joinpath("data/atari_actions.csv").read_text()
+    used = {f"{game}-v5": actions.split() for game, actions in csv.reader(table.splitlines())}
+    everything = task.atari.full_action_space or task.env not in used
+    return list(range(18) if everything else map(int, used[task.env]))
+
+
+def _for(task: Task, table: dict[str, Any], default: Any) -> Any:
+    return next((keys for start, keys in table.items() if task.env.startswith(start)), default)
+
+
+def _by_chord(chords: list[str]) -> Keymap:
+    def choose(keys: Set[str]) -> int | None:
+        fitting = [action for action, chord in enumerate(chords) if keys >= set(chord.split())]
+        return max(fitting, key=lambda action: len(chords[action].split()), default=None)
+
+    names = dict.fromkeys(key for chord in chords for key in chord.split())
+    rest = "" if "" in chords else " With no key, the last action goes on."
+    return Keymap(choose, f"Keys: {', '.join(names)}.{rest}")
+
+
+def _by_axis(axes: list[tuple[str, str]], size: int) -> Keymap:
+    def choose(keys: Set[str]) -> np.ndarray:
+        # A pedal has no key for its lower bound, and rests there.
+        pushed = [(high in keys) - (low in keys if low else high not in keys) for low, high in axes]
+        return np.pad(np.array(pushed, np.float32), (0, size - len(axes)))
+
+    return Keymap(choose, f"Keys: {', '.join('/'.join(filter(None, axis)) for axis in axes)}.")

@@ -1,0 +1,103 @@
+"""The flags of `jaxrl evaluate`, and those that other commands share with it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jaxrl.errors import require, require_range
+from jaxrl.evaluation.controller import ActionChoice
+from jaxrl.runs.checkpoints import CheckpointName
+from jaxrl.training.config import MAX_ENVS
+from jaxrl.training.devices import DeviceName
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyOptions:
+    checkpoint: CheckpointName = "latest"
+    """The latest, the best, or a kept step."""
+    actions: ActionChoice = "auto"
+    """Auto gives Q-learners their evaluation epsilon. Other agents sample on Atari only."""
+    seed: int = 0
+    """With its number, determines each episode."""
+    trust: bool = False
+    """Import the agent, wrapper or environment module that the run folder names."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "seed", 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VideoOptions:
+    video: bool = False
+    """Draw the episodes."""
+    video_of: Literal["all", "first", "best", "median", "worst"] = "all"
+    """Which of them."""
+    video_format: Literal["mp4", "gif"] = "mp4"
+    """H.264, or a GIF of at most 50 frames a second."""
+    grid: bool = False
+    """One video that shows all episodes at once."""
+    beside: str | None = None
+    """Another run or exported file, which plays the same episodes on the right."""
+    overlay: bool = False
+    """Write the score and the agent's value above the picture."""
+    scale: int = 1
+    """Enlarge each pixel to this many each way."""
+    quality: Literal["fast", "full"] = "fast"
+    """Fast draws MuJoCo without shadows and reflections, which is 15 times quicker in software."""
+    fps: float | None = None
+    """Frames per second; None is real time."""
+    frames: bool = False
+    """Also write each frame as a PNG."""
+
+    @property
+    def draws(self) -> bool:
+        """Any of these options asks for a video."""
+        return any(getattr(self, name) != value for name, value in vars(VideoOptions()).items())
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationOptions(VideoOptions, PolicyOptions):
+    episodes: int | None = None
+    """None is 100, or 20 on Atari, or 3 if each is drawn or saved, or one per row of parameters."""
+    steps: int | None = None
+    """Instead, play whole episodes until they add up to this many steps."""
+    checkpoint: CheckpointName | Literal["all"] = "latest"  # type: ignore[assignment]
+    """The latest, the best, a kept step, or all of them as a curve."""
+    follow: bool = False
+    """Score each new checkpoint of a run in progress, until it stops."""
+    max_episode_steps: int | None = None
+    """Stop an episode here. None is the run's own --max-episode-steps, or else 27,000."""
+    env_params: str | None = None
+    """A CSV or JSON file with a row of environment parameters for each episode."""
+    num_envs: int = 50
+    """Episodes played at once. The results do not depend on it."""
+    trajectories: bool = False
+    """Save each episode as npz, and its vector data as CSV."""
+    plots: bool = False
+    """Plot each episode's observations, actions and rewards over time."""
+    record: str | None = None
+    """Keep the episodes in this folder, as demonstrations for experiments.bc."""
+    min_return: float | None = None
+    """Record only the episodes that score at least this."""
+    out: str | None = None
+    """A new or empty folder for the result; None makes one under RUN_DIR/evaluation."""
+    device: DeviceName = "auto"
+    """Auto takes an accelerator if JAX finds one."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "episodes max_episode_steps", 1, 2**31 - 1)
+        require_range(self, "steps", 1)
+        require_range(self, "num_envs", 1, MAX_ENVS)
+        require_range(self, "fps", 0.1, 1000)
+        require_range(self, "scale", 1, 16)
+        require_range(self, "min_return", -1e300)
+        require(not (self.episodes and self.steps), "Give --episodes or --steps, not both.")
+        require(self.record or self.min_return is None, "--min-return is for --record DIR.")
+        require(
+            not self.follow or self.checkpoint in ("latest", "all"),
+            "--follow starts at --checkpoint latest or all.",
+        )
+        require(
+            not self.grid or (self.video_of == "all" and not self.beside),
+            "--grid shows all episodes of one run. Leave out --video-of and --beside.",
+        )

@@ -1,0 +1,134 @@
+"""Learning curves, the scores of checkpoints, and one episode over time."""
+
+import io
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxrl.errors import require
+from jaxrl.evaluation.episodes import Episode
+from jaxrl.evaluation.result import CurvePoint
+from jaxrl.evaluation.trajectories import by_name, step_arrays, vector_columns
+from jaxrl.runs import folder
+from jaxrl.runs.logs import read_episodes
+from jaxrl.spaces import as_image, image_axes
+
+MAX_LINES, MAX_LEGEND, MAX_POINTS = 32, 8, 5000
+STRIP = 8  # images shown of an episode
+
+
+@contextmanager
+def _panels(path: Path, count: int, height: float, **options: Any) -> Iterator[list[Any]]:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    kind = path.suffix.lower()[1:]
+    require(kind in ("png", "pdf"), f"A plot is a .png or a .pdf file, not {path}.")
+    # Names are users' text, in which a dollar sign is no formula.
+    with matplotlib.rc_context({"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3}):
+        figure = Figure((9, height * count), dpi=120, layout="constrained")
+        yield list(figure.subplots(count, squeeze=False, **options)[:, 0])
+        figure.savefig(content := io.BytesIO(), format=kind)
+    folder.write_output(path, content.getvalue(), replace=True)
+
+
+def _legend(axes: Any, lines: dict[str, Any], most: int) -> None:
+    if 1 < len(lines) <= most:
+        axes.legend(
+            lines.values(), lines, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1)
+        )
+
+
+def moving_average(values: np.ndarray, window: int) -> np.ndarray:
+    """Of each value and those before it."""
+    sums, ends = np.concatenate([[0], np.cumsum(values)]), np.arange(1, len(values) + 1)
+    starts = np.maximum(ends - window, 0)
+    return (sums[ends] - sums[starts]) / (ends - starts)
+
+
+def plot_runs(
+    paths: Sequence[Path], out: Path, x: Literal["steps", "episodes", "time"], window: int
+) -> None:
+    """A panel for each environment, and a line for each run in or under `paths`."""
+    runs = list(dict.fromkeys(run.resolve() for path in paths for run in folder.find_runs(path)))
+    common = Path(os.path.commonpath([run.parent for run in runs]))
+    by_env: dict[str, dict[str, np.ndarray]] = {}
+    for run in runs:
+        env = str(folder.read_manifest(run).config.get("env"))
+        if len(episodes := read_episodes(run)):
+            by_env.setdefault(env, {})[str(run.relative_to(common))] = episodes
+    require(by_env, "No episode has ended in these runs yet. Plot them later.")
+    with _panels(out, len(by_env), 4.5) as panels:
+        for axes, (env, logs) in zip(panels, by_env.items(), strict=True):
+            lines = {}
+            for name, log in logs.items():
+                counted = np.arange(1, len(log) + 1)
+                along = {"steps": log["step"], "episodes": counted, "time": log["seconds"] / 60}[x]
+                shown = np.unique(np.linspace(0, len(log) - 1, MAX_POINTS, dtype=int))
+                average = moving_average(log["return"], window)[shown]
+                [lines[name]] = axes.plot(along[shown], average, marker="." * (len(log) == 1))
+                if len(logs) == 1:
+                    axes.plot(along[shown], log["return"][shown], "C0.", markersize=2, alpha=0.2)
+            axes.set(title=env, xlabel="minutes" if x == "time" else x)
+            axes.set_ylabel(f"return, mean of {window} episodes")
+            _legend(axes, lines, MAX_LINES)
+
+
+def plot_scores(curve: Sequence[CurvePoint], env: str, path: Path) -> None:
+    steps, has_goal = [point.step for point in curve], curve[0].success_rate is not None
+    with _panels(path, 1 + has_goal, 3.5, sharex=True) as panels:
+        panels[0].plot(steps, [point.mean_return for point in curve], marker="o")
+        bounds = np.array([point.interval or (np.nan, np.nan) for point in curve])
+        panels[0].fill_between(steps, *bounds.T, alpha=0.2)
+        panels[0].set(title=env, ylabel="mean return, 95% interval")
+        if has_goal:
+            panels[1].plot(steps, [point.success_rate for point in curve], marker="o")
+            panels[1].set(ylabel="success rate", ylim=(-0.03, 1.03))
+        panels[-1].set_xlabel("steps")
+
+
+def plot_episode(episode: Episode, path: Path) -> None:
+    arrays = step_arrays(episode)
+    observed = by_name({"observations": arrays["observations"]})
+    images = [x for x in observed.values() if image_axes(x.shape[1:])]
+    flat = {k: x.reshape(len(x), -1) for k, x in observed.items() if not image_axes(x.shape[1:])}
+    groups = {
+        "observations": vector_columns(flat),
+        "actions": vector_columns({"actions": episode.actions}),
+        "reward": {"reward": episode.rewards},
+        "cumulative reward": {"sum": np.cumsum(episode.rewards)},
+        **{name: vector_columns({name: x}) for name, x in episode.extras.items()},
+    }
+    groups = {title: columns for title, columns in groups.items() if columns}
+    with _panels(path, len(groups) + bool(images), 1.9, sharex=True) as panels:
+        panels[0].set_title(f"episode {episode.number}, return {episode.score:g}")
+        panels[-1].set_xlabel("step")
+        if images:
+            _film_strip(panels.pop(0), images[0])
+        for axes, (title, columns) in zip(panels, groups.items(), strict=True):
+            lines = {
+                name.removeprefix(f"{title}."): axes.plot(
+                    column,
+                    linewidth=0.8,
+                    drawstyle="default" if column.dtype.kind == "f" else "steps-post",
+                )[0]
+                for name, column in list(columns.items())[:MAX_LINES]
+            }
+            axes.set_ylabel(title + (f", first {MAX_LINES}" if len(columns) > MAX_LINES else ""))
+            _legend(axes, lines, MAX_LEGEND)
+
+
+def _film_strip(axes: Any, images: np.ndarray) -> None:
+    """A few observations, each over the time when it was made."""
+    width = len(images) / STRIP
+    for index in range(STRIP):
+        image = np.asarray(as_image(images[int((index + 0.5) * width)][None]))[0]
+        image = image if image.shape[-1] == 3 else image[..., -1]
+        extent = index * width, (index + 0.98) * width, 0, 1
+        axes.imshow(image, extent=extent, aspect="auto", cmap="gray")
+    axes.set(ylabel="observations", yticks=[], xlim=(0, len(images)))
+    axes.grid(False)

@@ -1,0 +1,54 @@
+"""Played episodes become demonstrations: observations and actions as an agent has them."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Literal
+
+import jax
+import numpy as np
+
+from jaxrl.envs.make import make_pool
+from jaxrl.envs.task import Task
+from jaxrl.envs.transforms import Transform
+from jaxrl.evaluation.episodes import Episode
+from jaxrl.runs import demonstrations
+from jaxrl.runs.checkpoints import by_path
+from jaxrl.training.recorded import about_demonstrations
+
+
+class Recorder:
+    def __init__(
+        self, root: str, task: Task, player: Literal["policy", "keyboard"], min_return: float | None
+    ) -> None:
+        self._root, self._player, self._min_return = Path(root).expanduser(), player, min_return
+        demonstrations.open_for_recording(self._root, about_demonstrations(task))
+        self._observe = jax.jit(Transform(task.transform).next_observation)
+        self._first = jax.jit(Transform(task.transform).first_observation)
+        with closing(make_pool(task, [0])) as pool:
+            self._actions = pool.actions
+        self._kept = self._offered = 0
+
+    def add(self, episode: Episode) -> None:
+        self._offered += 1
+        if self._min_return is not None and episode.score < self._min_return:
+            return
+        assert episode.details
+        raw = [
+            jax.tree.map(lambda x, time=time: x[time : time + 1], episode.details.obs)
+            for time in range(len(episode.actions) + 1)
+        ]
+        seen = [self._first(raw[0])]
+        for obs in raw[1:]:
+            seen.append(self._observe(seen[-1], obs, np.zeros(1, bool)))
+        arrays = {
+            **by_path({"observations": jax.tree.map(lambda *x: np.concatenate(x), *seen)}),
+            "actions": self._actions.as_agent(episode.actions),
+            "rewards": episode.rewards,
+            "terminated": episode.terminated,
+            "player": self._player,
+        }
+        demonstrations.write_episode(self._root, arrays)
+        self._kept += 1
+
+    def describe(self) -> str:
+        return f"Recorded {self._kept} of {self._offered} episodes in {self._root}."

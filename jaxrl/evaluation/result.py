@@ -1,0 +1,101 @@
+"""What an evaluation found."""
+
+import csv
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import resources
+from typing import Any
+
+from jaxrl.evaluation.controller import Controller
+from jaxrl.evaluation.episodes import Arena, Episode
+from jaxrl.runs.folder import FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class RowScore:
+    parameters: Mapping[str, Any]
+    mean_return: float
+    returns: list[float]
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    step: int
+    mean_return: float
+    interval: tuple[float, float] | None
+    success_rate: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationResult:
+    """The content of result.json, where the paths are relative to that file."""
+
+    format_version: int = FORMAT_VERSION
+    env: str
+    step: int
+    seed: int
+    actions: str
+    max_episode_steps: int
+    mean_return: float
+    interval: tuple[float, float] | None  # 95%, of the mean over episodes
+    median_return: float
+    std_return: float
+    success_rate: float | None  # at the last step; None if the environment does not say
+    human_normalised: float | None  # 0 is random play and 1 a human's
+    capped: int  # episodes that max_episode_steps stopped
+    returns: list[float]
+    lengths: list[int]
+    rows: list[RowScore]  # for each row of parameters that was played
+    curve: list[CurvePoint] = field(default_factory=list)
+    videos: list[str] = field(default_factory=list)
+    out: str = "."
+
+
+def summarise(
+    controller: Controller, arena: Arena, episodes: Sequence[Episode]
+) -> EvaluationResult:
+    """`episodes` are numbered from 0, in order."""
+    returns, verdicts = [x.score for x in episodes], [x.success for x in episodes]
+    mean, count = statistics.fmean(returns), len(arena.parameters)
+    return EvaluationResult(
+        env=arena.task.env,
+        step=controller.step,
+        seed=arena.seed,
+        actions=controller.actions,
+        max_episode_steps=arena.cap,
+        mean_return=mean,
+        interval=mean_interval(returns),
+        median_return=statistics.median(returns),
+        std_return=statistics.pstdev(returns),
+        success_rate=verdicts.count(True) / len(verdicts) if set(verdicts) != {None} else None,
+        human_normalised=human_normalised(arena.task.env, mean),
+        capped=sum(x.capped for x in episodes),
+        returns=returns,
+        lengths=[len(x.actions) for x in episodes],
+        rows=[
+            RowScore(parameters, statistics.fmean(returns[row::count]), returns[row::count])
+            for row, parameters in enumerate(arena.parameters[: len(returns)])
+            if any(arena.parameters)
+        ],
+    )
+
+
+def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
+    """Student's t interval at 95%."""
+    from scipy.special import stdtrit
+
+    if (count := len(values)) < 2:
+        return None
+    radius = float(stdtrit(count - 1, 0.975)) * statistics.stdev(values) / math.sqrt(count)
+    return statistics.fmean(values) - radius, statistics.fmean(values) + radius
+
+
+def human_normalised(env_id: str, score: float) -> float | None:
+    """For the 57 games with published scores."""
+    table = resources.files("jaxrl").joinpath("data/atari_scores.csv").read_text()
+    for row in csv.DictReader(table.splitlines()):
+        if f"{row['game']}-v5" == env_id:
+            return (score - float(row["random"])) / (float(row["human"]) - float(row["random"]))
+    return None

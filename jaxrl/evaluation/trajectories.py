@@ -1,0 +1,162 @@
+"""Episodes as arrays: for `jaxrl.rollout`, and as npz and CSV files."""
+
+import csv
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.core import PyTree
+from jaxrl.envs import ids
+from jaxrl.envs.task import Task
+from jaxrl.errors import require, require_range
+from jaxrl.evaluation.drivers import Driver, FunctionDriver, Pilot
+from jaxrl.evaluation.episodes import Arena, Episode
+from jaxrl.evaluation.loaded import Policy, load
+from jaxrl.runs.folder import FORMAT_VERSION
+from jaxrl.training import stored
+
+MAX_COLUMNS = 1024  # of one entry in a CSV file
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """Steps are [episodes, longest] with zeros after each end, or flattened to [all steps]."""
+
+    observations: PyTree  # that each action answered, before any transform
+    actions: np.ndarray  # in the environment's units
+    rewards: np.ndarray  # raw
+    terminated: np.ndarray
+    truncated: np.ndarray  # by a time limit or by the cap
+    discounted_returns: np.ndarray  # from each step to its episode's end
+    mask: np.ndarray  # false in the padding
+    extras: dict[str, np.ndarray]
+    info: dict[str, np.ndarray]  # after each step
+    # The rest are [episodes].
+    final_observations: PyTree
+    lengths: np.ndarray
+    returns: np.ndarray
+
+
+@dataclass(frozen=True)
+class _Request:
+    episodes: int
+    seed: int
+    max_episode_steps: int | None
+    discount: float
+
+    def __post_init__(self) -> None:
+        require_range(self, "episodes max_episode_steps", 1, 2**31 - 1)
+        require_range(self, "seed", 0)
+        require_range(self, "discount", 0, 1)
+
+
+def rollout(
+    policy: Policy | Callable[[Any], Any] | str | Path,
+    env: str | Task | None = None,
+    *,
+    episodes: int = 1,
+    seed: int = 0,
+    max_episode_steps: int | None = None,
+    discount: float = 0.99,
+    flatten: bool = False,
+) -> Episodes:
+    """Whole episodes of a run, of a loaded policy, or of a function from observation to action.
+
+    A function needs `env`, and plays one episode after another. A policy plays in its run's
+    environment, and its episodes are those that `evaluate` scores with this seed.
+    """
+    asked = stored.checked(_Request(episodes, seed, max_episode_steps, discount), _Request)
+    policy = load(policy) if isinstance(policy, str | Path) else policy
+    task = Task(env=env) if isinstance(env, str) else env
+    driver: Driver
+    if isinstance(policy, Policy):
+        require(
+            task is None or ids.resolve(task).env == policy.env,
+            f"This policy plays {policy.env}. Leave out env.",
+        )
+        task, driver, together = policy.controller.task, Pilot(policy.controller, asked.seed), 50
+    else:
+        task, driver, together = ids.resolve(task or Task()), FunctionDriver(policy), 1
+    arena = Arena.of(
+        task, asked.max_episode_steps, seed=asked.seed, num_envs=together, details=True
+    )
+    return _joined(list(arena.play(driver, range(asked.episodes))), asked.discount, flatten)
+
+
+def step_arrays(episode: Episode) -> dict[str, PyTree]:
+    """Each is [length]."""
+    assert episode.details
+    is_last = np.arange(len(episode.actions)) == len(episode.actions) - 1
+    return {
+        "observations": jax.tree.map(lambda x: x[:-1], episode.details.obs),
+        "actions": episode.actions,
+        "rewards": episode.rewards,
+        "terminated": is_last & episode.terminated,
+        "truncated": is_last & (not episode.terminated),
+        "extras": episode.extras,
+        "info": episode.details.info,
+    }
+
+
+def _final_observation(episode: Episode) -> PyTree:
+    assert episode.details
+    return jax.tree.map(lambda x: x[-1], episode.details.obs)
+
+
+def _joined(episodes: Sequence[Episode], discount: float, flatten: bool) -> Episodes:
+    from scipy.signal import lfilter
+
+    lengths = np.array([len(episode.actions) for episode in episodes])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    parts = [step_arrays(episode) for episode in episodes]
+    entries = {key: x[0] for part in parts for key, x in part["info"].items()}
+    for part, length in zip(parts, lengths, strict=True):
+        gaps = {key: np.full((length, *np.shape(x)), np.nan) for key, x in entries.items()}
+        part["info"] = gaps | part["info"]
+        part["discounted_returns"] = lfilter([1], [1, -discount], part["rewards"][::-1])[::-1]
+        part["mask"] = np.ones(length, bool)
+
+    def join(*columns: np.ndarray) -> np.ndarray:
+        flat = np.concatenate(columns)
+        if flatten:
+            return flat
+        padded = np.zeros(mask.shape + flat.shape[1:], flat.dtype)
+        padded[mask] = flat
+        return padded
+
+    return Episodes(
+        **jax.tree.map(join, *parts),
+        final_observations=jax.tree.map(lambda *x: np.stack(x), *map(_final_observation, episodes)),
+        lengths=lengths,
+        returns=np.array([episode.score for episode in episodes]),
+    )
+
+
+def by_name(tree: PyTree) -> dict[str, np.ndarray]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def vector_columns(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A column for each element of the entries that are numbers or vectors."""
+    return {
+        name if x.ndim == 1 else f"{name}.{index}": column
+        for name, x in arrays.items()
+        if x.ndim <= 2 and x[0].size <= MAX_COLUMNS
+        for index, column in enumerate(x.reshape(len(x), -1).T)
+    }
+
+
+def save_trajectory(episode: Episode, stem: Path) -> None:
+    arrays: dict[str, Any] = by_name(step_arrays(episode))
+    final: dict[str, Any] = by_name({"final_observation": _final_observation(episode)})
+    np.savez_compressed(f"{stem}.npz", format_version=FORMAT_VERSION, **arrays, **final)
+    columns = {"step": np.arange(len(episode.actions))} | vector_columns(arrays)
+    with stem.with_suffix(".csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([list(columns), *zip(*columns.values(), strict=True)])

@@ -1,0 +1,100 @@
+"""A folder of recorded episodes: demonstrations.json, and an npz file for each episode."""
+
+import hashlib
+import io
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from jaxrl.errors import InputError, require
+from jaxrl.runs import folder
+
+FORMAT_VERSION = 1
+ABOUT = "demonstrations.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class About:
+    format_version: int = FORMAT_VERSION
+    task: dict[str, Any]  # what shapes the observations and the actions
+    spec: dict[str, Any]
+
+
+def read_about(root: Path) -> About:
+    require(
+        (root / ABOUT).is_file(),
+        f"{root} has no {ABOUT}. Record demonstrations with jaxrl play or jaxrl evaluate --record.",
+    )
+    try:
+        text = (root / ABOUT).read_text(encoding="utf-8-sig")
+        return folder.decode_versioned(text, About, FORMAT_VERSION, root)
+    except (msgspec.DecodeError, UnicodeError, OSError) as error:
+        raise folder.damaged(root / ABOUT, error, "Restore it from a copy.") from error
+
+
+def require_same(root: Path, wanted: About) -> None:
+    found = read_about(root)
+    changes = [
+        f"\n  {name}: {found.task.get(name)} in the recordings, {value} now"
+        for name, value in wanted.task.items()
+        if name in found.task and found.task[name] != value
+    ]
+    if not changes and found.spec != wanted.spec:
+        changes = [f"\n  spaces: {found.spec} in the recordings, {wanted.spec} now"]
+    require(
+        not changes,
+        f"{root} holds demonstrations of another environment:{''.join(changes)}"
+        "\nGive the recordings' values, or choose another folder.",
+    )
+
+
+def open_for_recording(root: Path, about: About) -> None:
+    """A folder takes more episodes of the environment that it has."""
+    if (root / ABOUT).exists():
+        require_same(root, about)
+    else:
+        require(
+            not any(root.glob("[!.]*")),
+            f"{root} holds files but no {ABOUT}. Record into a new or empty folder.",
+        )
+        folder.write_output(root / ABOUT, folder.as_json(about))
+
+
+def write_episode(root: Path, arrays: dict[str, Any]) -> None:
+    """The name comes from the content, so an episode recorded twice is kept once."""
+    digest = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in arrays.values()))
+    np.savez_compressed(content := io.BytesIO(), **arrays)
+    folder.write_output(
+        root / f"episode-{digest.hexdigest()[:12]}.npz", content.getvalue(), replace=True
+    )
+
+
+def episode_files(root: Path) -> list[Path]:
+    files = sorted(root.glob("episode-*.npz"))
+    require(files, f"{root} holds no episode. Record some, perhaps with a lower --min-return.")
+    return files
+
+
+def read_episode(path: Path, names: list[str]) -> list[np.ndarray]:
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            return [arrays[name] for name in names]
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        EOFError,
+        TypeError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise damaged_episode(path, error) from error
+
+
+def damaged_episode(path: Path, cause: object) -> InputError:
+    return folder.damaged(path, cause, "Move it out of the folder to learn from the others.")

@@ -1,0 +1,135 @@
+"""A source that feeds an agent recorded episodes. Its own rollouts only show how well it plays."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import jax
+import msgspec
+import numpy as np
+
+from jaxrl.core import Agent, CloningConfig, Discrete, PyTree, Spec, State, TimeStep, Trajectory
+from jaxrl.envs.make import find_spec, stack_depths
+from jaxrl.envs.task import Task
+from jaxrl.errors import InputError
+from jaxrl.replay.ring import Ring
+from jaxrl.replay.sampling import draw_uniformly
+from jaxrl.runs import demonstrations
+from jaxrl.runs.checkpoints import by_path
+from jaxrl.training import stored
+from jaxrl.training.actor import Report, example_rollout
+from jaxrl.training.config import Config
+from jaxrl.training.memory import require_fits
+from jaxrl.training.updater import Updater, require_finite
+
+# These change rewards and episode ends, which cloning does not read.
+_IRRELEVANT = "life_loss", "clip_rewards", "reward_scale", "reward_shift", "noop_max"
+
+
+def about_demonstrations(task: Task) -> demonstrations.About:
+    settings = {
+        "env": task.env,
+        "env-option": sorted(task.options.items()),
+        "wrapper": task.wrapper,
+    }
+    for group in "atari", "transform":
+        values = asdict(getattr(task, group)).items()
+        settings |= {f"{group}.{k.replace('_', '-')}": v for k, v in values if k not in _IRRELEVANT}
+    return demonstrations.About(
+        task=msgspec.json.decode(msgspec.json.encode(settings)),
+        spec=stored.spec_as_json(find_spec(task, 1)),
+    )
+
+
+class Recordings:
+    """The episodes in two rings: to learn from, and held out."""
+
+    def __init__(self, config: Config[Any], agent: Agent, policy: PyTree, spec: Spec) -> None:
+        cloning = agent.plan.cloning
+        if cloning is None or config.demonstrations is None:
+            raise InputError(
+                "Cloning needs --demonstrations DIR, and nothing else takes that flag."
+            )
+        root = Path(config.demonstrations).expanduser()
+        demonstrations.require_same(root, about_demonstrations(config))
+        files = demonstrations.episode_files(root)
+        self.fingerprint = f"{zlib.crc32(' '.join(path.name for path in files).encode()):08x}"
+        self._spec, self._depths = spec, stack_depths(config, spec)
+        self._example = example_rollout(agent, policy, Spec(spec.obs, spec.action, 1))
+        held = min(int(np.ceil(cloning.held_out * len(files))), len(files) - 1)
+        self.training = self._ring(files[held:])
+        self.held_out = self._ring(files[:held]) if held else None
+
+    def _ring(self, files: Sequence[Path]) -> Ring:
+        rows = sum(demonstrations.read_episode(path, ["rewards"])[0].size + 1 for path in files)
+        ring = Ring(self._example, self._depths, rows, window=1)
+        require_fits(ring.nbytes, f"{len(files):,} demonstrations need", "their number")
+        ring.allocate()
+        for path in files:
+            episode = self._read(path)
+            ring.cut()
+            ring.add(episode, np.zeros(episode.action.shape[:2], bool))
+        return ring
+
+    def _read(self, path: Path) -> Trajectory:
+        example = self._example
+        names = ["rewards", "terminated", "actions", *by_path({"observations": example.steps.obs})]
+        reward, terminated, *arrays = demonstrations.read_episode(path, names)
+        likes, length = [example.action, *jax.tree.leaves(example.steps.obs)], reward.size
+        for name, x, like in zip(names[2:], arrays, likes, strict=True):
+            shape = length + (name != "actions"), *like.shape[2:]
+            if not length or x.shape != shape or x.dtype != like.dtype or not np.isfinite(x).all():
+                raise demonstrations.damaged_episode(
+                    path, f"{name} must be finite {like.dtype} of shape {shape}"
+                )
+        action, *obs = (x[:, None] for x in arrays)
+        space = self._spec.action
+        if isinstance(space, Discrete) and not ((action >= 0) & (action < space.size)).all():
+            raise demonstrations.damaged_episode(path, f"actions must be below {space.size}")
+        time = np.arange(length + 1)[:, None]
+        steps = TimeStep(
+            jax.tree.unflatten(jax.tree.structure(example.steps.obs), obs),
+            np.append(0, reward)[:, None],  # type: ignore[arg-type]
+            time == 0,
+            time == length,
+            (time == length) & bool(terminated.any()),
+        )
+        extras = jax.tree.map(lambda x: np.zeros((length, *x.shape[1:]), x.dtype), example.extras)
+        return Trajectory(steps, action, extras, None, np.ones(1))  # type: ignore[arg-type]
+
+
+class Recorded:
+    def __init__(
+        self, updater: Updater, recordings: Recordings, config: CloningConfig, seed: int
+    ) -> None:
+        self._updater, self._recordings, self._config = updater, recordings, config
+        self._rng = np.random.default_rng(seed)
+        self.totals: dict[str, float] = {}
+        require_fits(
+            2 * recordings.training.window_bytes * config.batch_size * config.updates,
+            f"{config.updates:,} batches of {config.batch_size:,} need",
+            "--agent.cloning.updates or --agent.cloning.batch-size",
+        )
+
+    def learn(
+        self, state: State, rollout: Trajectory, report: Report, progress: float
+    ) -> tuple[State, list[dict[str, float]]]:
+        require_finite(rollout, report)
+        count, size = self._config.updates, self._config.batch_size
+        state, pending = self._updater.many(
+            state, self._draw(self._recordings.training, count, size), count, progress
+        )
+        metrics = self._updater.wait(pending)
+        if ring := self._recordings.held_out:
+            batch = jax.tree.map(lambda x: x[0], self._draw(ring, 1, size))
+            tested = self._updater.test(state, batch, progress)
+            metrics |= {f"held_out/{name}": value for name, value in tested.items()}
+        return state, [metrics]
+
+    def replay_state(self) -> None:
+        return None
+
+    def _draw(self, ring: Ring, count: int, size: int) -> Trajectory:
+        return ring.gather(*draw_uniformly(ring, (count, size), self._rng))
