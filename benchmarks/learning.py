@@ -57,6 +57,40 @@ SCORES = [
         for agent in ("ddpg", "td3", "sac")
         for env, steps in (("HalfCheetah-v5", 100_000), ("Pendulum-v1", 20_000))
     ),
+    *(
+        Score(
+            "ppo_control",
+            "CartPole-v1",
+            300_000,
+            flags=f"--transform.keep 0 2 --agent.network.memory {memory} --agent.num-minibatches 4",
+            variant=f"blind-{memory}",
+        )
+        for memory in ("lstm", "layer-norm-lstm", "none")
+    ),
+    Score("trpo_control", "CartPole-v1", 100_000),
+    Score(
+        "trpo_control", "CartPole-v1", 100_000, flags="--agent.baseline linear", variant="linear"
+    ),
+    Score("trpo_control", "HalfCheetah-v5", 1_000_000),
+    Score("trpo_control", "Hopper-v5", 1_000_000),
+    Score("a2c_control", "CartPole-v1", 500_000),
+    *(
+        Score("a2c_control", "CartPole-v1", 500_000, flags=f"--preset {name}", variant=name)
+        for name in ("a3c", "impala")
+    ),
+    *(
+        Score(f"{agent}_control", env, 1_000_000)
+        for agent in ("cem", "cma_es")
+        for env in ("CartPole-v1", "Swimmer-v5")
+    ),
+    Score("hiro_maze", "PointMaze_UMaze-v3", 300_000),
+    Score(  # as many environments and gradient steps as HIRO's two levels together
+        "td3_control",
+        "PointMaze_UMaze-v3",
+        300_000,
+        flags="--num-envs 16 --agent.replay.steps-per-update 10 --agent.discount 0.99",
+    ),
+    Score("random_agent", "PointMaze_UMaze-v3", 1000, (1,)),
     Score("ppo_atari", "Pong", 512_000, seeds=(1,), keep_policy=True),
     # These runs stop at their target, part of the way through the default budget's schedules.
     Score("pqn_atari", "Pong", 488_448, (1,), "--schedule-steps 2e6"),

@@ -32,7 +32,7 @@ ANT_MAZE = replace(
         high=LevelConfig(
             discount=0.997, actor_learning_rate=3e-4, target_rate=0.03, noise_scale=0.4
         ),
-        low=LevelConfig(discount=0.95, target_rate=0.02),
+        low=LevelConfig(discount=0.95, actor_learning_rate=2e-4, target_rate=0.02, noise_scale=0.3),
     ),
 )
 

@@ -63,6 +63,8 @@ class TransformConfig:
     """Colour images become grey."""
     resize: tuple[int, int] | None = None
     """The height and width of each image, after the crop."""
+    keep: tuple[int, ...] = ()
+    """The agent sees only these entries of a vector. On CartPole, 0 2 hides the velocities."""
     frame_stack: int = 1
     """The agent sees this many of the latest observations."""
     action_repeat: int = 1

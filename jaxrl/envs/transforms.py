@@ -11,6 +11,7 @@ from jaxrl.envs.images import reshape_images
 from jaxrl.envs.pool import Outcome
 from jaxrl.envs.registry import is_atari
 from jaxrl.envs.task import Task, TransformConfig
+from jaxrl.errors import require
 from jaxrl.spaces import as_image
 
 
@@ -45,6 +46,13 @@ class Transform:
     def first_observation(self, obs: PyTree) -> PyTree:
         """A new game fills each stack with its first frame."""
         depth, frames = self.config.frame_stack, reshape_images(self.config, obs)
+        if keep := self.config.keep:
+            require(
+                getattr(frames, "ndim", 0) == 2 and 0 <= min(keep) <= max(keep) < frames.shape[1],
+                f"--transform.keep takes places in a vector, from 0. The observations have shape "
+                f"{jax.tree.map(lambda x: x.shape[1:], frames)}.",
+            )
+            frames = frames[:, list(keep)]
         return jax.tree.map(lambda x: _filled(x, depth), frames) if depth > 1 else frames
 
     def next_observation(self, previous: PyTree, obs: PyTree, new_game: Array) -> PyTree:

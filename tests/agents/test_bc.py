@@ -3,7 +3,6 @@ import shutil
 from dataclasses import replace
 
 import chex
-import jax
 import numpy as np
 import pytest
 
@@ -128,7 +127,7 @@ def test_demonstrations_that_cannot_be_used_are_named(run, tmp_path):
         (shutil.rmtree, {}, "has no demonstrations.json"),
         (newer, {}, "Upgrade jaxrl"),
         (lambda d: episode(d).write_bytes(episode(d).read_bytes()[:99]), {}, "is damaged"),
-        (lambda d: replace_array(d, actions=np.array([jax], object)), {}, "is damaged"),
+        (lambda d: replace_array(d, actions=np.array([{}], object)), {}, "is damaged"),
         (lambda d: replace_array(d, actions=np.load(episode(d))["actions"] + 2), {}, "below 2"),
         (lambda d: replace_array(d, observations=np.zeros((2, 4))), {}, "observations must be"),
         (lambda d: [path.unlink() for path in d.glob("*.npz")], {}, "holds no episode"),

@@ -66,6 +66,14 @@ def test_stacks_slide_and_never_cross_a_game():
     assert [step.obs["n"] for step in seen] == list(range(5))
 
 
+def test_only_the_kept_entries_are_seen():
+    [step] = observe(TransformConfig(keep=(0, 2), frame_stack=2), np.float32([1, 2, 3, 4]))
+    assert step.obs.tolist() == [1, 3, 1, 3]
+    for wrong in np.zeros(2), np.zeros((3, 3)), {"x": np.zeros(4)}:
+        with pytest.raises(InputError, match="places in a vector"):
+            observe(TransformConfig(keep=(0, 2)), wrong)
+
+
 def test_rewards_are_scaled_and_then_shifted():
     seen = observe(TransformConfig(reward_scale=0.25, reward_shift=-3), 0, 0, 0, 0, over=[1])
     assert [step.reward for step in seen] == [0, -2.5, 0, -2.5]

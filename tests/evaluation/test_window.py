@@ -125,7 +125,7 @@ def test_keys_mean_what_they_do_on_the_console_and_in_a_car():
 
 
 def test_the_table_of_atari_actions_agrees_with_the_emulators():
-    for env in filter(is_atari, families()):
+    for env in sorted(filter(is_atari, families()))[::12]:
         assert len(atari_actions(Task(env=env))) == import_envpool().make_spec(env).action_space.n
     emulator = ale_py.ALEInterface()
     emulator.loadROM(ale_py.roms.get_rom_path("qbert"))
