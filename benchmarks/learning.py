@@ -91,9 +91,11 @@ SCORES = [
         flags="--num-envs 16 --agent.replay.steps-per-update 10 --agent.discount 0.99",
     ),
     Score("random_agent", "PointMaze_UMaze-v3", 1000, (1,)),
+    Score("hiro_maze", "AntMaze", 3_000_000, (1,), "--checkpoint-every 2e5 --keep-checkpoints all"),
     Score("ppo_atari", "Pong", 512_000, seeds=(1,), keep_policy=True),
     # These runs stop at their target, part of the way through the default budget's schedules.
     Score("pqn_atari", "Pong", 488_448, (1,), "--schedule-steps 2e6"),
+    Score("impala_atari", "Pong", 224_640, (1,), "--schedule-steps 2.5e6"),
     Score("dqn_atari", "Pong", 149_760, (1,), "--schedule-steps 1e6"),
     Score("ddpg_pixels", "CarRacing-v3", 41_664, (1,), "--schedule-steps 1e5", keep_policy=True),
     # These need the duckietown extra.

@@ -9,6 +9,7 @@ DEFAULTS = Config(
     total_steps=1_000_000,
     num_envs=40,
     xla_threads=1,
+    evaluate_every=100_000,  # so that the score shown is the saved mean's, not the candidates'
     agent=CEMConfig(initial_std=1.0),
 )
 

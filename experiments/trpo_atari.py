@@ -1,10 +1,10 @@
 """TRPO on Atari from pixels: python -m experiments.trpo_atari --env Pong"""
 
 from jaxrl import Config, run_experiment
-from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.trpo import TRPOConfig
 from jaxrl.networks.torsos import NetworkConfig
 
+# No running normaliser: it would move the policy outside the trust region.
 DEFAULTS = Config(
     experiment="trpo_atari",
     env="Pong",
@@ -21,7 +21,6 @@ DEFAULTS = Config(
         num_minibatches=4,
         normalise_values=True,
         network=NetworkConfig(torso="nature", hidden_sizes=(512,), activation="elu"),
-        normalise=NormaliseConfig(observations=True, clip=5.0),
     ),
 )
 

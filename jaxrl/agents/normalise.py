@@ -1,7 +1,7 @@
 """Observation and reward normalisation, as a wrapper around any agent.
 
 The statistics are leaves of the policy, so actors, checkpoints and the evaluator get them with
-the weights. They change only after an update, so `learn` sees the inputs that `act` saw.
+the weights. They change only after an update, so without lag `learn` sees what `act` saw.
 """
 
 from collections.abc import Callable

@@ -29,8 +29,9 @@ from jaxrl.maths.optimisation import (
 )
 from jaxrl.maths.returns import generalised_advantages, transitions
 from jaxrl.maths.statistics import masked_mean, standardise
-from jaxrl.networks import linear_baseline
-from jaxrl.networks.actor_critic import ActorCritic, Critic, Sequences, as_samples
+from jaxrl.networks.actor_critic import ActorCritic, Critic, Output, Sequences, as_samples
+from jaxrl.networks.inputs import to_floats
+from jaxrl.networks.linear_baseline import LinearBaseline
 
 MAX_LINEAR_INPUTS = 2000
 
@@ -40,7 +41,7 @@ class TRPOConfig(OnPolicyConfig):
     """Trust region policy optimisation."""
 
     max_kl: float = 0.01
-    """Delta: no update moves the policy further, as a mean over its rollout."""
+    """Delta: no step of the weights moves the policy further, as a mean over its rollout."""
     final_fraction: float = 1.0
     """That limit falls linearly to this fraction of its start."""
     damping: float = 0.1
@@ -69,14 +70,16 @@ class TRPOConfig(OnPolicyConfig):
         require_range(self, "cg_iterations backtracks epochs num_minibatches", 1, 10**6)
         require_range(self, "damping entropy_weight learning_rate", 0)
         require_range(self, "max_kl", 1e-12)
-        require_range(self, "fisher_fraction backtrack_factor final_fraction", 0, 1)
+        require_range(self, "final_fraction", 0, 1)
+        require_range(self, "fisher_fraction", 0.001, 1)
+        require_range(self, "backtrack_factor", 0.01, 0.99)
 
     def build(self, spec: Spec) -> Agent:
         if self.baseline == "neural":
             recurrent = self.network.memory != "none"
             require_minibatches(spec.num_envs, self.rollout_length, self.num_minibatches, recurrent)
         else:
-            size = sum(space.size for space in jax.tree.leaves(spec.obs))
+            size = _inputs(spec)
             require(
                 size <= MAX_LINEAR_INPUTS,
                 f"The linear baseline takes observations of up to {MAX_LINEAR_INPUTS:,} numbers, "
@@ -90,6 +93,10 @@ class Sample(NamedTuple):
     action: Array
     advantage: Array
     valid: Array
+
+
+def _inputs(spec: Spec) -> int:
+    return sum(space.size for space in jax.tree.leaves(spec.obs))
 
 
 def _split(params: PyTree) -> tuple[PyTree, PyTree]:
@@ -109,7 +116,7 @@ class TRPO(OnPolicy):
     @property
     def network(self) -> ActorCritic:
         config = self.config
-        critic: Critic = "linear" if config.baseline == "linear" else "separate"
+        critic: Critic = "none" if config.baseline == "linear" else "separate"
         return ActorCritic(config.network, self.spec.action, critic, config.initial_log_std)
 
     @property
@@ -118,7 +125,17 @@ class TRPO(OnPolicy):
 
     def init(self, key: Array) -> State:
         policy = self.initial_policy(key)
+        if self.config.baseline == "linear":
+            params = policy.params["params"] | {"value": LinearBaseline.empty(_inputs(self.spec))}
+            return State(policy._replace(params={"params": params}), ())
         return State(policy, self.optimiser.init(_split(policy.params)[1]))
+
+    def forward(self, params: PyTree, seen: Sequences) -> Output:
+        output = super().forward(params, seen)
+        if self.config.baseline == "neural":
+            return output
+        value = params["params"]["value"].predict(to_floats(self.spec, seen.obs), seen.first.shape)
+        return output._replace(value=value)
 
     def improve(
         self, params: PyTree, sample: Sample, max_kl: Array, key: Array
@@ -174,8 +191,8 @@ class TRPO(OnPolicy):
             scale = scale.update(target, sample.valid)
         target = scale.normalise(target)
         if config.baseline == "linear":
-            weights = linear_baseline.fit(self.prepare(sample.seen.obs), target, sample.valid)
-            return state._replace(policy=Policy({"params": actor | {"value": weights}}, scale))
+            line = LinearBaseline.fit(to_floats(self.spec, sample.seen.obs), target, sample.valid)
+            return state._replace(policy=Policy({"params": actor | {"value": line}}, scale))
         samples = (sample.seen, target), sample.valid
 
         def loss(critic: PyTree, pair: tuple[Sequences, Array]) -> tuple[Array, Metrics]:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
@@ -50,7 +51,8 @@ def _run(
     early, args = parser.parse_known_args(args)
     if early.env is not None:
         args += [f"--env={early.env}"]
-        named = [word for word in early.env.strip().lower().split("-") if word in presets]
+        words = re.findall("[a-z0-9]+", early.env.lower())
+        named = [word for word in [*words, "".join(words[:2])] if word in presets]
         if named and early.preset is None:
             early.preset = named[0]
             say(f"Preset: {early.preset}, as the environment's id names it")

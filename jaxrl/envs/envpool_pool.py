@@ -36,11 +36,12 @@ class EnvPool:
         self._keeps_info = setup.info
         self._scratch = tempfile.TemporaryDirectory()  # for an edited model
         cheap = families()[task.env] in _CHEAP_FAMILIES
+        threads = setup.threads or (1 if cheap else max(_available_cpus() // setup.pools, 1))
         arguments = pool_arguments(task)
         self._pool = import_envpool().make_gymnasium(
             task.env,
             num_envs=self.num_envs,
-            num_threads=min(setup.threads or (1 if cheap else _available_cpus()), self.num_envs),
+            num_threads=min(threads, self.num_envs),
             seed=list(seeds),  # one number n would seed environment i with n + i
             render_mode="rgb_array" if setup.render else None,
             **arguments | (own or self._edited_model(setup, arguments)),

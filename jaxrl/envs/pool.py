@@ -28,6 +28,7 @@ class Setup(NamedTuple):
     """What a pool does beyond its task."""
 
     threads: int | None = None
+    pools: int = 1  # that share the CPUs, if `threads` is None
     render: Literal["fast", "full"] | None = None
     info: bool = False
     parameters: Mapping[str, Any] = {}  # of the environment, such as its gravity

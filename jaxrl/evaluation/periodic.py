@@ -14,6 +14,7 @@ from jaxrl.evaluation.options import VideoOptions
 from jaxrl.evaluation.result import summarise
 from jaxrl.training.config import Config
 from jaxrl.training.hooks import Progress
+from jaxrl.training.journal import is_finished
 
 SEED = 1  # not the evaluator's default, so that a later score of the best is not flattered
 PREVIEW_FRAMES, PREVIEW_SIDE = 300, 256  # of the GIF that TensorBoard keeps
@@ -37,7 +38,8 @@ class Periodic:
             )
 
         with progress.journal.off_the_clock():
-            if due(0, config.evaluate_every):
+            last = config.evaluate_every and is_finished(config, progress.journal.record)
+            if last or due(0, config.evaluate_every):
                 self._score(progress)
             if due(0, config.video_every) or due(1, config.video_every_episodes):
                 self._film(progress)

@@ -11,13 +11,12 @@ import jax.numpy as jnp
 
 from jaxrl.core import Array, Discrete, PyTree, Space, Spec, TimeStep
 from jaxrl.maths.distributions import Categorical, Distribution, Gaussian
-from jaxrl.networks import linear_baseline
 from jaxrl.networks.dense import dense
 from jaxrl.networks.inputs import Prepare, example_inputs
 from jaxrl.networks.memory import LSTM, Cell
 from jaxrl.networks.torsos import NetworkConfig, Torso
 
-Critic: TypeAlias = Literal["shared", "separate", "linear"]
+Critic: TypeAlias = Literal["shared", "separate", "none"]
 Memory: TypeAlias = dict[str, Cell]  # a cell for each torso, or nothing
 
 
@@ -102,10 +101,8 @@ class ActorCritic(nn.Module):
         x = features("")
         # A small gain starts the policy near uniform, or near the middle of the bounds.
         output = dense(self.action.size, 0.01, name="policy")(x).reshape(*shape, -1)
-        if self.critic == "linear":
-            x = linear_baseline.features(seen.obs, shape)
-            value = x @ self.param("value", nn.initializers.zeros, x.shape[-1:], jnp.float32)
-        else:
+        value = jnp.zeros(shape)
+        if self.critic != "none":
             x = features("value_") if self.critic == "separate" else x
             value = dense(1, 1.0, name="value")(x).reshape(shape)
         if isinstance(self.action, Discrete):

@@ -34,6 +34,7 @@ def _forward(x: Array, kernel: Array) -> Array:
     """Stride 1: each patch times the kernel."""
     size, _, _, features = kernel.shape
     matrix = kernel.reshape(-1, features)
+    x = jax.lax.optimization_barrier(x)  # or XLA computes the layer before anew for each patch
     y = jax.lax.map(lambda x: _patches(x, size) @ matrix, _in_chunks(x, x, size))
     return y.reshape(len(x), x.shape[1] - size + 1, x.shape[2] - size + 1, features)
 

@@ -1,5 +1,6 @@
 """The actor plays an agent in a pool: in one compiled call, or step by step from Python."""
 
+from concurrent.futures import CancelledError
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -54,6 +55,7 @@ class Actor:
     ) -> None:
         self._agent, self.pool, self._transform = agent, pool, transform
         self._env_ids = first_env + np.arange(pool.num_envs, dtype=np.int32)
+        self.dismissed = False  # set from another thread, it ends a rollout stepped from Python
         self._jitted_start = jax.jit(self._start)
         self._cursor = self._jitted_start(policy, pool.reset(), jax.random.key_data(key))
         traced = pool.traced() if compile_rollout else None
@@ -109,6 +111,8 @@ class Actor:
         key, keys = draw_keys(key)
         rows = []
         for step_key in np.asarray(keys):
+            if self.dismissed:
+                raise CancelledError
             legal, carry, decision = decide(orders, position, carry, step_key)
             outcome = self.pool.step(np.asarray(legal))
             position, row = observe(position, legal, decision, outcome)

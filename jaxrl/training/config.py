@@ -45,7 +45,7 @@ class Operation:
     keep_checkpoints: int | Literal["all"] | None = None
     """How many of the latest to keep beside the best. None is 2, or what the run kept so far."""
     evaluate_every: int | None = None
-    """Steps between evaluations, from step 0 on. They then pick the best checkpoint."""
+    """Steps between evaluations, beside the first and last step. They pick the best checkpoint."""
     evaluate_episodes: int = 10
     """Episodes in each."""
     video_every: int | None = None

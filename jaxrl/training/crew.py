@@ -5,28 +5,28 @@ order. So the data does not depend on timing.
 """
 
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import Plan, Player, PyTree, Trajectory
+from jaxrl.core import Plan, Player, PyTree, Spec, Trajectory
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.seeds import Stream, derive_key, derive_seed
 from jaxrl.envs.transforms import Transform
 from jaxrl.errors import require
 from jaxrl.training.actor import Actor, Report
 from jaxrl.training.config import Config
+from jaxrl.training.worker import Worker
 
-T = TypeVar("T")
+PATIENCE_SECONDS = 10
 
 
-def require_crew_suits(config: Config[Any], plan: Plan) -> None:
+def require_crew_suits(config: Config[Any], plan: Plan, spec: Spec) -> None:
     require(
         plan.tolerates_lag or config.lag == 0,
         "This agent learns only from its latest policy's rollouts. Use --lag 0.",
@@ -34,6 +34,12 @@ def require_crew_suits(config: Config[Any], plan: Plan) -> None:
     require(
         not plan.restarts or config.actors == 1,
         "This agent's population plays in one rollout. Use --actors 1, and --env-threads.",
+    )
+    require(
+        not (
+            plan.restarts and config.total_episodes and plan.rollout_length < (spec.time_limit or 0)
+        ),
+        "Generations shorter than the time limit may finish no episode. Use --total-steps.",
     )
 
 
@@ -43,21 +49,17 @@ class Crew:
     ) -> None:
         """Fresh episodes for a run that stands at `step`. Threads and pools close with `stack`."""
         self._config, self._agent, self._ordered_steps = config, agent, step
-        self._device = jax.config.values["jax_default_device"]
         self._in_flight: deque[list[Future[tuple[Trajectory, Report]]]] = deque()
-        self._threads: list[ThreadPoolExecutor] = []
+        self._threads: list[Worker] = []
         self.actors: list[Actor] = []
+        stack.push(self._dismiss)
         for index in range(config.actors):
             hire = partial(self._hire, index, policy)
             if config.actors == 1 and config.lag == 0:  # nothing could overlap
                 self.actors.append(hire(stack))
                 continue
-            # A pool lives in one thread from start to end, as a simulator's GL context must.
-            self._threads.append(stack.enter_context(ThreadPoolExecutor(1, f"actor-{index}")))
-            own = ExitStack()
-            stack.callback(self._threads[index].submit, own.close)
-            self.actors.append(self._submit(index, partial(hire, own)).result())
-        stack.callback(self._cancel)
+            self._threads.append(thread := Worker(f"actor-{index}"))
+            self.actors.append(thread.submit(partial(hire, thread.belongings)).result())
 
     def collect(self, policy: PyTree) -> tuple[Trajectory, Report]:
         """The next rollout of all environments. The caller may then consume `policy`."""
@@ -69,8 +71,8 @@ class Crew:
             warming_up = self._next_is_warm_up()
             self._in_flight.append(
                 [
-                    self._submit(index, partial(actor.collect, policy, warming_up))
-                    for index, actor in enumerate(self.actors)
+                    thread.submit(partial(actor.collect, policy, warming_up))
+                    for thread, actor in zip(self._threads, self.actors, strict=True)
                 ]
             )
         futures = self._in_flight.popleft()
@@ -86,7 +88,8 @@ class Crew:
         share = config.num_envs // config.actors
         envs = range(index * share, (index + 1) * share)
         seeds = [derive_seed(config.seed, Stream.TRAINING_ENVS, step, env) for env in envs]
-        pool = stack.enter_context(closing(make_pool(config, seeds, threads=config.env_threads)))
+        pool = make_pool(config, seeds, threads=config.env_threads, pools=config.actors)
+        stack.callback(pool.close)
         return Actor(
             self._agent,
             pool,
@@ -102,13 +105,17 @@ class Crew:
         self._ordered_steps += plan.rollout_length * self._config.num_envs
         return plan.replay is not None and step < plan.replay.warm_up_steps
 
-    def _submit(self, index: int, work: Callable[[], T]) -> Future[T]:
-        return self._threads[index].submit(jax.default_device(self._device)(work))
-
-    def _cancel(self) -> None:
+    def _dismiss(self, failure: type[BaseException] | None, *_: object) -> None:
+        for actor in self.actors:
+            actor.dismissed = True
         for futures in self._in_flight:
             for future in futures:
                 future.cancel()
+        closed = [thread.close() for thread in self._threads]
+        # After a failure, a simulator that is stuck must not hide it.
+        wait(closed, timeout=PATIENCE_SECONDS if failure else None)
+        for future in [] if failure else closed:
+            future.result()
 
 
 @jax.jit

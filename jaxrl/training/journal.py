@@ -45,7 +45,7 @@ class Journal:
     ) -> None:
         """What the journal opens is closed with `stack`."""
         self.record = self._logged = self._saved = record
-        self._config = config
+        self._config, self._evaluation = config, record.evaluation
         self._totals: dict[str, float] = {}
         self._recent = deque(record.recent_returns, maxlen=RECENT_EPISODES)
         self._games = GameTally(config.num_envs, plan.restarts)
@@ -76,7 +76,8 @@ class Journal:
             seconds=seconds,
             recent_returns=tuple(self._recent),
         )
-        self._display.update(spent(self._config, self.record)[1], self.record.score, self._speed())
+        score = self.record.score if self._evaluation is None else self._evaluation
+        self._display.update(spent(self._config, self.record)[1], score, self._speed())
         if self._crossed(self._logged, self._config.log_every):
             self.log()
 
@@ -101,7 +102,8 @@ class Journal:
     def add_evaluation(self, scores: dict[str, float]) -> None:
         """A checkpoint is then due, since this policy may be the best."""
         step = self.record.step
-        self.record = replace(self.record, evaluation=scores["mean_return"])
+        self._evaluation = scores["mean_return"]
+        self.record = replace(self.record, evaluation=self._evaluation)
         self._logs.write_evaluation(step, scores)
         for tracker in self._trackers:
             tracker.write_metrics(step, {f"evaluation/{name}": x for name, x in scores.items()})

@@ -37,7 +37,9 @@ class TrainingResult:
     run_dir: str
     steps: int
     episodes: int
-    mean_return: float | None  # of the last 100 training episodes
+    mean_return: (
+        float | None
+    )  # of a periodic evaluation at this step, or else of the last 100 games
     stopped_by: int | None  # the signal that ended the run before its budget
 
 
@@ -55,7 +57,7 @@ def train(
         # Whatever can be refused is refused before the folder is touched.
         spec = find_spec(config, config.num_envs)
         agent = config.agent.build(spec)
-        require_crew_suits(config, agent.plan)
+        require_crew_suits(config, agent.plan, spec)
         require_rollout_fits(spec, agent.plan, config.lag)
         init = jax.jit(agent.init)
         init_key = derive_key(config.seed, Stream.PARAMETERS)
@@ -190,4 +192,5 @@ def _describe_crew(config: Config[Any], actor: Actor) -> None:
 
 
 def _result(run_dir: Path, record: Record, signal: int | None) -> TrainingResult:
-    return TrainingResult(str(run_dir), record.step, record.episodes, record.score, signal)
+    score = record.score if record.evaluation is None else record.evaluation
+    return TrainingResult(str(run_dir), record.step, record.episodes, score, signal)

@@ -1,10 +1,13 @@
+from dataclasses import replace
+
 import cma
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl import InputError, evaluate
+from experiments import cem_control, cma_es_control
+from jaxrl import InputError, evaluate, train
 from jaxrl.agents.cem import CEMConfig
 from jaxrl.agents.cma_es import CMAESConfig
 from jaxrl.agents.evolution import Cloud, Evolution
@@ -123,12 +126,20 @@ def test_cma_es_learns_cartpole_and_the_saved_mean_is_what_is_scored(run):
     assert evaluate(early, episodes=1).returns == [length]
 
 
+def test_the_experiments_report_the_saved_policy_s_score(tmp_path):
+    for module in cem_control, cma_es_control:
+        config = replace(module.DEFAULTS, total_steps=1, run_dir=tmp_path / module.__name__)
+        result = train(replace(config, tensorboard=False, max_episode_steps=60))
+        assert result.mean_return == evaluate(result.run_dir, episodes=10, seed=1).mean_return
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"num_envs": 3}, "population of at least 4"),
         ({"num_envs": 9, "agent": CEMConfig(evaluations=2)}, "population of at least 4"),
         ({"env": probe("Const")}, "no time limit"),
+        ({"agent": CEMConfig(rollout_length=9), "total_episodes": 5}, "--total-steps"),
         ({"lag": 1}, "--lag 0"),
         ({"actors": 2}, "--actors 1"),
         ({"env": "Pong", "agent": CMAESConfig(rollout_length=5)}, "--agent.diagonal"),

@@ -7,10 +7,11 @@ import pytest
 
 from experiments.trpo_atari import DEFAULTS
 from jaxrl import InputError, evaluate
+from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.trpo import TRPO, Sample, TRPOConfig
 from jaxrl.core import Box, Discrete, Spec
-from jaxrl.networks import linear_baseline
 from jaxrl.networks.actor_critic import Sequences
+from jaxrl.networks.linear_baseline import LinearBaseline
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.testing import probe
 from jaxrl.testing.trial import extra, logged_metrics, rollout
@@ -54,8 +55,17 @@ def test_the_linear_baseline_recovers_a_quadratic_from_the_valid_rows():
     obs, valid = rng.normal(size=(200, 2, 3)).astype("f"), rng.random((200, 2)) < 0.7
     obs[..., 2] = 0
     target = np.where(valid, 5 + 2 * obs[..., 0] - obs[..., 1] ** 2, 1000)
-    weights = linear_baseline.fit(obs, target, valid)
-    np.testing.assert_allclose(weights, [2, 0, 0, 0, -1, 0, 5], atol=0.01)
+    line = LinearBaseline.fit(obs + 1000, target, valid)
+    np.testing.assert_allclose(
+        line.predict(obs + 1000, valid.shape)[valid], target[valid], atol=0.02
+    )
+    assert line.predict(obs * 0, valid.shape).min() == pytest.approx(target[valid].min())
+
+
+def test_the_linear_baseline_does_not_depend_on_the_running_normaliser(run):
+    agent = TRPOConfig(rollout_length=32, baseline="linear", normalise=NormaliseConfig(True))
+    values = extra(rollout(run(agent=agent, total_steps=1))[0].extras, "value")
+    assert 0 < values.min() < values.max() < 20 and np.median(values) < values.max()
 
 
 def test_the_linear_baseline_refuses_images():

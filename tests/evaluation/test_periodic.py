@@ -35,14 +35,14 @@ def test_scores_and_videos_change_nothing_and_pick_the_best_checkpoint(run, tmp_
     assert logged_episodes(plain) == logged_episodes(busy)
 
     scores = evaluations(busy)
-    assert [step for step, _ in scores] == [0, 128, 256, 320]
+    assert [step for step, _ in scores] == [0, 128, 256, 320, 384]
     best = jaxrl.evaluate(busy, checkpoint="best", seed=1, episodes=10)
     assert (best.mean_return, best.step) == max((score, step) for step, score in scores)
 
     videos = sorted(path.name for path in (busy / "videos").iterdir())
     assert videos == ["step-0.json", "step-0.mp4", "step-320.json", "step-320.mp4"]
     values = list(tensorboard_values(busy))
-    assert len([x for x in values if x.tag == "evaluation/mean_return"]) == 4
+    assert len([x for x in values if x.tag == "evaluation/mean_return"]) == 5
     gifs = [
         Image.open(io.BytesIO(x.image.encoded_image_string)) for x in values if x.tag == "video"
     ]

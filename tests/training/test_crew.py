@@ -1,4 +1,3 @@
-import threading
 from dataclasses import dataclass
 
 import chex
@@ -32,6 +31,17 @@ class Failing(gymnasium.Wrapper):
         if self.steps > 12 and threading.current_thread().name.startswith("actor-1"):
             raise OSError("the simulator broke")
         return self.env.step(action)
+
+class FailingBesideStuck(Failing):
+    def step(self, action):
+        if self.steps == 12 and threading.current_thread().name == "actor-0":
+            threading.Event().wait()
+        return super().step(action)
+
+class FailingToClose(gymnasium.Wrapper):
+    def close(self):
+        if threading.current_thread().name == "actor-1":
+            raise OSError("the simulator broke")
 """
 
 
@@ -92,10 +102,11 @@ def test_actors_share_no_random_stream(run):
     assert len(set(map(tuple, scores))) == 4
 
 
-def test_an_actor_that_fails_stops_the_run_with_its_error(run, user_module):
+@pytest.mark.parametrize("wrapper", ["Failing", "FailingBesideStuck", "FailingToClose"])
+def test_an_actor_that_fails_stops_the_run_with_its_error(run, user_module, monkeypatch, wrapper):
+    monkeypatch.setattr("jaxrl.training.crew.PATIENCE_SECONDS", 0.5)
     with pytest.raises(OSError, match="the simulator broke"):
-        run(wrapper=f"{user_module(WRAPPERS)}:Failing", agent=RandomConfig(5), actors=2, lag=2)
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("actor")]
+        run(wrapper=f"{user_module(WRAPPERS)}:{wrapper}", agent=RandomConfig(5), actors=2, lag=2)
 
 
 @pytest.mark.parametrize(

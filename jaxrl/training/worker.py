@@ -1,0 +1,39 @@
+"""A thread that does its work in order and, unlike an executor's, never holds up the exit."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import jax
+
+T = TypeVar("T")
+
+
+class Worker:
+    def __init__(self, name: str) -> None:
+        self.belongings = ExitStack()  # closed in this thread, as a simulator's GL context must be
+        self._queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        device = jax.config.values["jax_default_device"]  # each thread has its own
+        threading.Thread(target=self._serve, args=(device,), name=name, daemon=True).start()
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._queue.put((future, work))
+        return future
+
+    def close(self) -> Future[None]:
+        closed = self.submit(self.belongings.close)
+        self._queue.put(None)
+        return closed
+
+    def _serve(self, device: Any) -> None:
+        with jax.default_device(device):
+            for future, work in iter(self._queue.get, None):
+                if future.set_running_or_notify_cancel():
+                    try:
+                        future.set_result(work())
+                    except BaseException as error:
+                        future.set_exception(error)
