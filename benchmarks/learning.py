@@ -21,6 +21,7 @@ class Score:
     seeds: tuple[int, ...] = (1, 2, 3)
     flags: str = ""
     variant: str = ""  # tells apart the folders of one experiment and environment
+    teacher: str = ""  # for cloning: the folder of the score whose run plays the demonstrations
     keep_policy: bool = False
     episodes: int | None = None  # None: the evaluator's default
 
@@ -83,6 +84,8 @@ SCORES = [
         for agent in ("cem", "cma_es")
         for env in ("CartPole-v1", "Swimmer-v5")
     ),
+    Score("bc", "CartPole-v1", 20_000, teacher="trpo_control/CartPole-v1"),
+    Score("bc", "HalfCheetah-v5", 50_000, teacher="trpo_control/HalfCheetah-v5"),
     Score("hiro_maze", "PointMaze_UMaze-v3", 300_000),
     Score(  # as many environments and gradient steps as HIRO's two levels together
         "td3_control",
@@ -151,11 +154,12 @@ def main(
         known = ", ".join(str(score.folder) for score in SCORES)
         print(f"error: No score for {', '.join(unknown)}. There are: {known}.", file=sys.stderr)
         sys.exit(2)
-    for score in scores:
+    teachers = {score.teacher for score in scores}
+    for score in [x for x in SCORES if x in scores or str(x.folder) in teachers]:
         means = []
         for seed in score.seeds:
             name = score.folder / f"seed{seed}"
-            flags = (
+            flags: tuple[object, ...] = (
                 "--env",
                 score.env,
                 "--seed",
@@ -164,6 +168,11 @@ def main(
                 score.steps,
                 *score.flags.split(),
             )
+            if score.teacher:  # on another seed than the score's, so that its starts are new
+                demos = runs / score.folder / f"demonstrations{seed}"
+                recording = "--episodes", 20, "--seed", 2, "--record", demos
+                _call("jaxrl", "evaluate", runs / score.teacher / f"seed{seed}", *recording)
+                flags += "--demonstrations", demos
             _call(f"experiments.{score.experiment}", *flags, "--run-dir", runs / name)
             result = _call("jaxrl", "evaluate", runs / name, "--episodes", score.episodes)
             means.append(float(result["mean_return"]))

@@ -37,6 +37,10 @@ def _gym_assets(config: Mapping[str, Any]) -> Path:
 
 
 def require_known(parameters: Mapping[str, Any]) -> None:
+    require(
+        not parameters.get("wind") or parameters.get("air_density") or parameters.get("viscosity"),
+        "Wind does nothing in a vacuum. Also give air_density (1.2 on Earth) or viscosity.",
+    )
     for name, value in parameters.items():
         require(
             name in PARAMETERS,

@@ -74,7 +74,7 @@ class Actions:
                 f"The action space {type(space).__name__} is not supported; Box and Discrete "
                 "are. On Gymnasium, convert it with a --wrapper."
             )
-        self._native = space
+        self.native = space
         self.dtype = np.dtype(space.dtype)
         self.first = int(space.start) if isinstance(space, spaces.Discrete) else 0
         self.space: Space = (
@@ -83,14 +83,14 @@ class Actions:
 
     @property
     def bounded(self) -> bool:
-        native = self._native
+        native = self.native
         return (
             isinstance(native, spaces.Discrete) or np.abs(_inner_bounds(native)).max() < UNBOUNDED
         )
 
     def within(self, low: tuple[float, ...], high: tuple[float, ...]) -> "Actions":
         """These actions with tighter bounds, which [-1, 1] then spans."""
-        native = self._native
+        native = self.native
         if not (low or high):
             return self
         if not isinstance(native, spaces.Box):
@@ -112,7 +112,7 @@ class Actions:
 
     def legalise(self, action: Array) -> Array:
         """[B] indices or [B, size] values in [-1, 1] -> the environment's range and shape."""
-        native, action = self._native, jnp.nan_to_num(action)
+        native, action = self.native, jnp.nan_to_num(action)
         if isinstance(native, spaces.Discrete):
             index = jnp.clip(action, 0, int(native.n) - 1).astype(jnp.int32)
             return index.reshape(len(action)) + self.first
@@ -125,9 +125,9 @@ class Actions:
 
     def as_agent(self, legal: np.ndarray) -> np.ndarray:
         """Undoes `legalise`."""
-        if isinstance(self._native, spaces.Discrete):
+        if isinstance(self.native, spaces.Discrete):
             return (legal - self.first).astype(np.int32)
-        middle, radius = _scale(self._native)
+        middle, radius = _scale(self.native)
         action = (legal - middle) / np.where(radius > 0, radius, 1)
         return action.reshape(len(legal), -1).astype(np.float32)
 
@@ -139,7 +139,7 @@ class Actions:
 
     def checked(self, action: Any) -> np.ndarray:
         """One action from a user's function. Continuous ones are clipped to their bounds."""
-        native, x = self._native, np.asarray(action)
+        native, x = self.native, np.asarray(action)
         is_box = isinstance(native, spaces.Box)
         require(
             x.dtype.kind in "biuf"

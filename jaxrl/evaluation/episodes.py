@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -11,14 +12,16 @@ import numpy as np
 
 from jaxrl.core import PyTree
 from jaxrl.envs import ant_maze
-from jaxrl.envs.make import make_pool
+from jaxrl.envs.make import make_pool, raw_spaces
 from jaxrl.envs.pool import NO_GOAL, Outcome
 from jaxrl.envs.seeds import Stream, derive_seed
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
 from jaxrl.errors import RunError
-from jaxrl.evaluation.drivers import BLOCK, Driver, take
+from jaxrl.evaluation.drivers import Driver, take
+from jaxrl.spaces import placeholders
 
 DEFAULT_CAP = 27_000
+DETAIL_BYTES = 3 * 10**9  # of observations at once, if every episode were to reach the cap
 
 
 class Details(NamedTuple):
@@ -64,9 +67,18 @@ class Arena:
         task = replace(task, env_option=task.env_option + ant_maze.for_evaluation(task))
         return Arena(task, cap, **settings)
 
+    @cached_property
+    def _together(self) -> int:
+        if not self.details:
+            return self.num_envs
+        obs = jax.tree.leaves(placeholders(raw_spaces(self.task), self.cap))
+        return max(
+            min(self.num_envs, DETAIL_BYTES // sum(x.size * x.dtype.itemsize for x in obs)), 1
+        )
+
     def play(self, driver: Driver, numbers: Sequence[int]) -> Iterator[Episode]:
         """Each environment plays one episode to its end, so short episodes gain no weight."""
-        most = min(self.num_envs, BLOCK) if self.details else self.num_envs  # these stay in memory
+        most = self._together
         for row, parameters in enumerate(self.parameters):
             alike = [number for number in numbers if number % len(self.parameters) == row]
             for first in range(0, len(alike), most):
@@ -77,7 +89,7 @@ class Arena:
         count = total = 0
         while True:
             guess = math.ceil((steps - total) * count / total) if count else 1
-            numbers = range(count, count + min(guess, self.num_envs))
+            numbers = range(count, count + min(guess, self._together))
             for episode in sorted(self.play(driver, numbers), key=lambda x: x.number):
                 yield episode
                 count, total = count + 1, total + len(episode.actions)
@@ -117,7 +129,7 @@ class Arena:
                 steps.score,
                 extras,
                 terminated=bool(steps.terminated[-1]),
-                capped=row in rows,
+                capped=len(actions) == self.cap and not steps.terminated[-1],
                 success=None if steps.success[-1] == NO_GOAL else bool(steps.success[-1]),
                 details=_details(take(first, [row]), steps) if self.details else None,
             )

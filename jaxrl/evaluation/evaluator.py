@@ -26,12 +26,12 @@ from jaxrl.evaluation.result import CurvePoint, EvaluationResult, summarise
 from jaxrl.evaluation.saved import at_step, open_controller
 from jaxrl.evaluation.trajectories import save_trajectory
 from jaxrl.runs.checkpoints import Checkpoints
-from jaxrl.runs.folder import as_json, is_training
+from jaxrl.runs.folder import as_json, is_training, read_manifest
 from jaxrl.training import stored
 from jaxrl.training.devices import describe_device, find_device, use_compilation_cache
 from jaxrl.training.display import say
 
-POLL_SECONDS = 1
+POLL_SECONDS, START_SECONDS = 1, 120
 
 
 def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
@@ -40,9 +40,14 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
     Of several checkpoints, the result is the last one's, with all of them in `curve`.
     """
     options = stored.checked(EvaluationOptions(**settings), EvaluationOptions)
-    source, device = Path(run_dir).expanduser(), find_device(options.device)
+    source = Path(run_dir).expanduser()
+    device = find_device("cpu" if options.follow and options.device == "auto" else options.device)
+    if options.out and (out := Path(options.out).expanduser()).is_dir():
+        require(not any(out.iterdir()), f"{out} is not empty. Choose a new or empty --out.")
     is_curve = options.follow or options.checkpoint == "all"
     require(not (is_curve and source.is_file()), "--follow and --checkpoint all need a run folder.")
+    if options.follow:
+        _wait_for_a_checkpoint(source)
     use_compilation_cache()
     with jax.default_device(device):
         first = "latest" if options.checkpoint == "all" else options.checkpoint
@@ -113,6 +118,8 @@ class _Scorer:
             else self.arena.play(pilot, range(self._count))
         )
         episodes = sorted((self._keep(episode, out) for episode in played), key=lambda x: x.number)
+        if len(episodes) < len(self._rows):
+            say(f"Warning: --steps reached only {len(episodes)} of the {len(self._rows)} rows.")
         if self._recorder:
             say(self._recorder.describe())
         result = summarise(controller, self.arena, episodes)
@@ -153,10 +160,22 @@ class _Scorer:
             yield video.write_video(shown, out / name, options.fps or self._fps, options).name
 
 
+def _wait_for_a_checkpoint(run_dir: Path) -> None:
+    """For `train & jaxrl evaluate --follow`."""
+    for second in range(START_SECONDS):
+        if Checkpoints(run_dir).steps():
+            return
+        if not second:
+            say(f"Waiting up to {START_SECONDS} s for a run to start in {run_dir}.")
+        time.sleep(1)
+
+
 def _checkpoints(
     run_dir: Path, latest: Controller, options: EvaluationOptions
 ) -> Iterator[Controller]:
     done = -1
+    if options.follow and not read_manifest(run_dir).config.get("keep_checkpoints"):
+        say("A checkpoint that the run removes before its turn is missed. See --keep-checkpoints.")
     if options.checkpoint != "all":
         yield latest
         done = latest.step
@@ -206,7 +225,6 @@ def _output_folder(source: Path, asked: str | None) -> Iterator[Path]:
             out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write the result ({error}). Choose another --out.") from error
-    require(not any(out.iterdir()), f"{out} is not empty. Choose a new or empty --out.")
     try:
         yield out
     except OSError as error:

@@ -2,7 +2,6 @@
 
 import io
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import msgspec
 import numpy as np
 
 from jaxrl.core import PyTree
@@ -68,17 +66,12 @@ def read_export(path: Path, trust: bool) -> Controller:
         with zipfile.ZipFile(path) as archive:
             about = folder.decode_versioned(archive.read(ABOUT), About, FORMAT_VERSION, path)
             program = jax.export.deserialize(bytearray(archive.read(PROGRAM)))
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        KeyError,
-        msgspec.DecodeError,
-        OSError,
-    ) as error:
+    except InputError:
+        raise
+    except Exception as error:  # zipfile and flatbuffers raise many kinds
         raise InputError(
-            f"{path} is damaged, or is not from jaxrl export ({error}). Export it again, or name "
-            "a run folder."
+            f"{path} is damaged, or is not from jaxrl export, or needs a newer JAX ({error}). "
+            "Export it again, or name a run folder."
         ) from error
     stored.require_trust(path, trust, about.task.env, about.task.wrapper)
     task = ids.resolve(about.task)

@@ -81,7 +81,7 @@ class EvaluationOptions(VideoOptions, PolicyOptions):
     out: str | None = None
     """A new or empty folder for the result; None makes one under RUN_DIR/evaluation."""
     device: DeviceName = "auto"
-    """Auto takes an accelerator if JAX finds one."""
+    """Auto takes an accelerator if JAX finds one, but with --follow leaves it to the run."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -92,6 +92,10 @@ class EvaluationOptions(VideoOptions, PolicyOptions):
         require_range(self, "scale", 1, 16)
         require_range(self, "min_return", -1e300)
         require(not (self.episodes and self.steps), "Give --episodes or --steps, not both.")
+        require(
+            not (self.record and self.env_params),
+            "--record is for the run's own environment. Leave out --env-params.",
+        )
         require(self.record or self.min_return is None, "--min-return is for --record DIR.")
         require(
             not self.follow or self.checkpoint in ("latest", "all"),

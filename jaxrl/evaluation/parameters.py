@@ -98,8 +98,10 @@ def task_for(task: Task, rows: Sequence[Mapping[str, Any]], path: Path) -> Task:
             "environments that Gymnasium has.",
         )
         say(f"EnvPool's {task.env} takes no parameters, so Gymnasium's plays instead.")
-        spaces, task = raw_spaces(task), replace(task, backend="gymnasium")
-        require(raw_spaces(task) == spaces, f"Gymnasium's {task.env} has other observations.")
+        own, task = task, replace(task, backend="gymnasium")
+        require(
+            raw_spaces(task) == raw_spaces(own), f"Gymnasium's {task.env} has other observations."
+        )
     for number, row in enumerate(rows, 1):
         try:
             if family == "mujoco.gym":
@@ -113,7 +115,14 @@ def task_for(task: Task, rows: Sequence[Mapping[str, Any]], path: Path) -> Task:
 
 
 def _try(task: Task, row: Mapping[str, Any]) -> None:
-    with closing(make_pool(task, [0], parameters=row)) as pool:
-        require(pool.observations.space == raw_spaces(task), "It changes the observations' shape.")
+    with (
+        closing(make_pool(task, [0])) as own,
+        closing(make_pool(task, [0], parameters=row)) as pool,
+    ):
+        require(
+            pool.observations.space == own.observations.space
+            and pool.actions.native == own.actions.native,
+            "It changes the observations or the actions that the policy was trained with.",
+        )
         pool.reset()
         pool.step(pool.actions.idle[None])

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxrl.core import Agent
+from jaxrl.errors import RunError
 from jaxrl.evaluation import video
 from jaxrl.evaluation.controller import Controller, make_controller
 from jaxrl.evaluation.drivers import Pilot
@@ -13,6 +14,7 @@ from jaxrl.evaluation.frames import frame_rate
 from jaxrl.evaluation.options import VideoOptions
 from jaxrl.evaluation.result import summarise
 from jaxrl.training.config import Config
+from jaxrl.training.display import say
 from jaxrl.training.hooks import Progress
 from jaxrl.training.journal import is_finished
 
@@ -42,7 +44,10 @@ class Periodic:
             if last or due(0, config.evaluate_every):
                 self._score(progress)
             if due(0, config.video_every) or due(1, config.video_every_episodes):
-                self._film(progress)
+                try:
+                    self._film(progress)
+                except RunError as error:  # Ctrl-C ends ffmpeg too, and the run still has to save
+                    say(f"Warning: {error}")
 
     def _current(self, progress: Progress) -> tuple[Controller, Arena]:
         self._controller = replace(

@@ -26,7 +26,7 @@ class Recorder:
         self._first = jax.jit(Transform(task.transform).first_observation)
         with closing(make_pool(task, [0])) as pool:
             self._actions = pool.actions
-        self._kept = self._offered = 0
+        self._kept = self._repeats = self._offered = 0
 
     def add(self, episode: Episode) -> None:
         self._offered += 1
@@ -47,8 +47,10 @@ class Recorder:
             "terminated": episode.terminated,
             "player": self._player,
         }
-        demonstrations.write_episode(self._root, arrays)
-        self._kept += 1
+        is_new = demonstrations.write_episode(self._root, arrays)
+        self._kept, self._repeats = self._kept + is_new, self._repeats + (not is_new)
 
     def describe(self) -> str:
-        return f"Recorded {self._kept} of {self._offered} episodes in {self._root}."
+        repeats = f" {self._repeats} were there already; another --seed gives new ones."
+        text = f"Recorded {self._kept} of {self._offered} episodes in {self._root}."
+        return text + repeats * bool(self._repeats)

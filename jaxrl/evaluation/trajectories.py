@@ -75,8 +75,8 @@ def rollout(
     driver: Driver
     if isinstance(policy, Policy):
         require(
-            task is None or ids.resolve(task).env == policy.env,
-            f"This policy plays {policy.env}. Leave out env.",
+            task is None or (isinstance(env, str) and ids.resolve(task).env == policy.env),
+            f"This policy plays {policy.env} as its run did. Leave out env.",
         )
         task, driver, together = policy.controller.task, Pilot(policy.controller, asked.seed), 50
     else:

@@ -95,6 +95,7 @@ def encode(frames: Iterator[np.ndarray], path: Path, fps: float) -> None:
                 if time % every == 0:
                     out.add_image(_even_sided(frame))
     except (OSError, RuntimeError) as error:
+        path.unlink(missing_ok=True)
         raise RunError(f"Could not write {path}: {error}") from error
 
 

@@ -48,7 +48,6 @@ class Window:
         self.paused = self.waiting = False  # `waiting` ends with any key
         self.held: set[str] = set()
         self.tapped: set[str] = set()  # since the last step, however briefly
-        self._screen: Any = None
         self._due = self._drawn = 0.0
 
     def wants_frame(self) -> bool:
@@ -58,11 +57,11 @@ class Window:
 
     def draw(self, frame: np.ndarray) -> None:
         pygame, (height, width, _) = self._pygame, frame.shape
-        if self._screen is None:
+        if not (pygame.display.get_init() and pygame.display.get_surface()):
+            pygame.display.init()  # a Gymnasium environment that closes takes the window along
+            self.held.clear()
             factor = max(HEIGHT // height, 1)
-            self._screen = pygame.display.set_mode(
-                (width * factor, height * factor), pygame.RESIZABLE
-            )
+            pygame.display.set_mode((width * factor, height * factor), pygame.RESIZABLE)
         self._picture = pygame.image.frombytes(frame.tobytes(), (width, height), "RGB")
         self._paint()
         self._drawn = time.monotonic()

@@ -19,7 +19,7 @@ import numpy as np
 from jaxrl.core import PyTree, State
 from jaxrl.errors import InputError, RunError, require
 from jaxrl.runs.durable import CHECKSUMS, checksum, flush_to_disk, verify_checksums, write_checksums
-from jaxrl.runs.folder import as_json, damaged
+from jaxrl.runs.folder import as_json, damaged, write_atomically
 from jaxrl.runs.replay_files import ReplayFiles, ReplayState
 
 CheckpointName: TypeAlias = int | Literal["latest", "best"]
@@ -112,6 +112,9 @@ class Checkpoints:
                 "Earlier checkpoints are intact."
             ) from error
         self._prune(keep or RESUMABLE)
+
+    def rewrite(self, record: Record) -> None:
+        write_atomically(self._root / str(record.step) / "record.json", as_json(record))
 
     def load_state(self, step: int, template: State) -> State:
         return State(*(self.load(step, item, tree) for item, tree in template._asdict().items()))

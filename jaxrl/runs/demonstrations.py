@@ -2,8 +2,6 @@
 
 import hashlib
 import io
-import zipfile
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,13 +63,14 @@ def open_for_recording(root: Path, about: About) -> None:
         folder.write_output(root / ABOUT, folder.as_json(about))
 
 
-def write_episode(root: Path, arrays: dict[str, Any]) -> None:
-    """The name comes from the content, so an episode recorded twice is kept once."""
+def write_episode(root: Path, arrays: dict[str, Any]) -> bool:
+    """Whether it is new. The name comes from the content, so that each is kept once."""
     digest = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in arrays.values()))
+    if (path := root / f"episode-{digest.hexdigest()[:12]}.npz").exists():
+        return False
     np.savez_compressed(content := io.BytesIO(), **arrays)
-    folder.write_output(
-        root / f"episode-{digest.hexdigest()[:12]}.npz", content.getvalue(), replace=True
-    )
+    folder.write_output(path, content.getvalue(), replace=True)
+    return True
 
 
 def episode_files(root: Path) -> list[Path]:
@@ -84,15 +83,7 @@ def read_episode(path: Path, names: list[str]) -> list[np.ndarray]:
     try:
         with np.load(path, allow_pickle=False) as arrays:
             return [arrays[name] for name in names]
-    except (
-        OSError,
-        ValueError,
-        KeyError,
-        EOFError,
-        TypeError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except Exception as error:  # zipfile and NumPy raise many kinds
         raise damaged_episode(path, error) from error
 
 

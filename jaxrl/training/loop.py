@@ -123,15 +123,25 @@ def _learn(
         _describe_crew(config, crew.actors[0])
         journal = Journal(run_dir, config, agent.plan, crew.actors[0].pool.actions, record, stack)
         metrics: list[dict[str, float]] = []
+
+        def save() -> None:
+            if journal.record.step == record.step:  # only its evaluation is new
+                checkpoints.rewrite(journal.record)
+            else:
+                replay = source.replay_state()
+                checkpoints.save(journal.record, state, config.keep_checkpoints, replay)
+
         while True:
-            stop = _call_back(callbacks, run_dir, journal, metrics, state)
+            try:
+                stop = _call_back(callbacks, run_dir, journal, metrics, state)
+            except Exception:  # the training itself is sound
+                save()
+                raise
             ending = stop or bool(signals) or is_finished(config, journal.record)
             if ending:
                 journal.log()
-            if journal.take_due_checkpoint() or (ending and journal.record.step > record.step):
-                checkpoints.save(
-                    journal.record, state, config.keep_checkpoints, source.replay_state()
-                )
+            if journal.take_due_checkpoint() or ending:
+                save()
             if ending:
                 return journal.record
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import msgspec
 import numpy as np
 
 from jaxrl.core import Agent, CloningConfig, Discrete, PyTree, Spec, State, TimeStep, Trajectory
@@ -24,21 +23,21 @@ from jaxrl.training.config import Config
 from jaxrl.training.memory import require_fits
 from jaxrl.training.updater import Updater, require_finite
 
-# These change rewards and episode ends, which cloning does not read.
-_IRRELEVANT = "life_loss", "clip_rewards", "reward_scale", "reward_shift", "noop_max"
+# These change only rewards and where episodes start and end.
+_IRRELEVANT = "life-loss", "clip-rewards", "reward-scale", "reward-shift", "noop-max"
 
 
 def about_demonstrations(task: Task) -> demonstrations.About:
     settings = {
         "env": task.env,
-        "env-option": sorted(task.options.items()),
         "wrapper": task.wrapper,
+        "env_option": sorted(task.options.items()),
     }
-    for group in "atari", "transform":
-        values = asdict(getattr(task, group)).items()
-        settings |= {f"{group}.{k.replace('_', '-')}": v for k, v in values if k not in _IRRELEVANT}
+    flags = stored.by_flag(
+        settings | {"atari": asdict(task.atari), "transform": asdict(task.transform)}
+    )
     return demonstrations.About(
-        task=msgspec.json.decode(msgspec.json.encode(settings)),
+        task={flag: value for flag, value in flags.items() if not flag.endswith(_IRRELEVANT)},
         spec=stored.spec_as_json(find_spec(task, 1)),
     )
 

@@ -106,9 +106,7 @@ class Replayed:
             self._updates += count
         return state, metrics
 
-    def replay_state(self) -> ReplayState | None:
-        if not self._steps:
-            return None
+    def replay_state(self) -> ReplayState:
         other = {"steps": np.array(self._steps), "updates": np.array(self._updates)}
         if priorities := self._priorities:
             filled = (self._ring.newest + 1) * self._ring.num_envs

@@ -120,7 +120,7 @@ def _stored_config(run_dir: Path, manifest: folder.Manifest, agent_class: type) 
 def _require_same_learning(run_dir: Path, stored: Config[Any], asked: Config[Any]) -> None:
     before, now = _learning_flags(stored), _learning_flags(asked)
     changes = [
-        f"\n  --{flag.replace('_', '-')}: {before[flag]} in the folder, {now[flag]} now"
+        f"\n  --{flag}: {before[flag]} in the folder, {now[flag]} now"
         for flag in now
         if before[flag] != now[flag]
     ]
@@ -135,5 +135,13 @@ def _learning_flags(config: Config[Any]) -> dict[str, Any]:
     operating = {field.name for field in fields(Operation)}
     learning = {name: value for name, value in asdict(config).items() if name not in operating}
     learning["env_option"] = sorted(config.options.items())
-    leaves = jax.tree.leaves_with_path(learning, is_leaf=lambda x: not isinstance(x, dict))
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+    return by_flag(learning)
+
+
+def by_flag(config: dict[str, Any]) -> dict[str, Any]:
+    """Nested settings as JSON values, under the names that the command line gives them."""
+    plain = msgspec.json.decode(msgspec.json.encode(config))
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".").replace("_", "-"): value
+        for path, value in jax.tree.leaves_with_path(plain, lambda x: not isinstance(x, dict))
+    }

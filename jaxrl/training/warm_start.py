@@ -4,8 +4,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from jaxrl.core import Plan, PyTree, Spec
 from jaxrl.errors import require
 from jaxrl.runs import folder
@@ -14,7 +12,7 @@ from jaxrl.training import stored
 from jaxrl.training.config import Config
 
 # With other values, the same weights would compute something else.
-_MUST_MATCH = "network", "normalise", "shared_torso"
+_MUST_MATCH = "agent.network.", "agent.normalise.", "agent.shared-torso", "transform."
 
 
 def initial_policy(
@@ -33,15 +31,15 @@ def initial_policy(
         f"{source} played {manifest.config.get('env')}, whose spaces differ from this run's. "
         "Give its --env and --transform flags.",
     )
-    theirs, ours = manifest.config.get("agent", {}), asdict(config.agent)
-    for name in set(_MUST_MATCH) & set(theirs) & set(ours):
-        wanted = msgspec.json.decode(msgspec.json.encode(ours[name]))
-        found = wanted | theirs[name] if isinstance(wanted, dict) else theirs[name]
-        require(
-            found == wanted,
-            f"{source} has --agent.{name.replace('_', '-')} {found}, and this run {wanted}. "
-            "Give both the same.",
-        )
+    theirs, ours = stored.by_flag(manifest.config), stored.by_flag(asdict(config))
+    changes = [
+        f"\n  --{flag}: {theirs[flag]} there, {value} here"
+        for flag, value in ours.items()
+        if flag.startswith(_MUST_MATCH)
+        and "reward" not in flag
+        and theirs.get(flag, value) != value
+    ]
+    require(not changes, f"{source} has other settings:{''.join(changes)}\nGive both the same.")
     step = checkpoints.choose("latest")
     needed = by_path(template).keys()
     require(

@@ -73,7 +73,8 @@ def test_a_rule_holds_in_every_row_is_cloned_exactly_and_starts_ppo(run, tmp_pat
     run(**count, **ppo, total_steps=64)  # a resume needs the other run no more
     for settings, message in [
         ({"init_from": started}, "started from another --init-from"),
-        ({"agent": replace(ppo["agent"], network=NetworkConfig(activation="relu"))}, "'tanh'"),
+        ({"agent": replace(ppo["agent"], network=NetworkConfig(activation="relu"))}, "tanh there"),
+        ({"transform": TransformConfig(keep=(2, 1, 0))}, "--transform.keep"),
         ({"env": "CartPole"}, "spaces differ"),
         ({"agent": DQNConfig()}, "such as PPO"),
         ({"agent": RandomConfig()}, "not of this agent's kind"),

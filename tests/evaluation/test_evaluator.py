@@ -24,7 +24,7 @@ def test_short_episodes_get_no_extra_weight_and_the_cap_is_counted(run):
     cut = evaluate(run_dir, episodes=60, max_episode_steps=55, trust=True)
     assert cut.lengths == [min(length, 55) for length in whole.lengths]
     assert cut.capped == whole.lengths.count(60)
-    assert evaluate(run_dir, episodes=9, max_episode_steps=60, trust=True).capped == 0
+    assert evaluate(run_dir, episodes=9, max_episode_steps=61, trust=True).capped == 0
 
 
 def test_the_cap_takes_the_place_of_the_run_s_time_limit(run):

@@ -114,6 +114,7 @@ def test_reset_options_and_setters(user_module):
     [
         ("HalfCheetah", {"gravty": 1}, "Row 2 of rows.csv.*Did you mean gravity"),
         ("HalfCheetah", {"friction": "ice"}, "takes a number"),
+        ("HalfCheetah", {"wind": 5}, "vacuum"),
         ("Pendulum", {"gravity": 1}, "'gravity'"),
         ("Pendulum", {"g": "moon"}, "raised TypeError"),
         ("Pendulum", {"reset.angle": 1}, "ignores the reset option 'angle'"),

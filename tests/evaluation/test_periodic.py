@@ -3,6 +3,7 @@ import json
 import struct
 
 import chex
+import pytest
 from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
 
@@ -63,3 +64,13 @@ def test_a_callback_sees_each_rollout_and_can_stop_the_run(run):
     assert [progress.step for progress in seen] == [0, 64, 128]
     assert not seen[0].metrics and "kl" in seen[1].metrics and seen[2].mean_return > 5
     assert Checkpoints(run_dir).steps() == [0, 128]
+
+
+def test_neither_a_failed_video_nor_a_failed_callback_costs_the_training(
+    run, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("imageio_ffmpeg.get_ffmpeg_exe", lambda: "false")
+    with pytest.raises(ZeroDivisionError):
+        run(callbacks=lambda now: 0 / (now.step - 64), video_every=64)
+    assert Checkpoints(tmp_path / "run").steps() == [0, 64]
+    assert not list(tmp_path.glob("run/videos/*"))

@@ -84,7 +84,7 @@ def test_watch_pauses_steps_changes_speed_follows_the_run_and_leaves_it_alone(de
 
 
 def test_play_records_the_keys_of_good_episodes_and_quitting_loses_none(desktop, tmp_path):
-    flags = "--transform.frame-stack 2 --seed 0 --min-return 12 --speed 0.5"
+    flags = "--transform.frame-stack 2 --seed 0 --min-return 12 --speed 0.5 --backend gymnasium"
     desktop.start("play", "--env", "CartPole", "--record", tmp_path / "demos", *flags.split())
     desktop.until("step 0 .* press a key")
     desktop.xdotool("key", "p")
