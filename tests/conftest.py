@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -16,6 +17,8 @@ jax.config.update("jax_disable_most_optimizations", True)
 if jax.__version__.startswith("0.10."):  # three times quicker; later releases lack the first flag
     flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
+
+gc.set_threshold(100_000, 20, 100)  # tracing makes objects by the million
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")

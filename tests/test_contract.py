@@ -78,10 +78,20 @@ CANDIDATES = {
 }
 
 
+# These checks are mostly about the loop, so by default one agent for each of its paths takes them.
+ABOUT_THE_LOOP = "a_new_process", "budgets_", "intervals_", "nan_stops"
+ONE_FOR_EACH_PATH = "ppo", "dqn", "impala", "cem"
+
+
+def marks(name, check):
+    repeats = check.__name__.startswith(ABOUT_THE_LOOP) and name not in ONE_FOR_EACH_PATH
+    return [pytest.mark.thorough] if repeats else []
+
+
 @pytest.mark.parametrize(
     ("candidate", "check"),
     [
-        pytest.param(candidate, check, id=f"{name}-{check.__name__}")
+        pytest.param(candidate, check, id=f"{name}-{check.__name__}", marks=marks(name, check))
         for name, candidate in CANDIDATES.items()
         for check in checks_for(candidate)
     ],

@@ -89,7 +89,9 @@ def _window(batch: Trajectory, start: int, length: int) -> Trajectory:
 @_check("learns", "critic")
 def time_limits_bootstrap(trial: Trial) -> None:
     """Reward 1 forever at discount 0.9 is worth 10; a limit taken for an ending gives about 3."""
-    _assert_values(trial.solve(trial.probe("Const", length=5)), 10.0)
+    # Memory could count the steps to a fixed limit, where no target would anchor the value.
+    task = trial.probe("Sudden") if trial.candidate.remembers else trial.probe("Const", length=5)
+    _assert_values(trial.solve(task), 10.0)
 
 
 @_check("learns", "critic")
@@ -154,7 +156,7 @@ def evaluation_does_not_depend_on_num_envs(trial: Trial) -> None:
             for n in (7, 12)
         )
         assert (few.returns, few.lengths) == (all_at_once.returns, all_at_once.lengths)
-        assert len(set(few.returns)) > 3
+        assert len(set(few.returns)) > (3 if trial.candidate.critic else 1)  # a population narrows
 
 
 @_check()
@@ -181,10 +183,15 @@ def both_rollout_paths_agree(trial: Trial) -> None:
 
 @_check("learns")
 def off_centre_optimum_is_reached_and_survives_reload(trial: Trial) -> None:
-    """The cue sits at 1,000 +- 1, so a new process fails without the normaliser's statistics."""
-    run_dir = trial.solve(trial.probe("Target", shift=1000))
+    """The cue sits at 1,000 +- 1, so a loaded policy fails without the normaliser's statistics."""
+    result = evaluate(trial.solve(trial.probe("Target", shift=1000)), episodes=20, trust=True)
+    assert result.mean_return > 0.9, result.returns
+
+
+@_check()
+def a_new_process_plays_the_same(trial: Trial) -> None:
+    run_dir = trial.trained(_short_games(trial))
     here = evaluate(run_dir, episodes=20, trust=True)
-    assert here.mean_return > 0.9, here.returns
     command = ["-m", "jaxrl", "evaluate", str(run_dir), "--episodes", "20", "--trust", "--json"]
     output = subprocess.run([sys.executable, *command], capture_output=True, check=True).stdout
     assert json.loads(output)["returns"] == here.returns

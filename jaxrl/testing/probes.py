@@ -85,6 +85,13 @@ class Count(Const):
         return 1.0
 
 
+class Sudden(Const):
+    """The time limit comes after any step with a chance of a fifth."""
+
+    def begin(self) -> None:
+        self.length = int(self.np_random.geometric(0.2))
+
+
 class Uneven(Const):
     """Episodes last 1 step or 60. Each step pays its action's size, so the score shows the keys."""
 
@@ -164,5 +171,5 @@ def _make(kind: type[Const], goals: bool = False, **options: Any) -> gymnasium.E
     return _WithGoals(kind(**options)) if goals else kind(**options)
 
 
-for _probe in Const, Count, Uneven, Target, Recall:
+for _probe in Const, Count, Sudden, Uneven, Target, Recall:
     gymnasium.register(f"{_probe.__name__}Probe-v0", partial(_make, _probe))
