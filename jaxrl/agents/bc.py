@@ -11,8 +11,19 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl.agents.normalise import NormaliseConfig, Normalised
-from jaxrl.agents.on_policy import OnPolicy
-from jaxrl.core import Agent, Array, CloningConfig, Metrics, Plan, PyTree, Spec, State, Trajectory
+from jaxrl.agents.on_policy import OnPolicy, Policy
+from jaxrl.core import (
+    Agent,
+    Array,
+    CloningConfig,
+    Metrics,
+    Plan,
+    PyTree,
+    Spec,
+    State,
+    TimeStep,
+    Trajectory,
+)
 from jaxrl.errors import require, require_range
 from jaxrl.maths import schedules
 from jaxrl.maths.distributions import Categorical
@@ -75,6 +86,12 @@ class BC(OnPolicy):
     def init(self, key: Array) -> State:
         policy = self.initial_policy(key)
         return State(policy, self.optimiser.init(policy.params))
+
+    def act(
+        self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
+        action, carry, extras = super().act(policy, carry, step, key, explore=explore)
+        return action, carry, {"log_prob": extras.log_prob}  # the value means nothing
 
     def loss(self, params: PyTree, sample: tuple[Sequences, Array]) -> tuple[Array, Metrics]:
         """The cross-entropy of discrete actions, or the squared error of continuous ones."""

@@ -1,8 +1,11 @@
 """Scores and videos during training. They draw on no stream of the run, so they change nothing."""
 
 import itertools
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from jaxrl.core import Agent
 from jaxrl.errors import RunError
@@ -10,7 +13,7 @@ from jaxrl.evaluation import video
 from jaxrl.evaluation.controller import Controller, make_controller
 from jaxrl.evaluation.drivers import Pilot
 from jaxrl.evaluation.episodes import Arena
-from jaxrl.evaluation.frames import frame_rate
+from jaxrl.evaluation.frames import frame_rate, replay
 from jaxrl.evaluation.options import VideoOptions
 from jaxrl.evaluation.result import summarise
 from jaxrl.training.config import Config
@@ -75,11 +78,12 @@ class Periodic:
         take = video.Take(arena, episode, progress.step)
         path = video.write_video([take], stem, self._fps, VideoOptions(overlay=True))
         preview = stem.with_suffix(".gif")
-        frames = itertools.islice(video.decode(path), PREVIEW_FRAMES)
-        small = (
-            x[:: -(-max(x.shape) // PREVIEW_SIDE), :: -(-max(x.shape) // PREVIEW_SIDE)]
-            for x in frames
-        )
-        video.encode(small, preview, self._fps)
+        with closing(replay(arena.task, episode, VideoOptions())) as frames:
+            video.encode(map(_shrunk, itertools.islice(frames, PREVIEW_FRAMES)), preview, self._fps)
         progress.journal.add_video(path, preview)
         preview.unlink()
+
+
+def _shrunk(frame: np.ndarray) -> np.ndarray:
+    stride = -(-max(frame.shape) // PREVIEW_SIDE)
+    return frame[::stride, ::stride]

@@ -99,15 +99,6 @@ def encode(frames: Iterator[np.ndarray], path: Path, fps: float) -> None:
         raise RunError(f"Could not write {path}: {error}") from error
 
 
-def decode(path: Path) -> Iterator[np.ndarray]:
-    import imageio_ffmpeg
-
-    reader = imageio_ffmpeg.read_frames(path.resolve())
-    width, height = next(reader)["size"]
-    for frame in reader:
-        yield np.frombuffer(frame, np.uint8).reshape(height, width, 3)
-
-
 def _also_as_png(frames: Iterator[np.ndarray], folder: Path) -> Iterator[np.ndarray]:
     from PIL import Image
 

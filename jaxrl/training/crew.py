@@ -114,8 +114,8 @@ class Crew:
         closed = [thread.close() for thread in self._threads]
         # After a failure, a simulator that is stuck must not hide it.
         wait(closed, timeout=PATIENCE_SECONDS if failure else None)
-        for future in [] if failure else closed:
-            future.result()
+        for ending in [] if failure else closed:
+            ending.result()
 
 
 @jax.jit
