@@ -94,7 +94,14 @@ SCORES = [
         flags="--num-envs 16 --agent.replay.steps-per-update 10 --agent.discount 0.99",
     ),
     Score("random_agent", "PointMaze_UMaze-v3", 1000, (1,)),
-    Score("hiro_maze", "AntMaze", 3_000_000, (1,), "--checkpoint-every 2e5 --keep-checkpoints all"),
+    Score(
+        "hiro_maze",
+        "AntMaze",
+        3_000_000,
+        (1,),
+        "--checkpoint-every 2e5 --keep-checkpoints all",
+        keep_policy=True,
+    ),
     Score("ppo_atari", "Pong", 512_000, seeds=(1,), keep_policy=True),
     # These runs stop at their target, part of the way through the default budget's schedules.
     Score("pqn_atari", "Pong", 488_448, (1,), "--schedule-steps 2e6"),

@@ -39,6 +39,15 @@ def read_parameters(path: Path) -> list[dict[str, Any]]:
         f"{path} holds no parameters. It needs a header and a row for each episode, or in a .json "
         'file a list such as [{"gravity": 5}, {"gravity": 15}].',
     )
+    numeric = {
+        name for row in rows for name, value in row.items() if isinstance(value, int | float)
+    }
+    for number, row in enumerate(rows, 1):
+        for name in numeric & set(row):
+            require(
+                not isinstance(row[name], str),
+                f"Row {number} of {path} has {row[name]!r} for {name}, where others have a number.",
+            )
     return list(rows)
 
 

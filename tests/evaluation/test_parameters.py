@@ -36,6 +36,7 @@ def test_a_file_from_a_spreadsheet_reads_like_a_clean_one(tmp_path, content):
         ("gravity\n9,5", "a.csv", "Line 2 has a value under no name"),
         ('gravity\n"9,5"', "a.csv", "Line 2 has '9,5'"),
         ("9.5\n3", "a.csv", "first row must hold the names"),
+        ("g\n1\n#DIV/0!", "a.csv", "Row 2 .* where others have a number"),
         ("g,g\n1,2", "a.csv", "appears twice"),
         ("gravity\nNaN", "a.csv", "gravity is nan"),
         ("gravity\n1".encode("utf-16"), "a.csv", "not UTF-8"),
