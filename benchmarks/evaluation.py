@@ -1,14 +1,13 @@
 """The evaluator's speed, and the memory of a video: python -m benchmarks.evaluation"""
 
 import json
-import multiprocessing
 import os
-import resource
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -17,66 +16,80 @@ import numpy as np
 import tyro
 
 from benchmarks.learning import RESULTS
+from benchmarks.replay import resident_gb
 from jaxrl import evaluate
 from jaxrl.core import PyTree, TimeStep
 from jaxrl.envs.make import make_pool
-from jaxrl.evaluation.saved import load_policy
+from jaxrl.envs.pool import Outcome
+from jaxrl.evaluation.controller import Controller
+from jaxrl.evaluation.drivers import Choice, Pilot
+from jaxrl.evaluation.episodes import Arena
+from jaxrl.evaluation.options import EvaluationOptions
+from jaxrl.evaluation.saved import load_policy, open_controller
 
 PONG = RESULTS / "ppo_atari/Pong/seed1"
-BARE_ENVS, BARE_STEPS = 50, 200
+BARE_EVERY, BARE_STEPS = 100, 5
 
 
-def _bare_loop() -> Callable[[], float]:
-    """What times one pool and one batched policy in a plain loop, in steps per second."""
-    config, agent, policy, _ = load_policy(PONG, "latest", trust=False)
-    no, key = jnp.zeros(BARE_ENVS, bool), jax.random.key(0)
-    carry = agent.init_carry(policy, jnp.arange(BARE_ENVS), key)
+class _BesideABareLoop(Pilot):
+    """The machine's speed drifts, so a plain loop takes short turns all through the games.
 
-    @jax.jit
-    def act(policy: PyTree, obs: PyTree, time: int) -> jax.Array:
-        step = TimeStep(obs, no * 0.0, no, no, no)
-        return agent.act(policy, carry, step, jax.random.fold_in(key, time), explore=True)[0]
+    That loop steps a full pool of its own, with one batched call of the policy.
+    """
 
-    def measure() -> float:
-        with closing(make_pool(config, range(BARE_ENVS))) as pool:
-            obs = pool.reset().obs
-            act(policy, obs, 0).block_until_ready()
+    def __init__(self, controller: Controller, count: int) -> None:
+        super().__init__(controller, seed=0)
+        config, agent, policy, _ = load_policy(PONG, "latest", trust=False)
+        no, key = jnp.zeros(count, bool), jax.random.key(0)
+        carry = agent.init_carry(policy, jnp.arange(count), key)
+
+        def act(policy: PyTree, obs: PyTree) -> jax.Array:
+            step = TimeStep(obs, no * 0.0, no, no, no)
+            return agent.act(policy, carry, step, key, explore=True)[0]
+
+        self._bare_act, self._bare_pool = (
+            partial(jax.jit(act), policy),
+            make_pool(config, range(count)),
+        )
+        self._obs, self._calls = self._bare_pool.reset().obs, 0
+        self._bare_act(self._obs).block_until_ready()
+        self.bare_steps, self.bare_seconds = 0, 0.0
+
+    def act(self, rows: np.ndarray, outcome: Outcome) -> Choice:
+        self._calls += 1
+        if self._calls % BARE_EVERY == 0:
             began = time.perf_counter()
-            for step in range(BARE_STEPS):
-                obs = pool.step(np.asarray(act(policy, obs, step))).obs
-            return BARE_ENVS * BARE_STEPS / (time.perf_counter() - began)
-
-    return measure
+            for _ in range(BARE_STEPS):
+                self._obs = self._bare_pool.step(np.asarray(self._bare_act(self._obs))).obs
+            self.bare_seconds += time.perf_counter() - began
+            self.bare_steps += BARE_STEPS * len(self._obs)
+        return super().act(rows, outcome)
 
 
 def _speed(episodes: int) -> dict[str, float]:
-    """The bare loop is timed on both sides of the evaluation, as the machine's speed drifts."""
-    bare = _bare_loop()
-    before = bare()
-    with tempfile.TemporaryDirectory() as out:
-        began = time.perf_counter()
-        result = evaluate(PONG, episodes=episodes, out=out)
-        rate = sum(result.lengths) / (time.perf_counter() - began)
-    after = bare()
-    return {
-        "mean_return": result.mean_return,
-        "steps_per_second": rate,
-        "bare_before": before,
-        "bare_after": after,
-        "share": rate / (before + after) * 2,
-    }
+    """The evaluator's time includes making its pool, starting the games and compiling."""
+    controller = open_controller(PONG, "latest", "auto", trust=False)
+    pilot = _BesideABareLoop(controller, episodes)
+    arena = Arena.of(controller.task, None, num_envs=EvaluationOptions.num_envs)
+    began = time.perf_counter()
+    played = list(arena.play(pilot, range(episodes)))
+    seconds = time.perf_counter() - began - pilot.bare_seconds
+    rate, bare = (
+        sum(len(x.actions) for x in played) / seconds,
+        pilot.bare_steps / pilot.bare_seconds,
+    )
+    return {"steps_per_second": rate, "bare_steps_per_second": bare, "share": rate / bare}
 
 
 def _video_peaks(steps: int, kind: str) -> dict[str, float]:
-    """Runs in a new process. The encoder's peak is its own, read while it lives."""
+    """The peak of this process so far, and that of this video's encoder, read while it lives."""
     with tempfile.TemporaryDirectory() as out, ThreadPoolExecutor(1) as thread:
         settings = {"max_episode_steps": steps, "video_format": kind, "scale": 2, "out": out}
         work, encoder = thread.submit(evaluate, PONG, episodes=1, **settings), 0.0
         while wait([work], timeout=0.02).not_done:
             encoder = max(encoder, *_encoder_peaks(), 0)
         assert work.result().lengths == [steps]
-    own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    return {"python_mb": own, "encoder_mb": encoder}
+    return {"python_mb": 1e3 * resident_gb("VmHWM"), "encoder_mb": encoder}
 
 
 def _encoder_peaks() -> Iterator[float]:
@@ -89,6 +102,16 @@ def _encoder_peaks() -> Iterator[float]:
                 yield int(status["VmHWM"].split()[0]) / 1e3
 
 
+def _video_memory(short: int) -> dict[str, dict[str, float]]:
+    """It comes first, as a process's peak only ever rises."""
+    _video_peaks(short, "mp4")  # imports and compiles
+    return {
+        f"{kind}-{steps}": _video_peaks(steps, kind)
+        for steps in (short, 10 * short)
+        for kind in ("mp4", "gif")
+    }
+
+
 def main(episodes: int = 100, video_steps: int = 150, out: Path | None = None) -> None:
     """Score the kept Pong run, and draw a video and one ten times as long. Run nothing else.
 
@@ -97,11 +120,7 @@ def main(episodes: int = 100, video_steps: int = 150, out: Path | None = None) -
         video_steps: The length of the short video.
         out: Also write the results here, as JSON.
     """
-    results = {"scoring": _speed(episodes)}
-    for kind in "mp4", "gif":
-        for steps in video_steps, 10 * video_steps:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                results[f"{kind}-{steps}"] = process.submit(_video_peaks, steps, kind).result()
+    results = _video_memory(video_steps) | {"scoring": _speed(episodes)}
     for name, figures in results.items():
         print(f"{name:10}", *(f"{key} {value:.2f}" for key, value in figures.items()), sep="  ")
     if out:

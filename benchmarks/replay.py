@@ -26,7 +26,7 @@ from jaxrl.training.sources import make_ring
 BATCH = 1, 32
 
 
-def _resident_gb(field: str) -> float:
+def resident_gb(field: str) -> float:
     """VmRSS is the process's resident memory now, and VmHWM its peak."""
     line = next(
         x for x in Path("/proc/self/status").read_text().splitlines() if x.startswith(field)
@@ -61,12 +61,12 @@ def _memory(fill: Callable[[], tuple[Ring, Priorities]]) -> dict[str, float]:
     with tempfile.TemporaryDirectory(dir=".") as folder:  # /tmp may itself be memory
         checkpoints, weights = Checkpoints(Path(folder)), State(np.ones(1), ())
         checkpoints.save(Record(), weights, None)
-        before = _resident_gb("VmRSS")
+        before = resident_gb("VmRSS")
         ring, priorities = fill()
-        full = _resident_gb("VmRSS")
+        full = resident_gb("VmRSS")
         state = ReplayState(by_path(ring.columns), ring.newest, {"p": priorities.tree.weights})
         checkpoints.save(Record(1), weights, None, state)
-        peak = _resident_gb("VmHWM")
+        peak = resident_gb("VmHWM")
     return {"full_gb": full - before, "saving_gb": peak - before, "process_gb": peak}
 
 

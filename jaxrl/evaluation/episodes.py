@@ -21,6 +21,7 @@ from jaxrl.evaluation.drivers import Driver, take
 from jaxrl.spaces import placeholders
 
 DEFAULT_CAP = 27_000
+CHUNK = 100  # steps
 DETAIL_BYTES = 3 * 10**9  # of observations at once, if every episode were to reach the cap
 
 
@@ -108,14 +109,18 @@ class Arena:
             rows, outcome = np.arange(len(seeds)), pool.reset()
             first = outcome.obs
             log: list[PyTree] = []
-            while len(rows) and len(log) < self.cap:
+            for time in range(self.cap):
                 action, extras = driver.act(rows, outcome)
                 outcome = pool.step(action, rows)
                 kept = outcome if self.details else outcome._replace(obs=None)
                 log.append((rows, action, extras, kept))
-                if (over := outcome.terminated | outcome.truncated).any():
+                if time % CHUNK == CHUNK - 1:  # many small arrays cost far more than their content
+                    log[-CHUNK:] = [_joined(log[-CHUNK:])]
+                if (over := outcome.terminated | outcome.truncated).all():
+                    break
+                if over.any():
                     rows, outcome = take((rows, outcome), ~over)
-        owners, *columns = jax.tree.map(lambda *parts: np.concatenate(parts), *log)
+        owners, *columns = _joined(log)
         del log
         for row, (number, seed) in enumerate(zip(numbers, seeds, strict=True)):
             actions, extras, steps = take(columns, np.flatnonzero(owners == row))
@@ -135,9 +140,12 @@ class Arena:
             )
 
 
+def _joined(trees: Sequence[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *trees)
+
+
 def _details(first: PyTree, steps: Outcome) -> Details:
-    obs = jax.tree.map(lambda head, tail: np.concatenate([head, tail]), first, steps.obs)
-    return Details(obs, _stack_entries(steps.info))
+    return Details(_joined([first, steps.obs]), _stack_entries(steps.info))
 
 
 def _stack_entries(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -68,7 +68,7 @@ class EvaluationOptions(VideoOptions, PolicyOptions):
     """Stop an episode here. None is the run's own --max-episode-steps, or else 27,000."""
     env_params: str | None = None
     """A CSV or JSON file with a row of environment parameters for each episode."""
-    num_envs: int = 50
+    num_envs: int = 100
     """Episodes played at once. The results do not depend on it."""
     trajectories: bool = False
     """Save each episode as npz, and its vector data as CSV."""

@@ -27,7 +27,8 @@ def matmul_convolution(x: Array, kernel: Array, stride: int) -> Array:
     """
     folded = _fold_stride(kernel.reshape(1, *kernel.shape[:2], -1), stride)[0]
     folded = folded.reshape(*folded.shape[:2], -1, kernel.shape[-1])
-    return _convolve(_fold_stride(x, stride), folded)
+    # Fused into the transposition, the arithmetic that makes x would not be vectorised.
+    return _convolve(_fold_stride(jax.lax.optimization_barrier(x), stride), folded)
 
 
 def _forward(x: Array, kernel: Array) -> Array:
