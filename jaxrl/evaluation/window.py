@@ -1,6 +1,7 @@
 """A pygame window that shows episodes as they are played, at a pace that keys control."""
 
 import os
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -37,6 +38,8 @@ class Window:
             "There is no display for a window. Set DISPLAY (ssh -X does), or write a video with "
             "jaxrl evaluate --video."
         )
+        if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
+            raise no_display  # before SDL's attempts print their own errors
         try:
             pygame.display.init()
         except pygame.error as error:

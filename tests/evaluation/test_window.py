@@ -110,9 +110,7 @@ def test_without_a_display_there_is_one_message(run):
     command = [sys.executable, "-m", "jaxrl", "watch", run(agent=RandomConfig(1), total_steps=1)]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert (
-        result.returncode == 2
-        and "no display" in result.stderr
-        and "Traceback" not in result.stderr
+        result.returncode == 2 and "no display" in result.stderr and result.stderr.count("\n") == 1
     )
 
 
