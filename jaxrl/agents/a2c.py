@@ -22,7 +22,7 @@ from jaxrl.maths import schedules
 from jaxrl.maths.optimisation import adam, descend, mean_gradient, require_whole_sequences, rmsprop
 from jaxrl.maths.returns import Transitions, lambda_returns, transitions, v_trace
 from jaxrl.maths.statistics import Moments
-from jaxrl.networks.actor_critic import ActorCritic, Critic, Sequences, by_environment
+from jaxrl.networks.actor_critic import Sequences, by_environment
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,12 +97,6 @@ class A2C(OnPolicy):
     @property
     def plan(self) -> Plan:
         return Plan(self.config.rollout_length)
-
-    @property
-    def network(self) -> ActorCritic:
-        config = self.config
-        critic: Critic = "shared" if config.shared_torso else "separate"
-        return ActorCritic(config.network, self.spec.action, critic, config.initial_log_std)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:

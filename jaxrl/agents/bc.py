@@ -28,7 +28,7 @@ from jaxrl.errors import require, require_range
 from jaxrl.maths import schedules
 from jaxrl.maths.distributions import Categorical
 from jaxrl.maths.optimisation import adam, descend, mean_gradient
-from jaxrl.networks.actor_critic import ActorCritic, Critic, Sequences, as_samples
+from jaxrl.networks.actor_critic import Sequences, as_samples
 from jaxrl.networks.torsos import NetworkConfig
 
 
@@ -72,12 +72,6 @@ class BC(OnPolicy):
     @property
     def plan(self) -> Plan:
         return Plan(self.config.rollout_length, cloning=self.config.cloning)
-
-    @property
-    def network(self) -> ActorCritic:
-        config = self.config
-        critic: Critic = "shared" if config.shared_torso else "separate"
-        return ActorCritic(config.network, self.spec.action, critic, config.initial_log_std)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:

@@ -1,7 +1,7 @@
 """What PPO, TRPO, A2C and IMPALA share: a stochastic policy that acts beside its critic."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.core import Array, PyTree, Spec, TimeStep, Trajectory
 from jaxrl.errors import require_range
 from jaxrl.maths.statistics import EPSILON, Moments, masked_variance
-from jaxrl.networks.actor_critic import ActorCritic, Memory, Output, Sequences
+from jaxrl.networks.actor_critic import ActorCritic, Critic, Memory, Output, Sequences
 from jaxrl.networks.inputs import Prepare
 from jaxrl.networks.torsos import NetworkConfig
 
@@ -54,10 +54,13 @@ class OnPolicy:
 
     spec: Spec
     prepare: Prepare
+    config: Any  # each agent's own
 
     @property
     def network(self) -> ActorCritic:
-        raise NotImplementedError
+        config = self.config
+        critic: Critic = "shared" if config.shared_torso else "separate"
+        return ActorCritic(config.network, self.spec.action, critic, config.initial_log_std)
 
     def forward(self, params: PyTree, seen: Sequences) -> Output:
         return self.network.read(params, seen, self.prepare)

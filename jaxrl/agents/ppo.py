@@ -27,7 +27,7 @@ from jaxrl.maths.optimisation import (
 )
 from jaxrl.maths.returns import generalised_advantages, transitions
 from jaxrl.maths.statistics import Moments, standardise
-from jaxrl.networks.actor_critic import ActorCritic, Critic, Sequences, as_samples
+from jaxrl.networks.actor_critic import Sequences, as_samples
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,12 +102,6 @@ class PPO(OnPolicy):
     @property
     def plan(self) -> Plan:
         return Plan(self.config.rollout_length)
-
-    @property
-    def network(self) -> ActorCritic:
-        config = self.config
-        critic: Critic = "shared" if config.shared_torso else "separate"
-        return ActorCritic(config.network, self.spec.action, critic, config.initial_log_std)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
