@@ -2,8 +2,6 @@
 
 import io
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +18,7 @@ from jaxrl.evaluation.controller import Controller
 from jaxrl.runs import folder
 from jaxrl.spaces import placeholders
 from jaxrl.training import stored
+from jaxrl.training.devices import jax_option
 
 FORMAT_VERSION = 1
 ABOUT, PROGRAM = "about.json", "policy.jaxexport"
@@ -44,7 +43,8 @@ def write_export(controller: Controller, path: Path) -> None:
     def policy(obs: PyTree, memory: Any) -> PyTree:
         return controller.function(controller.policy, obs, memory)
 
-    with _without_source_paths():
+    # A lowered program otherwise names the file and the line of each operation.
+    with jax_option("jax_traceback_in_locations_limit", 0):
         program = jax.export.export(jax.jit(policy), platforms=["cpu"])(obs, memory)
     about = About(
         task=controller.task,
@@ -85,15 +85,3 @@ def read_export(path: Path, trust: bool) -> Controller:
     return Controller(
         task, about.step, about.actions, raw_spaces(task), about.memory_size, function, None
     )
-
-
-@contextmanager
-def _without_source_paths() -> Iterator[None]:
-    """A lowered program otherwise names the file and the line of each operation."""
-    option = "jax_traceback_in_locations_limit"
-    limit = jax.config.values[option]
-    jax.config.update(option, 0)
-    try:
-        yield
-    finally:
-        jax.config.update(option, limit)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxrl.envs.make import make_pool
 from jaxrl.errors import InputError, require
 from jaxrl.evaluation.controller import ActionChoice, Controller
-from jaxrl.evaluation.drivers import Pilot
+from jaxrl.evaluation.drivers import Pilot, take
 from jaxrl.evaluation.options import PolicyOptions
 from jaxrl.evaluation.saved import open_controller
 from jaxrl.runs.checkpoints import CheckpointName
@@ -48,10 +48,9 @@ class Policy:
             self._pilot.restart(starting, self._episodes + np.arange(len(starting)))
             self._episodes, self._age[starting] = self._episodes + len(starting), 0
         self._paid += reward
-        if len(
-            due := np.flatnonzero(self._age % self.controller.task.transform.action_repeat == 0)
-        ):
-            seen = jax.tree.map(lambda x: x[due], obs)
+        due = np.flatnonzero(self._age % self.controller.task.transform.action_repeat == 0)
+        if len(due):
+            seen = take(obs, due)
             action, extras = self._pilot.decide(due, seen, self._paid[due], lives[due])
             if fresh:
                 self._held = np.array(action, self._dtype), extras

@@ -30,8 +30,8 @@ class Periodic:
         self._config, self._agent = config, agent
         self._controller: Controller | None = None
         self._before: tuple[int, int] | None = None
-        self._films = config.video_every or config.video_every_episodes
-        self._fps = frame_rate(config, "fast") if self._films else 0.0
+        films = config.video_every or config.video_every_episodes
+        self._fps = frame_rate(config, "fast") if films else 0.0
 
     def __call__(self, progress: Progress) -> None:
         config, now = self._config, (progress.step, progress.episodes)

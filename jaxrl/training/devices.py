@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -48,12 +48,16 @@ def use_compilation_cache() -> None:
     jax.config.update(_CACHE_THRESHOLD, 0.1)
 
 
-@contextmanager
-def uncached() -> Iterator[None]:
+def uncached() -> AbstractContextManager[None]:
     """For a program that holds a pool's address, which no other process can use."""
-    threshold = jax.config.values[_CACHE_THRESHOLD]
-    jax.config.update(_CACHE_THRESHOLD, math.inf)
+    return jax_option(_CACHE_THRESHOLD, math.inf)
+
+
+@contextmanager
+def jax_option(name: str, value: object) -> Iterator[None]:
+    before = jax.config.values[name]
+    jax.config.update(name, value)
     try:
         yield
     finally:
-        jax.config.update(_CACHE_THRESHOLD, threshold)
+        jax.config.update(name, before)
