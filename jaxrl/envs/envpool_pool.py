@@ -1,6 +1,5 @@
 """EnvPool's C++ environments."""
 
-import os
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -21,6 +20,7 @@ from jaxrl.envs.registry import GL_ADVICE, families, import_envpool, is_atari
 from jaxrl.envs.spaces import Actions, Observations
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
 from jaxrl.errors import InputError
+from jaxrl.machine import available_cpus
 
 # A step of these costs less than handing it to a second thread.
 _CHEAP_FAMILIES = ("classic_control", "toy_text")
@@ -36,7 +36,7 @@ class EnvPool:
         self._keeps_info = setup.info
         self._scratch = tempfile.TemporaryDirectory()  # for an edited model
         cheap = families()[task.env] in _CHEAP_FAMILIES
-        threads = setup.threads or (1 if cheap else max(_available_cpus() // setup.pools, 1))
+        threads = setup.threads or (1 if cheap else max(available_cpus() // setup.pools, 1))
         arguments = pool_arguments(task)
         self._pool = import_envpool().make_gymnasium(
             task.env,
@@ -121,10 +121,3 @@ class EnvPool:
             columns = {key: x for key, x in numbers_in(info).items() if key != "env_id"}
             infos = np.array([{k: x[i] for k, x in columns.items()} for i in range(len(reward))])
         return Outcome(obs, reward, reward, terminated, truncated, lives, success, infos)
-
-
-def _available_cpus() -> int:
-    """The CPUs that this job was given, which on a cluster is not all of the machine's."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

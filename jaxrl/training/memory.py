@@ -1,11 +1,10 @@
 """Refuses rollouts and replay that cannot fit in this machine's memory."""
 
-import os
-
 import jax
 
 from jaxrl.core import Plan, ReplayConfig, Spec
 from jaxrl.errors import require
+from jaxrl.machine import available_bytes
 from jaxrl.replay.ring import Ring
 from jaxrl.spaces import placeholders
 
@@ -36,7 +35,7 @@ def require_replay_fits(ring: Ring, config: ReplayConfig) -> None:
 
 
 def require_fits(needed: int, subject: str, flags: str) -> None:
-    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    installed = available_bytes()
     require(
         needed <= installed,
         f"{subject} {needed / 1e9:,.1f} GB, and this machine has {installed / 1e9:,.1f} GB. "

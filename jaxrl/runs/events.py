@@ -1,0 +1,37 @@
+"""events.jsonl: how each process that trained in a run folder began and ended."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+import msgspec
+
+EVENTS_FILE = "events.jsonl"
+
+EventKind: TypeAlias = Literal[
+    "started", "resumed exactly", "resumed afresh", "fell back", "stopped", "failed", "done"
+]
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: EventKind
+    step: int
+    detail: str = ""
+    time: datetime = field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
+
+
+def add_event(run_dir: Path, event: Event) -> None:
+    with (run_dir / EVENTS_FILE).open("ab") as file:
+        file.write(msgspec.json.encode(event) + b"\n")
+
+
+def read_events(run_dir: Path) -> list[Event]:
+    """A process that was killed leaves no ending. A line that a full disk cut short is skipped."""
+    path, events = run_dir / EVENTS_FILE, []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(msgspec.DecodeError):
+            events.append(msgspec.json.decode(line, type=Event))
+    return events
