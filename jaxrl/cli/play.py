@@ -1,0 +1,12 @@
+"""jaxrl play"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jaxrl.cli.running import parse, take_env_options
+from jaxrl.evaluation.keyboard import PlayOptions, play
+
+
+def run(args: Sequence[str]) -> None:
+    env_option, args = take_env_options(args)
+    play(replace(parse(PlayOptions, args, prog="jaxrl play"), env_option=env_option))

@@ -1,0 +1,23 @@
+"""jaxrl watch"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from jaxrl.cli.running import parse
+from jaxrl.evaluation.viewer import WatchOptions, watch
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchFlags(WatchOptions):
+    """See a policy play in a window. On a run in progress, each new checkpoint takes over."""
+
+    run_dir: tyro.conf.Positional[str]
+    """The run folder, or an exported file."""
+
+
+def run(args: Sequence[str]) -> None:
+    flags = parse(WatchFlags, args, prog="jaxrl watch")
+    watch(Path(flags.run_dir).expanduser(), flags)
