@@ -62,11 +62,23 @@ class OnPolicy:
         critic: Critic = "shared" if config.shared_torso else "separate"
         return ActorCritic(config.network, self.spec.action, critic, config.initial_log_std)
 
-    def forward(self, params: PyTree, seen: Sequences) -> Output:
+    @property
+    def feature_size(self) -> int:
+        return self.network.feature_size(self.spec)
+
+    def forward_with_features(self, params: PyTree, seen: Sequences) -> tuple[Output, Array]:
+        """Also what the policy head read, [N, L, feature_size], for a fork's own heads."""
         return self.network.read(params, seen, self.prepare)
 
+    def forward(self, params: PyTree, seen: Sequences) -> Output:
+        return self.forward_with_features(params, seen)[0]
+
+    def initial_params(self, key: Array) -> PyTree:
+        """A dict with the network under "params". A fork may add entries, which train with it."""
+        return self.network.initial_params(self.spec, key)
+
     def initial_policy(self, key: Array) -> Policy:
-        return Policy(self.network.initial_params(self.spec, key), Moments.empty())
+        return Policy(self.initial_params(key), Moments.empty())
 
     def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> PyTree:
         return self.network.blank_memory(len(env_ids))

@@ -27,7 +27,8 @@ from jaxrl.maths.optimisation import (
 )
 from jaxrl.maths.returns import generalised_advantages, transitions
 from jaxrl.maths.statistics import Moments, standardise
-from jaxrl.networks.actor_critic import Sequences, as_samples
+from jaxrl.networks.actor_critic import Output, Sequences, as_samples
+from jaxrl.networks.inputs import Prepare
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +76,11 @@ class PPOConfig(OnPolicyConfig):
     def build(self, spec: Spec) -> Agent:
         recurrent = self.network.memory != "none"
         require_minibatches(spec.num_envs, self.rollout_length, self.num_minibatches, recurrent)
-        return Normalised(partial(PPO, spec, config=self), self.normalise, spec, self.discount)
+        return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
+
+    def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:
+        """The agent inside the normaliser. A fork returns its own."""
+        return PPO(spec, prepare, self)
 
 
 class Learner(NamedTuple):
@@ -93,6 +98,26 @@ class Sample(NamedTuple):
     target: Array
     advantage: Array
     valid: Array
+    added: PyTree = None  # from `PPO.added_to_samples`
+
+
+def _entry_by_entry(optimiser: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Clips a fork's entries apart. Even zeros would change the rounding of a shared norm."""
+
+    def init(params: PyTree) -> optax.OptState:
+        if len(params) == 1:
+            return optimiser.init(params)
+        return {name: optimiser.init(entry) for name, entry in params.items()}
+
+    def update(gradient: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState]:
+        if len(gradient) == 1:
+            return optimiser.update(gradient, state)
+        directions, states = {}, {}
+        for name, entry in gradient.items():
+            directions[name], states[name] = optimiser.update(entry, state[name])
+        return directions, states
+
+    return optax.GradientTransformation(init, update)
 
 
 @dataclass(frozen=True)
@@ -105,16 +130,19 @@ class PPO(OnPolicy):
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
-        return adam(self.config.max_gradient_norm, self.config.adam_epsilon)
+        return _entry_by_entry(adam(self.config.max_gradient_norm, self.config.adam_epsilon))
 
     def init(self, key: Array) -> State:
         policy, rate = self.initial_policy(key), jnp.float32(self.config.learning_rate)
         return State(policy, Learner(self.optimiser.init(policy.params), rate))
 
     def loss(self, params: PyTree, sample: Sample, clip: Array) -> tuple[Array, Metrics]:
-        """Each move's loss (eq. 9, negated) and metrics."""
-        config = self.config
-        pi, value, _ = self.forward(params, sample.seen)
+        """Each move's loss and metrics, [N, L]. `learn` averages them over the valid moves."""
+        return self.clipped_loss(self.forward(params, sample.seen), sample, clip)
+
+    def clipped_loss(self, output: Output, sample: Sample, clip: Array) -> tuple[Array, Metrics]:
+        """Eq. 9, negated."""
+        config, (pi, value, _) = self.config, output
         log_ratio = pi.log_prob(sample.action) - sample.log_prob
         chex.assert_equal_shape([log_ratio, value, sample.advantage, sample.target])
 
@@ -137,6 +165,10 @@ class PPO(OnPolicy):
             "clip_fraction": jnp.abs(ratio - 1) > clip,
         }
 
+    def added_to_samples(self, batch: Trajectory) -> PyTree:
+        """Arrays [T, B, ...] that a fork's loss needs. They are shuffled with the moves."""
+        return None
+
     def samples(self, policy: Policy, batch: Trajectory) -> tuple[Sample, Moments]:
         """The rollout as samples, and the value scale that includes its returns."""
         config, values, scale = self.config, self.values(policy, batch), policy.value_scale
@@ -148,7 +180,8 @@ class PPO(OnPolicy):
         value, target = scale.normalise(values[:-1]), scale.normalise(target)
         rows = batch.action, batch.extras.log_prob, value, target, advantage, moves.valid
         seen = Sequences.of_moves(batch.steps, batch.carry)
-        return Sample(seen, *as_samples(rows, batch.carry)), scale
+        added = self.added_to_samples(batch)
+        return Sample(seen, *as_samples((*rows, added), batch.carry)), scale
 
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array

@@ -78,15 +78,27 @@ class ActorCritic(nn.Module):
 
     @nn.nowrap
     def initial_params(self, spec: Spec, key: Array) -> PyTree:
-        obs = jax.tree.map(lambda x: x[:, None], example_inputs(spec))
-        return self.init(key, Sequences(obs, jnp.ones((1, 1), bool), self.blank_memory(1)))
+        return self.init(key, self._example(spec))
 
     @nn.nowrap
-    def read(self, params: PyTree, seen: Sequences, prepare: Prepare) -> Output:
+    def feature_size(self, spec: Spec) -> int:
+        (_, features), _ = jax.eval_shape(
+            self.init_with_output, jax.random.key(0), self._example(spec)
+        )
+        return features.shape[-1]
+
+    @nn.nowrap
+    def _example(self, spec: Spec) -> Sequences:
+        obs = jax.tree.map(lambda x: x[:, None], example_inputs(spec))
+        return Sequences(obs, jnp.ones((1, 1), bool), self.blank_memory(1))
+
+    @nn.nowrap
+    def read(self, params: PyTree, seen: Sequences, prepare: Prepare) -> tuple[Output, Array]:
         return self.apply(params, seen._replace(obs=prepare(seen.obs)))  # type: ignore[return-value]
 
     @nn.compact
-    def __call__(self, seen: Sequences) -> Output:
+    def __call__(self, seen: Sequences) -> tuple[Output, Array]:
+        """The heads' output, and the features [N, L, F] that the policy head read."""
         config, shape, memory = self.config, seen.first.shape, dict(seen.memory)
         inputs = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), seen.obs)
 
@@ -103,10 +115,14 @@ class ActorCritic(nn.Module):
         output = dense(self.action.size, 0.01, name="policy")(x).reshape(*shape, -1)
         value = jnp.zeros(shape)
         if self.critic != "none":
-            x = features("value_") if self.critic == "separate" else x
-            value = dense(1, 1.0, name="value")(x).reshape(shape)
+            value_x = features("value_") if self.critic == "separate" else x
+            value = dense(1, 1.0, name="value")(value_x).reshape(shape)
+        return Output(self._distribution(output), value, memory), x.reshape(*shape, -1)
+
+    @nn.nowrap
+    def _distribution(self, output: Array) -> Distribution:
         if isinstance(self.action, Discrete):
-            return Output(Categorical(output), value, memory)
+            return Categorical(output)
         initialiser = nn.initializers.constant(self.initial_log_std)
         log_std = self.param("log_std", initialiser, (self.action.size,), jnp.float32)
-        return Output(Gaussian(output, jnp.broadcast_to(log_std, output.shape)), value, memory)
+        return Gaussian(output, jnp.broadcast_to(log_std, output.shape))
