@@ -1,10 +1,13 @@
 """How config.json names an agent's config class."""
 
-import pkgutil
+import importlib
 import sys
+from dataclasses import is_dataclass
+from itertools import takewhile
+from operator import attrgetter
 from pathlib import Path
 
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, require
 
 # Strings, because no module on this side of the package imports an agent.
 BUILT_IN = {
@@ -29,19 +32,36 @@ def name_of(config_class: type) -> str:
     """A built-in agent's stable name, or else an importable module:name."""
     module = config_class.__module__
     if module == "__main__":
-        main = sys.modules[module]
-        script = Path(getattr(main, "__file__", module))
-        module = main.__spec__.name if main.__spec__ else script.stem
+        module = _name_of_main()
     path = f"{module}:{config_class.__qualname__}"
     return next((name for name, target in BUILT_IN.items() if target == path), path)
 
 
 def class_named(name: str) -> type:
+    module_name, _, class_name = BUILT_IN.get(name, name).partition(":")
+    if module_name == _name_of_main():  # importing the running script would run it again
+        module_name = "__main__"
     try:
-        config_class: type = pkgutil.resolve_name(BUILT_IN.get(name, name))
-    except (ImportError, AttributeError, ValueError) as error:
+        config_class = attrgetter(class_name)(importlib.import_module(module_name))
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise InputError(
             f"Cannot import this run's agent {name}: {error}. Its module must be installed, in "
-            "the current folder or on PYTHONPATH."
+            "the current folder or on PYTHONPATH, and define the class at its top level."
         ) from error
+    require(
+        isinstance(config_class, type) and is_dataclass(config_class),
+        f"This run's agent {name} is not a config dataclass.",
+    )
     return config_class
+
+
+def _name_of_main() -> str:
+    """The same for `python ideas/mine.py` in a package as for `python -m ideas.mine`."""
+    main = sys.modules["__main__"]
+    if main.__spec__:
+        return main.__spec__.name
+    if not hasattr(main, "__file__"):  # a notebook
+        return "__main__"
+    script = Path(str(main.__file__)).absolute()
+    packages = takewhile(lambda folder: (folder / "__init__.py").exists(), script.parents)
+    return ".".join(reversed([script.stem, *(folder.name for folder in packages)]))
