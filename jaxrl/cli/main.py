@@ -9,13 +9,16 @@ from jaxrl.cli.running import exit_with
 from jaxrl.errors import near_matches, require
 
 # Each is a module of this package with a `run`, imported only when it is asked for.
-VERBS = "evaluate", "plot", "watch", "play", "export"
+VERBS = "evaluate", "plot", "watch", "play", "export", "sweep", "status", "compare"
 
 USAGE = """usage: jaxrl evaluate RUN_DIR [--video]          score a run or an exported file
        jaxrl plot RUN_DIR...                     draw learning curves
        jaxrl watch RUN_DIR                       see the policy play in a window
        jaxrl play --env ID [--record DIR]        play by keyboard
        jaxrl export RUN_DIR                      write the policy as one file
+       jaxrl sweep EXPERIMENT... --env ID...     train many runs, here or on SLURM
+       jaxrl status DIR                          list runs as running, stale, failed or done
+       jaxrl compare DIR...                      a paper's curves, statistics and tables
        python -m experiments.<name> --env ID     train: ppo_atari, sac_control, ...
 Each takes --help."""
 

@@ -19,21 +19,33 @@ from jaxrl.spaces import as_image, image_axes
 
 MAX_LINES, MAX_LEGEND, MAX_POINTS = 32, 8, 5000
 STRIP = 8  # images shown of an episode
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # names are users' text, in which a dollar sign is no formula
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+    "axes.grid": True,
+    "grid.alpha": 0.3,
+}
 
 
 @contextmanager
-def _panels(path: Path, count: int, height: float, **options: Any) -> Iterator[list[Any]]:
+def drawing(path: Path, width: float, height: float) -> Iterator[Any]:
+    """A figure of this many inches, which replaces `path` when it is drawn."""
     import matplotlib
     from matplotlib.figure import Figure
 
     kind = path.suffix.lower()[1:]
     require(kind in ("png", "pdf"), f"A plot is a .png or a .pdf file, not {path}.")
-    # Names are users' text, in which a dollar sign is no formula.
-    with matplotlib.rc_context({"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3}):
-        figure = Figure((9, height * count), dpi=120, layout="constrained")
-        yield list(figure.subplots(count, squeeze=False, **options)[:, 0])
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure((width, height), dpi=120, layout="constrained")
+        yield figure
         figure.savefig(content := io.BytesIO(), format=kind)
     folder.write_output(path, content.getvalue(), replace=True)
+
+
+@contextmanager
+def _panels(path: Path, count: int, height: float, **options: Any) -> Iterator[list[Any]]:
+    with drawing(path, 9, height * count) as figure:
+        yield list(figure.subplots(count, squeeze=False, **options)[:, 0])
 
 
 def _legend(axes: Any, lines: dict[str, Any], most: int) -> None:

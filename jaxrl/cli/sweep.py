@@ -1,0 +1,110 @@
+"""jaxrl sweep"""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, TypeAlias
+
+import tyro
+
+from jaxrl.cli.running import parse
+from jaxrl.errors import RunError, require, require_range
+from jaxrl.runs.folder import is_training
+from jaxrl.studies import slurm
+from jaxrl.studies.grid import make_methods, read_seeds
+from jaxrl.studies.jobs import Job
+from jaxrl.studies.local import run_here
+from jaxrl.studies.planning import plan
+from jaxrl.studies.tickets import Ticket, in_slurm_queue, write_ticket
+from jaxrl.training.display import say
+
+# The words of each time that the flag is given; tyro would keep only the last.
+Repeated: TypeAlias = tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepFlags:
+    """Train and score each experiment on each environment and seed. Flags after -- go to every
+    run. The same command again does only what is missing."""
+
+    experiments: Annotated[tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="NAME...")]
+    """Built-in names such as ppo_control, modules, or .py files."""
+    env: Annotated[Repeated, tyro.conf.arg(metavar="ID...")] = ()
+    """The environments."""
+    seeds: Annotated[Repeated, tyro.conf.arg(metavar="N...")] = ()
+    """Numbers and ranges. Without any, 1-5."""
+    vary: Annotated[Repeated, tyro.conf.arg(metavar="FLAG VALUE...")] = ()
+    """As in --vary agent.learning-rate 1e-3 3e-4. Several give every combination."""
+    dir: str = "runs"
+    """Runs go to DIR/<method>/<env>/seed<N>."""
+    episodes: int | None = None
+    """For each run's score. None is as for jaxrl evaluate."""
+    jobs: int | None = None
+    """Runs that share this machine, or one SLURM task. None is 1, or here one for each GPU."""
+    dry_run: bool = False
+    """Print the commands that are missing, and start none."""
+    slurm: bool = False
+    """Submit the runs as a SLURM array."""
+    sbatch: Annotated[Repeated, tyro.conf.arg(metavar="NAME=VALUE...")] = ()
+    """Options of sbatch for each task, such as time=4:00:00 gpus=1 cpus-per-task=8."""
+    array_limit: int = 256
+    """SLURM tasks that may run at once."""
+
+    def __post_init__(self) -> None:
+        require(self.experiments, "Name an experiment first: jaxrl sweep ppo_control --env ID...")
+        require(any(self.env), "Name the environments, as in --env CartPole Pendulum.")
+        require(self.slurm or not self.sbatch, "--sbatch is for --slurm.")
+        require_range(self, "jobs", 1, 1024)
+        require_range(self, "episodes array_limit", 1, 2**31 - 1)
+
+
+def run(args: Sequence[str]) -> None:
+    end = args.index("--") if "--" in args else len(args)
+    flags, unknown = parse(SweepFlags, args[:end], prog="jaxrl sweep", return_unknown_args=True)
+    require(
+        not unknown,
+        f"jaxrl sweep does not know {shlex.join(unknown)}. Flags for the runs go last, after --.",
+    )
+    root, options = Path(flags.dir).expanduser(), slurm.read_sbatch_options([*chain(*flags.sbatch)])
+    methods = make_methods(flags.experiments, flags.vary, args[end + 1 :])
+    seeds = read_seeds([*chain(*flags.seeds)] if flags.seeds else ["1-5"])
+    jobs = _missing(plan(methods, [*chain(*flags.env)], seeds, root, flags.episodes))
+    if flags.dry_run:
+        for job in jobs:
+            print(" && ".join(map(shlex.join, job.remaining().values())))
+        return
+    if not jobs:
+        return
+    for job in jobs:
+        write_ticket(job.run_dir, Ticket())
+    if flags.slurm:
+        array = slurm.submit(jobs, root, flags.jobs or 1, flags.array_limit, options)
+        say(f"Submitted SLURM job {array}. Follow it with: jaxrl status {shlex.quote(str(root))}")
+        return
+    outcome = run_here(jobs, flags.jobs)
+    if outcome.signals:
+        say("Stopped. The same command goes on from here.")
+        sys.exit(128 + outcome.signals[0])
+    if outcome.failures:
+        raise RunError(
+            "\n  ".join([f"{len(outcome.failures)} of the runs failed:", *outcome.failures])
+        )
+    say(f"Done. See the results with: jaxrl compare {shlex.quote(str(root))}")
+
+
+def _missing(jobs: list[Job]) -> list[Job]:
+    left = [job for job in jobs if job.remaining()]
+    queued = in_slurm_queue([job.run_dir for job in left])
+    idle = [
+        job
+        for job in left
+        if job.run_dir not in queued and not (job.run_dir.is_dir() and is_training(job.run_dir))
+    ]
+    say(
+        f"Of {len(jobs)} runs: {len(jobs) - len(left)} done, {len(left) - len(idle)} running or "
+        f"queued, {len(idle)} to do."
+    )
+    return idle

@@ -1,0 +1,1 @@
+"""Many runs: sweeps, their status, and the statistics that compare them."""

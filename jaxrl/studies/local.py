@@ -1,0 +1,123 @@
+"""Runs a sweep's jobs on this machine, several at once."""
+
+import fcntl
+import math
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TextIO
+
+from jaxrl.errors import RunError
+from jaxrl.machine import available_cpus
+from jaxrl.runs.folder import is_training
+from jaxrl.studies.jobs import Job, lone_environment
+from jaxrl.studies.tickets import log_of, read_ticket, write_ticket
+from jaxrl.training.display import say
+from jaxrl.training.signals import stop_requests
+
+POLL_SECONDS = 0.05
+GPU_FRACTION = 0.75  # what JAX takes for one process; the rest is for each one's CUDA context
+
+
+@dataclass(frozen=True)
+class Outcome:
+    failures: list[str]
+    signals: list[int]
+
+
+def run_here(jobs: Sequence[Job], at_once: int | None) -> Outcome:
+    """After a signal no job starts, and those in progress save."""
+    gpus, waiting = visible_gpus(), deque(jobs)
+    failures: list[str] = []
+    shares = share_machine(min(at_once or len(gpus) or 1, len(jobs)), available_cpus(), gpus)
+
+    def work(share: dict[str, str]) -> None:
+        while not signals:
+            try:
+                job = waiting.popleft()
+            except IndexError:
+                return
+            if failure := _run(job, lone_environment() | share, signals):
+                failures.append(f"{job.run_dir}: {failure} See {log_of(job.run_dir)}")
+                say(failures[-1])
+
+    with stop_requests() as signals, ThreadPoolExecutor(len(shares)) as pool:
+        list(pool.map(work, shares))
+    return Outcome(failures, signals)
+
+
+def visible_gpus() -> list[str]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None and shutil.which("nvidia-smi"):
+        command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        answer = subprocess.run(command, capture_output=True, text=True)
+        listed = "" if answer.returncode else answer.stdout
+    return [gpu for gpu in (listed or "").replace(",", " ").split() if gpu != "-1"]
+
+
+def share_machine(count: int, cpus: int, gpus: Sequence[str]) -> list[dict[str, str]]:
+    """The environment variables that give each of `count` runs its part."""
+    # `available_cpus` obeys this anywhere, and unlike an affinity mask it ties no run to a core.
+    shares = [{"SLURM_CPUS_PER_TASK": str(max(cpus // count, 1))} for _ in range(count)]
+    user_set = {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & set(os.environ)
+    for slot, share in enumerate(shares if gpus else []):
+        # Equal numbers, so that a batch that divides over one run's devices does over all.
+        each = max(len(gpus) // count, 1)
+        first = slot * each % len(gpus)
+        share["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first : first + each])
+        if count > len(gpus) and not user_set:
+            fraction = GPU_FRACTION / math.ceil(count / len(gpus))
+            share["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{fraction:.3g}"
+    return shares
+
+
+def _run(job: Job, environment: dict[str, str], signals: list[int]) -> str | None:
+    """Gives the cause of a failure."""
+    try:
+        log = log_of(job.run_dir).open("a")
+    except OSError as error:
+        raise RunError(f"Cannot write the log of {job.run_dir}: {error}") from error
+    with log:
+        if not _take(log) or is_training(job.run_dir):
+            say(f"{job.run_dir}: another process is on it")
+            return None
+        for stage, command in job.remaining().items():
+            say(f"{job.run_dir}: {stage.lower()}")
+            print(f"$ {shlex.join(command)}", file=log, flush=True)
+            status = _call(command, environment, log, signals)
+            if signals and (status or stage == "Training") and status != 1:
+                return None
+            if status:
+                cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+                failure = f"{stage} failed ({cause})."
+                write_ticket(job.run_dir, replace(read_ticket(job.run_dir), failure=failure))
+                return failure
+    return None
+
+
+def _take(log: TextIO) -> bool:
+    """Keeps a second sweep off a run that is starting or being scored, when its folder is free."""
+    with suppress(OSError):  # a file system without locks
+        try:
+            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+    return True
+
+
+def _call(command: list[str], environment: dict[str, str], log: TextIO, signals: list[int]) -> int:
+    child = subprocess.Popen(
+        command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+    )
+    while child.poll() is None and not signals:
+        time.sleep(POLL_SECONDS)
+    child.terminate()  # if it is still alive, it saves
+    return child.wait()

@@ -1,0 +1,119 @@
+"""A sweep's jobs. What an experiment would refuse is refused here, once, before any starts."""
+
+import os
+import runpy
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+from jaxrl.envs import ids
+from jaxrl.envs.make import find_spec
+from jaxrl.errors import InputError, require
+from jaxrl.runs.folder import CONFIG_FILE
+from jaxrl.studies.grid import MAX_RUNS, Method
+from jaxrl.studies.jobs import Job, lone_environment
+from jaxrl.studies.progress import Budget, latest_record
+from jaxrl.training import loop, stored
+from jaxrl.training.config import Config
+from jaxrl.training.devices import jax_option
+
+
+class _Planned(BaseException):
+    """Ends an experiment at the point where it would train."""
+
+    def __init__(self, jobs: list[Job]) -> None:
+        self.jobs = jobs
+
+
+def plan(
+    methods: Sequence[Method],
+    envs: Sequence[str],
+    seeds: Sequence[int],
+    root: Path,
+    episodes: int | None,
+) -> list[Job]:
+    """Seed by seed, so that an unfinished sweep already has something of each method."""
+    count = len(methods) * len(envs) * len(seeds)
+    require(
+        count <= MAX_RUNS, f"This sweep has {count:,} runs. Split it into {MAX_RUNS:,} or less."
+    )
+    cells = []
+    for env in envs:
+        for method in methods:
+            flags = [*method.flags, "--env", env]
+            make = partial(_jobs, method, flags, seeds, root, episodes)
+            cells.append(_rehearse(method, flags, make))
+    return list({job.run_dir: job for jobs in zip(*cells, strict=True) for job in jobs}.values())
+
+
+def _rehearse(
+    method: Method, flags: list[str], make_jobs: Callable[[Config[Any]], list[Job]]
+) -> list[Job]:
+    """Runs the experiment's own file up to its training, since only it knows its flags."""
+    module, file = method.experiment.module, method.experiment.file
+    shown = shlex.join([method.experiment.name, *flags])
+
+    def instead_of_training(config: Config[Any], *_: object, **__: object) -> NoReturn:
+        require(config.env == flags[-1], "It ignores --env. It must call jaxrl.run_experiment.")
+        raise _Planned(make_jobs(config))
+
+    try:
+        with (
+            patch.object(loop, "train", instead_of_training),
+            patch.object(sys, "argv", ["", *flags]),
+            patch.object(sys, "path", [str(file.parent if file else Path.cwd()), *sys.path]),
+            patch.dict(os.environ, lone_environment(), clear=True),
+            jax_option("jax_platforms", "cpu"),  # the GPUs are for the runs
+            redirect_stdout(sys.stderr),
+        ):
+            if module:
+                runpy.run_module(module, run_name="__main__", alter_sys=True)
+            else:
+                runpy.run_path(str(file), run_name="__main__")
+    except _Planned as planned:
+        return planned.jobs
+    except SystemExit as refusal:  # it has said why
+        raise InputError(f"Nothing was started, because of the above from: {shown}") from refusal
+    except (ImportError, SyntaxError) as error:
+        raise InputError(f"Cannot run {module or file}: {error}") from error
+    raise InputError(f"{module or file} trains nothing. It must call jaxrl.run_experiment.")
+
+
+def _jobs(
+    method: Method,
+    flags: list[str],
+    seeds: Sequence[int],
+    root: Path,
+    episodes: int | None,
+    config: Config[Any],
+) -> list[Job]:
+    config = ids.resolve(config)
+    spec = find_spec(config, config.num_envs)
+    config.agent.build(spec)  # refuses spaces that do not suit it
+
+    scorer = [sys.executable, "-m", "jaxrl", "evaluate", "--trust", "--device", config.device]
+    if episodes:
+        scorer += ["--episodes", str(episodes)]
+    if file := method.experiment.file:  # the scorer imports a fork's agent by its module's name
+        path = filter(None, [str(file.parent), os.environ.get("PYTHONPATH")])
+        scorer = ["env", f"PYTHONPATH={os.pathsep.join(path)}", *scorer]
+
+    jobs = []
+    for seed in seeds:
+        run_dir = root / method.name / ids.folder_name(config) / f"seed{seed}"
+        if (run_dir / CONFIG_FILE).exists() and latest_record(run_dir).step:
+            try:
+                stored.continued(run_dir, replace(config, seed=seed), spec, {})
+            except InputError as error:
+                raise InputError(str(error).replace("--run-dir", "--dir")) from error
+        own = [f"--seed={seed}", f"--experiment={method.name}", f"--run-dir={run_dir}"]
+        train = [*method.experiment.command, *flags, *own]
+        evaluate = [*scorer, str(run_dir.absolute() if str(run_dir)[0] == "-" else run_dir)]
+        jobs.append(Job(run_dir, Budget.of(vars(config)), train, evaluate, episodes))
+    return jobs

@@ -1,0 +1,70 @@
+"""Which scores count as 0 and 1 on each environment."""
+
+import csv
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+
+from jaxrl.errors import near_matches, require
+from jaxrl.studies.csv_files import read_rows, read_text
+from jaxrl.studies.foreign import ALIASES, canonical_env
+
+CHOICES = "auto", "human", "min-max", "none"
+
+
+@dataclass(frozen=True)
+class Scale:
+    label: str
+    bounds: Mapping[str, tuple[float, float]]
+
+    def normalise(self, env: str, scores: np.ndarray) -> np.ndarray:
+        low, high = self.bounds[env]
+        # Where all runs tie, each is the best.
+        return (scores - low) / (high - low) if high != low else np.ones_like(scores)
+
+
+def choose_scale(choice: str, scores: Mapping[str, Sequence[float]]) -> Scale:
+    """`scores` are those of all methods on each environment."""
+    human = _random_and_human()
+    if choice == "none":
+        return Scale("score", dict.fromkeys(scores, (0, 1)))
+    if choice == "min-max" or (choice == "auto" and not set(scores) <= set(human)):
+        return Scale("min-max normalised score", {k: (min(x), max(x)) for k, x in scores.items()})
+    if choice in CHOICES:
+        scale = Scale("human-normalised score", human)
+    else:
+        scale = Scale("normalised score", _read_bounds(choice))
+    absent = [env for env in scores if env not in scale.bounds]
+    require(
+        not absent,
+        f"--normalise {choice} has no scores for {', '.join(absent)}. Use min-max, or a CSV file "
+        "with env,low,high for every environment.",
+    )
+    return scale
+
+
+def _random_and_human() -> dict[str, tuple[float, float]]:
+    table = resources.files("jaxrl").joinpath("data/atari_scores.csv").read_text()
+    return {
+        f"{row['game']}-v5{suffix}": (float(row["random"]), float(row["human"]))
+        for row in csv.DictReader(table.splitlines())
+        for suffix in ("", "-ram")
+    }
+
+
+def _read_bounds(typed: str) -> dict[str, tuple[float, float]]:
+    path, bounds = Path(typed).expanduser(), {}
+    require(
+        path.is_file(),
+        f"--normalise takes {', '.join(CHOICES)} or a CSV file, not {typed!r}."
+        + near_matches(typed, CHOICES),
+    )
+    for row in read_rows(path, read_text(path), ["env", "low", "high"], ALIASES):
+        env, low, high = canonical_env(row.text("env")), row.number("low"), row.number("high")
+        require(env not in bounds, f"{row.place} gives {env} a second time. Drop one line.")
+        require(low < high, f"{row.place} needs a high that is above its low.")
+        bounds[env] = low, high
+    return bounds

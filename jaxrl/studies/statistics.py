@@ -1,0 +1,65 @@
+"""The estimates of Agarwal et al. 2021, "Deep RL at the Edge of the Statistical Precipice".
+
+`Scores` has an array for each environment, with the runs along its last axis. Any axes before
+that are kept, so one call serves a batch of resamples.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from scipy.stats import trim_mean
+
+Scores: TypeAlias = Sequence[np.ndarray]
+
+_BATCH = 200  # resamples in memory at once
+
+
+class Estimate(NamedTuple):
+    """With a 95% interval, which is NaN where no environment has a second run."""
+
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def iqm(scores: Scores) -> np.ndarray:
+    """The mean of the middle half of all runs."""
+    return trim_mean(np.concatenate(scores, -1), 0.25, axis=-1)
+
+
+def median(scores: Scores) -> np.ndarray:
+    return np.median([runs.mean(-1) for runs in scores], 0)
+
+
+def mean(scores: Scores) -> np.ndarray:
+    return np.mean([runs.mean(-1) for runs in scores], 0)
+
+
+def optimality_gap(scores: Scores) -> np.ndarray:
+    """How far runs fall short of 1."""
+    return 1 - mean([np.minimum(runs, 1) for runs in scores])
+
+
+def improvement(ours: Scores, theirs: Scores) -> np.ndarray:
+    """The chance that a run beats one of theirs on a random environment. A tie counts half."""
+    signs = [np.sign(x[..., :, None] - y[..., None, :]) for x, y in zip(ours, theirs, strict=True)]
+    return (1 + mean([sign.mean(-1) for sign in signs])) / 2
+
+
+def profile(scores: Scores, thresholds: np.ndarray) -> np.ndarray:
+    """The share of runs above each threshold."""
+    return mean([runs[..., None, :] > thresholds[:, None] for runs in scores])
+
+
+def bootstrap(statistic: Callable[..., np.ndarray], *methods: Scores, resamples: int) -> Estimate:
+    """Percentile intervals, stratified: runs are drawn anew within each method and environment."""
+    value, random = statistic(*methods), np.random.default_rng(0)
+    if any(all(len(runs) == 1 for runs in scores) for scores in methods):
+        return Estimate(value, value * np.nan, value * np.nan)
+    drawn = []
+    for start in range(0, resamples, _BATCH):
+        count = min(_BATCH, resamples - start)
+        batch = [[random.choice(x, (count, len(x))) for x in scores] for scores in methods]
+        drawn.append(statistic(*batch))
+    return Estimate(value, *np.percentile(np.concatenate(drawn), [2.5, 97.5], axis=0))
