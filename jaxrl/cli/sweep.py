@@ -32,9 +32,9 @@ class SweepFlags:
 
     experiments: Annotated[tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="NAME...")]
     """Built-in names such as ppo_control, modules, or .py files."""
-    env: Annotated[Repeated, tyro.conf.arg(metavar="ID...")] = ()
+    env: Annotated[Repeated, tyro.conf.arg(metavar="ID...", aliases=["--envs"])] = ()
     """The environments."""
-    seeds: Annotated[Repeated, tyro.conf.arg(metavar="N...")] = ()
+    seeds: Annotated[Repeated, tyro.conf.arg(metavar="N...", aliases=["--seed"])] = ()
     """Numbers and ranges. Without any, 1-5."""
     vary: Annotated[Repeated, tyro.conf.arg(metavar="FLAG VALUE...")] = ()
     """As in --vary agent.learning-rate 1e-3 3e-4. Several give every combination."""
@@ -71,7 +71,8 @@ def run(args: Sequence[str]) -> None:
     root, options = Path(flags.dir).expanduser(), slurm.read_sbatch_options([*chain(*flags.sbatch)])
     methods = make_methods(flags.experiments, flags.vary, args[end + 1 :])
     seeds = read_seeds([*chain(*flags.seeds)] if flags.seeds else ["1-5"])
-    jobs = _missing(plan(methods, [*chain(*flags.env)], seeds, root, flags.episodes))
+    planned = plan(methods, [*chain(*flags.env)], seeds, root, flags.episodes)
+    jobs = _missing(planned)
     if flags.dry_run:
         for job in jobs:
             print(" && ".join(map(shlex.join, job.remaining().values())))
@@ -85,24 +86,23 @@ def run(args: Sequence[str]) -> None:
         say(f"Submitted SLURM job {array}. Follow it with: jaxrl status {shlex.quote(str(root))}")
         return
     outcome = run_here(jobs, flags.jobs)
-    if outcome.signals:
-        say("Stopped. The same command goes on from here.")
-        sys.exit(128 + outcome.signals[0])
+    if outcome.signal:
+        say("\n".join([*outcome.failures, "Stopped. The same command goes on from here."]))
+        sys.exit(128 + outcome.signal)
     if outcome.failures:
         raise RunError(
             "\n  ".join([f"{len(outcome.failures)} of the runs failed:", *outcome.failures])
         )
-    say(f"Done. See the results with: jaxrl compare {shlex.quote(str(root))}")
+    if any(job.remaining() for job in planned):
+        say(f"Other processes have the rest. See: jaxrl status {shlex.quote(str(root))}")
+    else:
+        say(f"Done. See the results with: jaxrl compare {shlex.quote(str(root))}")
 
 
 def _missing(jobs: list[Job]) -> list[Job]:
     left = [job for job in jobs if job.remaining()]
     queued = in_slurm_queue([job.run_dir for job in left])
-    idle = [
-        job
-        for job in left
-        if job.run_dir not in queued and not (job.run_dir.is_dir() and is_training(job.run_dir))
-    ]
+    idle = [job for job in left if job.run_dir not in queued and not is_training(job.run_dir)]
     say(
         f"Of {len(jobs)} runs: {len(jobs) - len(left)} done, {len(left) - len(idle)} running or "
         f"queued, {len(idle)} to do."

@@ -52,7 +52,8 @@ def compare(
     )
     scores = {method: list(map(scale.normalise, shared, runs)) for method, runs in raw.items()}
     pooled = np.concatenate([runs for row in scores.values() for runs in row])
-    thresholds = np.linspace(min(pooled.min(), 0), max(pooled.max(), 1), THRESHOLDS)
+    highest = np.clip(pooled.max(), 1, scale.highest_shown)
+    thresholds = np.linspace(min(pooled.min(), 0), highest, THRESHOLDS)
     estimate = partial(bootstrap, resamples=resamples)
     return Comparison(
         cells=cells,

@@ -17,20 +17,21 @@ from typing import TextIO
 
 from jaxrl.errors import RunError
 from jaxrl.machine import available_cpus
-from jaxrl.runs.folder import is_training
+from jaxrl.runs.folder import CONFIG_FILE, is_training
 from jaxrl.studies.jobs import Job, lone_environment
 from jaxrl.studies.tickets import log_of, read_ticket, write_ticket
 from jaxrl.training.display import say
-from jaxrl.training.signals import stop_requests
+from jaxrl.training.signals import StopRequest, stop_requests
 
 POLL_SECONDS = 0.05
 GPU_FRACTION = 0.75  # what JAX takes for one process; the rest is for each one's CUDA context
+_REFUSED = "Its flags were refused, so no more runs start."
 
 
 @dataclass(frozen=True)
 class Outcome:
     failures: list[str]
-    signals: list[int]
+    signal: int  # 0 if none stopped it
 
 
 def run_here(jobs: Sequence[Job], at_once: int | None) -> Outcome:
@@ -40,18 +41,20 @@ def run_here(jobs: Sequence[Job], at_once: int | None) -> Outcome:
     shares = share_machine(min(at_once or len(gpus) or 1, len(jobs)), available_cpus(), gpus)
 
     def work(share: dict[str, str]) -> None:
-        while not signals:
+        while not stop.signal:
             try:
                 job = waiting.popleft()
             except IndexError:
                 return
-            if failure := _run(job, lone_environment() | share, signals):
+            if failure := _run(job, lone_environment() | share, stop):
                 failures.append(f"{job.run_dir}: {failure} See {log_of(job.run_dir)}")
-                say(failures[-1])
+                say(f"{job.run_dir}: failed")
+                if failure.startswith(_REFUSED):  # as the rest would be, one after another
+                    waiting.clear()
 
-    with stop_requests() as signals, ThreadPoolExecutor(len(shares)) as pool:
+    with stop_requests() as stop, ThreadPoolExecutor(len(shares)) as pool:
         list(pool.map(work, shares))
-    return Outcome(failures, signals)
+    return Outcome(failures, stop.signal)
 
 
 def visible_gpus() -> list[str]:
@@ -79,7 +82,7 @@ def share_machine(count: int, cpus: int, gpus: Sequence[str]) -> list[dict[str, 
     return shares
 
 
-def _run(job: Job, environment: dict[str, str], signals: list[int]) -> str | None:
+def _run(job: Job, environment: dict[str, str], stop: StopRequest) -> str | None:
     """Gives the cause of a failure."""
     try:
         log = log_of(job.run_dir).open("a")
@@ -92,15 +95,22 @@ def _run(job: Job, environment: dict[str, str], signals: list[int]) -> str | Non
         for stage, command in job.remaining().items():
             say(f"{job.run_dir}: {stage.lower()}")
             print(f"$ {shlex.join(command)}", file=log, flush=True)
-            status = _call(command, environment, log, signals)
-            if signals and (status or stage == "Training") and status != 1:
+            status = _call(command, environment, log, stop)
+            if stop.signal and status != 1:  # 1 is a save that failed
                 return None
             if status:
-                cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-                failure = f"{stage} failed ({cause})."
+                failure = _describe_failure(job, stage, status)
                 write_ticket(job.run_dir, replace(read_ticket(job.run_dir), failure=failure))
                 return failure
     return None
+
+
+def _describe_failure(job: Job, stage: str, status: int) -> str:
+    if status == 2 and not (job.run_dir / CONFIG_FILE).exists():
+        said = log_of(job.run_dir).read_text(errors="replace").splitlines()[-1]
+        return f"{_REFUSED} {said.removeprefix('error: ')}"
+    cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    return f"{stage} failed ({cause})."
 
 
 def _take(log: TextIO) -> bool:
@@ -113,11 +123,11 @@ def _take(log: TextIO) -> bool:
     return True
 
 
-def _call(command: list[str], environment: dict[str, str], log: TextIO, signals: list[int]) -> int:
+def _call(command: list[str], environment: dict[str, str], log: TextIO, stop: StopRequest) -> int:
     child = subprocess.Popen(
         command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
     )
-    while child.poll() is None and not signals:
+    while child.poll() is None and not stop.signal:
         time.sleep(POLL_SECONDS)
     child.terminate()  # if it is still alive, it saves
     return child.wait()

@@ -93,6 +93,7 @@ def _jobs(
     episodes: int | None,
     config: Config[Any],
 ) -> list[Job]:
+    config.wandb.check()
     config = ids.resolve(config)
     spec = find_spec(config, config.num_envs)
     config.agent.build(spec)  # refuses spaces that do not suit it
@@ -115,5 +116,5 @@ def _jobs(
         own = [f"--seed={seed}", f"--experiment={method.name}", f"--run-dir={run_dir}"]
         train = [*method.experiment.command, *flags, *own]
         evaluate = [*scorer, str(run_dir.absolute() if str(run_dir)[0] == "-" else run_dir)]
-        jobs.append(Job(run_dir, Budget.of(vars(config)), train, evaluate, episodes))
+        jobs.append(Job(run_dir, Budget.of(config), train, evaluate, episodes))
     return jobs

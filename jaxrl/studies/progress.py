@@ -1,6 +1,5 @@
 """How far a run folder has come: against its budget, and whether it has a score."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,8 @@ import msgspec
 
 from jaxrl.errors import InputError
 from jaxrl.runs.checkpoints import Checkpoints, Record
+from jaxrl.runs.folder import CONFIG_FILE, damaged, read_manifest
+from jaxrl.training.config import Operation
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,10 @@ class Budget:
     unit: Literal["steps", "episodes"] = "steps"
 
     @staticmethod
-    def of(config: Mapping[str, Any]) -> "Budget":
-        if episodes := config.get("total_episodes"):
-            return Budget(episodes, "episodes")
-        return Budget(config["total_steps"])
+    def of(operation: Operation) -> "Budget":
+        if operation.total_episodes:
+            return Budget(operation.total_episodes, "episodes")
+        return Budget(operation.total_steps)
 
     def used_by(self, record: Record) -> int:
         return record.step if self.unit == "steps" else record.episodes
@@ -42,7 +43,14 @@ class Evaluation:
     returns: list[float]
     max_episode_steps: int
     actions: str
-    rows: list[Any]
+    rows: tuple[Any, ...] = ()
+
+
+def read_budget(run_dir: Path) -> Budget:
+    try:
+        return Budget.of(msgspec.convert(read_manifest(run_dir).config, Operation))
+    except msgspec.ValidationError as error:
+        raise damaged(run_dir / CONFIG_FILE, error) from error
 
 
 def latest_record(run_dir: Path) -> Record:

@@ -19,6 +19,7 @@ CHOICES = "auto", "human", "min-max", "none"
 class Scale:
     label: str
     bounds: Mapping[str, tuple[float, float]]
+    highest_shown: float = np.inf  # in a performance profile
 
     def normalise(self, env: str, scores: np.ndarray) -> np.ndarray:
         low, high = self.bounds[env]
@@ -34,7 +35,7 @@ def choose_scale(choice: str, scores: Mapping[str, Sequence[float]]) -> Scale:
     if choice == "min-max" or (choice == "auto" and not set(scores) <= set(human)):
         return Scale("min-max normalised score", {k: (min(x), max(x)) for k, x in scores.items()})
     if choice in CHOICES:
-        scale = Scale("human-normalised score", human)
+        scale = Scale("human-normalised score", human, 8)  # a few games reach hundreds
     else:
         scale = Scale("normalised score", _read_bounds(choice))
     absent = [env for env in scores if env not in scale.bounds]

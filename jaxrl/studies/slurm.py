@@ -57,7 +57,7 @@ def submit(
     try:
         tasks = executor.map_array(run_task, groups)
     except submitit.core.utils.FailedJobError as error:
-        raise InputError(f"SLURM refused the array. Change --sbatch.\n{error}") from error
+        raise InputError("SLURM refused the array, as it says above. Change --sbatch.") from error
     for task, group in zip(tasks, groups, strict=True):
         for job in group:
             write_ticket(job.run_dir, Ticket(task.job_id))
@@ -68,7 +68,7 @@ def run_task(jobs: Sequence[Job]) -> None:
     """SLURM itself requeues a task that it preempts, or whose node fails."""
     before = _progress(jobs)
     outcome = run_here(jobs, len(jobs))
-    if signal.SIGUSR1 in outcome.signals and any(job.remaining() for job in jobs):
+    if outcome.signal == signal.SIGUSR1 and any(job.remaining() for job in jobs):
         if _progress(jobs) == before:
             stuck = "It got nowhere within SLURM's time limit. Raise --sbatch time."
             for job in filter(Job.remaining, jobs):

@@ -11,7 +11,7 @@ from jaxrl.errors import require
 from jaxrl.runs.folder import CONFIG_FILE, damaged, read_manifest
 from jaxrl.runs.logs import read_episodes
 from jaxrl.studies.foreign import MONITOR, read_monitors, read_scores
-from jaxrl.studies.progress import Budget, evaluation_at, latest_record
+from jaxrl.studies.progress import evaluation_at, latest_record, read_budget
 from jaxrl.studies.results import SCORE_KIND, Episodes, Result, Unusable
 from jaxrl.studies.status import find_planned_runs
 from jaxrl.training.config import Operation
@@ -49,16 +49,15 @@ def read_source(typed: str, score: ScoreKind, window: int) -> list[Result | Unus
 def _read_run(run_dir: Path, score: ScoreKind, window: int) -> Result | Unusable:
     if not (run_dir / CONFIG_FILE).exists():
         return Unusable(f"{run_dir} has not started. Run its sweep again.")
-    config, record = read_manifest(run_dir).config, latest_record(run_dir)
+    config, budget = read_manifest(run_dir).config, read_budget(run_dir)
     try:
-        budget, method, seed = Budget.of(config), str(config["experiment"]), str(config["seed"])
+        method, seed = str(config["experiment"]), str(config["seed"])
         settings = by_flag({name: value for name, value in config.items() if name not in _FREE})
         env = config["env"] + ("-ram" if settings.get("atari.ram") else "")
         settings["env-option"] = sorted(settings.get("env-option", []))
-        finished = budget.is_spent(record)
     except (KeyError, TypeError) as error:
         raise damaged(run_dir / CONFIG_FILE, repr(error)) from error
-    if not finished:
+    if not budget.is_spent(record := latest_record(run_dir)):
         return Unusable(f"{run_dir} is at {budget.used_by(record):,} of {budget}. Finish it.")
 
     log = read_episodes(run_dir)
@@ -74,7 +73,8 @@ def _read_run(run_dir: Path, score: ScoreKind, window: int) -> Result | Unusable
         value = evaluation.mean_return
         protocol["the evaluation's --episodes"] = len(evaluation.returns)
         protocol["the evaluation's --max-episode-steps"] = evaluation.max_episode_steps
-        settings["the evaluation's --actions"] = evaluation.actions
+        if evaluation.actions != "epsilon-greedy":  # a Q-learner's own form of sampling
+            protocol["the evaluation's --actions"] = evaluation.actions
     else:
         return Unusable(
             f"{run_dir} has no score at its last step. Run jaxrl evaluate on it, or use "

@@ -8,8 +8,8 @@ from typing import Literal, TypeAlias
 
 from jaxrl.errors import InputError, require
 from jaxrl.runs.events import read_events
-from jaxrl.runs.folder import CONFIG_FILE, is_training, read_manifest
-from jaxrl.studies.progress import Budget, evaluation_at, latest_record
+from jaxrl.runs.folder import CONFIG_FILE, is_training
+from jaxrl.studies.progress import Budget, evaluation_at, latest_record, read_budget
 from jaxrl.studies.tickets import TICKET_FILE, in_slurm_queue, log_of, read_ticket
 
 State: TypeAlias = Literal["waiting", "running", "stale", "failed", "done"]
@@ -46,7 +46,7 @@ def _status(run_dir: Path, slurm_job: str | None) -> RunStatus:
     record, budget = latest_record(run_dir), None
     if (run_dir / CONFIG_FILE).exists():
         try:
-            budget = Budget.of(read_manifest(run_dir).config)
+            budget = read_budget(run_dir)
         except InputError as error:
             return RunStatus(str(run_dir), "failed", note=str(error))
     evaluation = evaluation_at(run_dir, record.step)
@@ -65,7 +65,7 @@ def _status(run_dir: Path, slurm_job: str | None) -> RunStatus:
         return status(state="running", note=job)
     if budget and budget.is_spent(record) and (evaluation or not failure):
         return status(state="done", note="" if evaluation else "not scored yet")
-    if slurm_job:
+    if slurm_job and not failure:
         return status(state="waiting", note=job)
     if last and last.kind == "failed":
         return status(state="failed", note=last.detail.partition("\n")[0] + log)

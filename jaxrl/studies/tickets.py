@@ -1,6 +1,5 @@
 """What a sweep notes about a run, from before it starts."""
 
-import getpass
 import shutil
 import subprocess
 from contextlib import suppress
@@ -40,7 +39,7 @@ def in_slurm_queue(run_dirs: list[Path]) -> dict[Path, str]:
     jobs = {run: job for run in run_dirs if (job := read_ticket(run).slurm_job)}
     if not (jobs and shutil.which("squeue")):
         return {}
-    command = ["squeue", "--noheader", "--array", "--format=%i", f"--user={getpass.getuser()}"]
+    command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i"]
     answer = subprocess.run(command, capture_output=True, text=True)
     if answer.returncode:
         raise RunError(f"Cannot tell which runs are queued: {answer.stderr.strip()}")

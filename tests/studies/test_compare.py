@@ -1,0 +1,162 @@
+import csv
+from pathlib import Path
+
+import pytest
+from matplotlib.figure import Figure
+
+from jaxrl import AtariProtocol, InputError
+from jaxrl.agents.uniform import RandomConfig
+from jaxrl.studies.foreign import read_monitors, read_scores
+from jaxrl.studies.scales import choose_scale
+from jaxrl.studies.tables import Cell, Table
+
+SCORES = "method,env,seed,score\nb,cartpole,1,-1.5\nb,Own task,2,2e3\n"
+
+
+def rows(name):
+    return list(csv.reader(Path("comparison", name).read_text().splitlines()))[1:]
+
+
+@pytest.fixture
+def compare(jaxrl, monkeypatch):
+    monkeypatch.setattr("jaxrl.cli.compare.draw_figures", lambda *_: None)
+    return lambda line: jaxrl(f"compare {line} --resamples 100")
+
+
+def write_monitor(path, start, *games, env='"CartPole-v1"'):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    lines = [f'#{{"t_start": {start}, "env_id": {env}}}', "r,l,t", *games, ""]
+    Path(path).write_text("\r\n".join(lines))
+
+
+def test_from_run_folders_to_figures_and_tables(jaxrl, write_run, monkeypatch):
+    odd = "_b $x^$"
+    for method, scores in ("a", [10, 30]), (odd, [0, 20]):
+        for seed, score in enumerate(scores):
+            write_run(method, "absent:Task-v0", seed, score)
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda f, *a, **k: (figures.append(f), save(f, *a, **k)))
+    status, out, _ = jaxrl("compare runs/a", f"runs/{odd}", "--resamples=100")
+    assert status == 0 and "| absent:Task-v0 | 20.0 [-107.1, 147.1] | 10.0 [" in out
+    assert [float(row[1]) for row in rows("aggregates.csv")] == pytest.approx([2 / 3, 1 / 3])
+    assert rows("improvement.csv")[0][:3] == ["a", odd, "0.75"]
+    assert [x.read_bytes()[:4] for x in Path("comparison").glob("*.pdf")] == [b"%PDF"] * 5
+    by_steps, by_time, *_ = figures
+    assert by_steps.axes[0].lines[0].get_xydata()[[0, -1]].tolist() == [[50, 0], [100, 20]]
+    assert by_time.axes[0].lines[0].get_xydata()[[0, -1]].tolist() == [[1, 0], [2, 20]]
+    assert [text.get_text() for text in by_steps.legends[0].texts] == ["a", odd]
+
+
+def test_its_own_scores_read_back_and_are_never_replaced(compare, write_run):
+    for seed in 1, 2, 3:
+        write_run(seed=seed, score=seed / 7)
+    out = compare("runs")[1]
+    assert compare("comparison/runs.csv --out again")[1] == out
+    assert "would replace comparison/runs.csv" in compare("comparison/runs.csv")[2]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"env": "Pong-v5"}, "b on CartPole-v1 has 1 of 2 seeds. Missing: seed 2."),
+        ({"step": 50}, "is at 50 of 100 steps"),
+        ({"scored": False}, "has no score at its last step"),
+        ({"total_steps": 99}, "Budgets on CartPole-v1 differ"),
+        ({"atari": AtariProtocol(sticky_actions=0.25)}, "differ in --atari.sticky-actions"),
+        ({"agent": RandomConfig(3)}, "Runs of b on CartPole-v1 differ in --agent.rollout-length"),
+    ],
+)
+def test_an_unfair_comparison_stops_unless_forced(compare, write_run, change, cause):
+    write_run("a", seed=1), write_run("a", seed=2), write_run("b", seed=1)
+    write_run("b", seed=2, **change)
+    status, _, err = compare("runs")
+    assert (status, cause in err, Path("comparison").exists()) == (2, True, False)
+    assert compare("runs --force")[0] == 0
+    assert cause in Path("comparison/warnings.txt").read_text()
+
+
+def test_methods_may_differ_in_their_own_choices_but_not_in_scoring(
+    compare, write_run, write_evaluation
+):
+    write_run("a")
+    other = write_run("b", atari=AtariProtocol(life_loss=False), num_envs=2, log_every=5)
+    assert compare("runs")[0] == 0
+    assert "are both seed 1 of c" in compare("c=runs --force")[2]
+    write_evaluation(other, 1, episodes=3)
+    assert "differ in the evaluation's --episodes" in compare("runs")[2]
+
+
+def test_a_monitor_folder_is_one_run_with_a_training_score(compare, write_run):
+    write_monitor("sb3/1/0.monitor.csv", 100, "1,40,1", "5,28,9")
+    write_monitor("sb3/1/1.monitor.csv", 103, "3,30,0.5")
+    [result] = read_monitors(Path("sb3"), window=2)
+    assert [x.tolist() for x in result.episodes] == [[40, 70, 98], [1, 3.5, 9], [1, 3, 5]]
+    write_run(score=6)
+    assert "--score training" in compare("runs sb3")[2]
+    assert compare("runs theirs=sb3 --score training --window 1")[0] == 0
+    assert [(row[0], row[3]) for row in rows("runs.csv")] == [("a", "12.0"), ("theirs", "5.0")]
+    write_monitor("sb3/1/2.monitor.csv", 103, "3,30,0.5")
+    assert "Budgets on CartPole-v1 differ" in compare("runs sb3 --score training")[2]
+    write_monitor("other/PongNoFrameskip-v4/1/monitor.csv", 0, "1,1,1", env='"None"')
+    assert read_monitors(Path("other"), 1)[0].env == "Pong-v5"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        SCORES,
+        "\ufeff" + SCORES.replace("\n", "\r\n\r\n"),
+        "# made by hand\n" + SCORES.replace(",", " , ") + ",,,\n",
+        'Score,Game,Algorithm,Seed,note\n\N{MINUS SIGN}1.5,CartPole,b,1\n2000,"Own task",b,2,x',
+    ],
+)
+def test_scores_as_people_save_them(text):
+    Path("scores.csv").write_bytes(text.encode())
+    assert [(x.method, x.env, x.seed, x.score) for x in read_scores(Path("scores.csv"))] == [
+        ("b", "CartPole-v1", "1", -1.5),
+        ("b", "Own task", "2", 2000),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (SCORES.replace(",", ";").encode(), "not semicolons"),
+        (SCORES.encode("utf-16"), "not UTF-8"),
+        (SCORES.replace("1.5", "1,5").encode(), "Line 2 .* more cells"),
+        (SCORES.replace("2e3", '"2,000"').encode(), "Line 3 .* '2,000'"),
+        (SCORES.replace("2e3", "nan").encode(), "Line 3 .* 'nan'"),
+        (SCORES.replace("2e3", "").encode(), "Line 3 .* no score"),
+        (b"", "holds no scores"),
+    ],
+)
+def test_scores_that_cannot_be_read_name_the_cause(content, cause):
+    Path("scores.csv").write_bytes(content)
+    with pytest.raises(InputError, match=cause):
+        read_scores(Path("scores.csv"))
+
+
+def test_scales():
+    atari, mixed = {"Pong-v5": [0, 1]}, {"Pong-v5": [0, 1], "Own": [3, 3]}
+    assert choose_scale("auto", atari).normalise("Pong-v5", 14.6) == 1
+    assert choose_scale("auto", mixed).bounds == {"Pong-v5": (0, 1), "Own": (3, 3)}
+    assert choose_scale("auto", mixed).normalise("Own", 3) == 1
+    assert choose_scale("none", mixed).normalise("Own", 3) == 3
+    Path("bounds.csv").write_text("env,low,high\npong,-21,21\n")
+    assert choose_scale("bounds.csv", atari).normalise("Pong-v5", 0) == 0.5
+    for choice in "human", "bounds.csv":
+        with pytest.raises(InputError, match="has no scores for Own"):
+            choose_scale(choice, mixed)
+
+
+def test_names_stay_text_in_each_format():
+    table = Table("Caption.", ["method"], ["a_b"], [(["=[x]|_$\\\n%"], [Cell(-1, -2, 0.5)])])
+    assert table.markdown().splitlines()[2::2] == [
+        "| method | a_b |",
+        r"| =\[x\]\|\_\$\\ % | -1.000 [-2.000, 0.500] |",
+    ]
+    assert table.latex().splitlines()[3:6:2] == [
+        r"method & a\_b \\",
+        r"={[}x{]}\textbar{}\_\$\textbackslash{} \% & $-1.000\;[-2.000, 0.500]$ \\",
+    ]
+    assert table.csv() == 'method,a_b,a_b low,a_b high\n"\'=[x]|_$\\\n%",-1,-2,0.5\n'
