@@ -18,10 +18,11 @@ from jaxrl.envs.make import find_spec, make_pool
 from jaxrl.envs.transforms import Transform
 from jaxrl.replay.ring import Ring
 from jaxrl.replay.sampling import Priorities, draw_uniformly
-from jaxrl.runs.checkpoints import Checkpoints, Record, by_path
+from jaxrl.runs.checkpoints import Checkpoints, Record
 from jaxrl.runs.replay_files import ReplayState
+from jaxrl.runs.trees import by_path
 from jaxrl.training.actor import Actor
-from jaxrl.training.sources import make_ring
+from jaxrl.training.replayed import make_ring
 
 BATCH = 1, 32
 

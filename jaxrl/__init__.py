@@ -6,7 +6,7 @@ from jaxrl.errors import InputError, RunError
 from jaxrl.evaluation.evaluator import evaluate
 from jaxrl.evaluation.loaded import load
 from jaxrl.evaluation.trajectories import rollout
-from jaxrl.runner import train
+from jaxrl.runner import train, train_seeds
 from jaxrl.runs.trackers import WandbConfig
 from jaxrl.training.config import Config
 
@@ -23,4 +23,5 @@ __all__ = [
     "rollout",
     "run_experiment",
     "train",
+    "train_seeds",
 ]

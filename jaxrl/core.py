@@ -12,6 +12,8 @@ Array: TypeAlias = jax.Array
 PyTree: TypeAlias = Any
 Metrics: TypeAlias = dict[str, Array]
 
+BATCH_AXIS = "batch"  # the one axis of a mesh of devices
+
 
 @dataclass(frozen=True)
 class Discrete:
@@ -162,3 +164,19 @@ def on_cpu() -> bool:
     """Whether the code being traced will run on a CPU, where other formulations are faster."""
     device = jax.config.values["jax_default_device"] or jax.devices()[0]
     return bool(getattr(device, "platform", device) == "cpu")
+
+
+def batch_devices() -> int:
+    """How many devices share the update that is being traced."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return int(mesh.shape[BATCH_AXIS]) if BATCH_AXIS in mesh.auto_axes else 1
+
+
+def spread(tree: PyTree) -> PyTree:
+    """Deals the rows out to those devices. After a shuffle, each would otherwise compute all."""
+    count, rows = batch_devices(), jax.sharding.PartitionSpec(BATCH_AXIS)
+
+    def deal(x: Array) -> Array:
+        return x if len(x) % count else jax.lax.with_sharding_constraint(x, rows)
+
+    return tree if count == 1 else jax.tree.map(deal, tree)

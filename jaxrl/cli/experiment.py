@@ -9,10 +9,10 @@ from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from typing import Any, NoReturn, TypeVar
 
-from jaxrl.cli.running import exit_with, parse, take_env_options
+from jaxrl.cli.running import exit_with, parse, take_env_options, whole_number
 from jaxrl.core import AgentConfig
-from jaxrl.errors import require
-from jaxrl.runner import train
+from jaxrl.errors import InputError, require
+from jaxrl.runner import train_seeds
 from jaxrl.training.config import Config, config_type
 from jaxrl.training.display import say
 
@@ -47,8 +47,13 @@ def _run(
     parser.add_argument("--algorithm")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--env")
+    parser.add_argument("--seed", nargs="+", default=[])
     env_option, args = take_env_options(args)
     early, args = parser.parse_known_args(args)
+    try:
+        seeds = [whole_number(seed) for seed in early.seed]
+    except ValueError as error:
+        raise InputError(f"--seed takes one number or several: {error}.") from error
     if early.env is not None:
         args += [f"--env={early.env}"]
         words = re.findall("[a-z0-9]+", early.env.lower())
@@ -78,16 +83,18 @@ def _run(
                 if algorithms
                 else ""
             )
-            + "--json prints the result as one JSON object."
+            + "--seed 1 2 3 trains several seeds together. "
+            "--json prints the result as one JSON object."
         ),
     )
     config = replace(config, env_option=(*config.env_option, *env_option))
 
     with redirect_stdout(sys.stderr):  # whatever an environment prints
-        result = train(config)
+        results = train_seeds(config, seeds or [config.seed])
     if early.json:
-        print(json.dumps(asdict(result)))
-    return 0 if result.stopped_by is None else 128 + result.stopped_by
+        runs = [asdict(result) for result in results]
+        print(json.dumps(runs[0] if len(runs) == 1 else {"runs": runs}))
+    return max(128 + result.stopped_by if result.stopped_by else 0 for result in results)
 
 
 def _choose(kind: str, name: str | None, choices: Mapping[str, T], default: T) -> T:

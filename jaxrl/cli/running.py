@@ -22,13 +22,13 @@ def _whole_numbers(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[int] | N
     return PrimitiveConstructorSpec(
         nargs=1,
         metavar="INT",
-        instance_from_str=lambda words: _whole_number(words[0]),
+        instance_from_str=lambda words: whole_number(words[0]),
         is_instance=lambda value: isinstance(value, int),
         str_from_instance=lambda value: [str(value)],
     )
 
 
-def _whole_number(text: str) -> int:
+def whole_number(text: str) -> int:
     """Also as people write budgets: 1e6, 1.5e6 and 1_000_000."""
     try:
         number = Decimal(text)

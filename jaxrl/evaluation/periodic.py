@@ -1,6 +1,7 @@
 """Scores and videos during training. They draw on no stream of the run, so they change nothing."""
 
 import itertools
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,7 @@ from jaxrl.evaluation.result import summarise
 from jaxrl.training.config import Config
 from jaxrl.training.display import say
 from jaxrl.training.hooks import Progress
-from jaxrl.training.journal import is_finished
+from jaxrl.training.journal import crossed, is_finished
 
 SEED = 1  # not the evaluator's default, so that a later score of the best is not flattered
 PREVIEW_FRAMES, PREVIEW_SIDE = 300, 256  # of the GIF that TensorBoard keeps
@@ -29,28 +30,36 @@ class Periodic:
     def __init__(self, config: Config[Any], agent: Agent) -> None:
         self._config, self._agent = config, agent
         self._controller: Controller | None = None
-        self._before: tuple[int, int] | None = None
+        self._episodes: int | None = None  # at the call before
         films = config.video_every or config.video_every_episodes
         self._fps = frame_rate(config, "fast") if films else 0.0
 
     def __call__(self, progress: Progress) -> None:
-        config, now = self._config, (progress.step, progress.episodes)
-        before, self._before = self._before or now, now
+        config, step, episodes = self._config, progress.step, progress.episodes
+        first_call, episodes_before = self._episodes is None, self._episodes or 0
+        self._episodes = episodes
+        # A score that a signal cut short is made up for at the resume.
+        step_before = step - self._agent.plan.rollout_length * config.num_envs
+        if config.evaluate_every and (
+            (crossed(step_before, step, config.evaluate_every) and progress.evaluation is None)
+            or is_finished(config, progress.journal.record)
+            or step == 0
+        ):
+            self._aside(self._score, progress)
+        if self._fps and (
+            step == 0
+            if first_call
+            else crossed(step_before, step, config.video_every)
+            or crossed(episodes_before, episodes, config.video_every_episodes)
+        ):
+            try:
+                self._aside(self._film, progress)
+            except RunError as error:  # without ffmpeg, the run still goes on
+                say(f"Warning: {error}")
 
-        def due(unit: int, interval: int | None) -> bool:
-            return bool(
-                interval and (now[0] == 0 or now[unit] // interval > before[unit] // interval)
-            )
-
+    def _aside(self, work: Callable[[Progress], None], progress: Progress) -> None:
         with progress.journal.off_the_clock():
-            last = config.evaluate_every and is_finished(config, progress.journal.record)
-            if last or due(0, config.evaluate_every):
-                self._score(progress)
-            if due(0, config.video_every) or due(1, config.video_every_episodes):
-                try:
-                    self._film(progress)
-                except RunError as error:  # Ctrl-C ends ffmpeg too, and the run still has to save
-                    say(f"Warning: {error}")
+            progress.stop.unless_asked(lambda: work(progress))
 
     def _current(self, progress: Progress) -> tuple[Controller, Arena]:
         self._controller = replace(

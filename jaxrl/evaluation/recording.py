@@ -12,7 +12,7 @@ from jaxrl.envs.task import Task
 from jaxrl.envs.transforms import Transform
 from jaxrl.evaluation.episodes import Episode
 from jaxrl.runs import demonstrations
-from jaxrl.runs.checkpoints import by_path
+from jaxrl.runs.trees import by_path
 from jaxrl.training.recorded import about_demonstrations
 
 

@@ -16,6 +16,7 @@ from jaxrl.evaluation.exported import read_export
 from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
 from jaxrl.training import stored
 from jaxrl.training.config import Config
+from jaxrl.training.display import say
 
 
 class SavedPolicy(NamedTuple):
@@ -35,6 +36,10 @@ def load_policy(run_dir: Path, checkpoint: CheckpointName, trust: bool) -> Saved
     template = jax.eval_shape(agent.init, jax.random.key(0)).policy
     while True:
         step = checkpoints.choose(checkpoint)
+        if checkpoint == "latest":
+            step, damage = checkpoints.latest_sound()
+            if damage:
+                say(f"Warning: {damage} Falling back on step {step:,}.")
         if (policy := _unless_pruned(checkpoints, step, template)) is not None:
             return SavedPolicy(config, agent, policy, step)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.core import Array, Metrics, PyTree, on_cpu
+from jaxrl.core import Array, Metrics, PyTree, batch_devices, on_cpu, spread
 from jaxrl.errors import require
 
 # (params, samples) -> the loss and the metrics of each step, [N] or in sequences [N, L].
@@ -99,10 +99,10 @@ def mean_gradient(
 
         return jax.grad(total, has_aux=True)(params)
 
-    if on_cpu() and optax.tree.size(samples) >= IMAGE_SIZE * mask.size:
+    if on_cpu() and batch_devices() == 1 and optax.tree.size(samples) >= IMAGE_SIZE * mask.size:
         most = max(MICRO_BATCH * len(mask) // mask.size, 1)
         return _sum_over_micro_batches(gradient, (samples, weights), len(mask), most)
-    return gradient((samples, weights))
+    return gradient(spread((samples, weights)))
 
 
 def _sum_over_micro_batches(

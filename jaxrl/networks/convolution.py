@@ -6,8 +6,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
-from jaxrl.core import Array, PyTree, on_cpu
+from jaxrl.core import BATCH_AXIS, Array, PyTree, batch_devices, on_cpu
 
 PATCH_BYTES = 4_000_000  # how much to gather at a time
 
@@ -28,7 +29,12 @@ def matmul_convolution(x: Array, kernel: Array, stride: int) -> Array:
     folded = _fold_stride(kernel.reshape(1, *kernel.shape[:2], -1), stride)[0]
     folded = folded.reshape(*folded.shape[:2], -1, kernel.shape[-1])
     # Fused into the transposition, the arithmetic that makes x would not be vectorised.
-    return _convolve(_fold_stride(jax.lax.optimization_barrier(x), stride), folded)
+    x = _fold_stride(jax.lax.optimization_barrier(x), stride)
+    if batch_devices() == 1 or len(x) % batch_devices():
+        return _convolve(x, folded)
+    rows, whole = PartitionSpec(BATCH_AXIS), PartitionSpec()  # XLA cannot split the loops itself
+    each = jax.shard_map(_convolve, in_specs=(rows, whole), out_specs=rows, check_vma=False)
+    return each(x, folded)
 
 
 def _forward(x: Array, kernel: Array) -> Array:

@@ -11,7 +11,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array, on_cpu
+from jaxrl.core import Array, batch_devices, on_cpu
 
 LARGE_KERNEL = 2**19  # elements; such a kernel does not fit in a core's own cache
 TINY_BATCH, SMALL_BATCH = 16, 64  # rows
@@ -26,7 +26,7 @@ def dense(features: int, gain: float, dtype: str = "float32", name: str | None =
 
 
 def _dot(x: Array, kernel: Array, *args: Any, **kwargs: Any) -> Array:
-    if not on_cpu() or kernel.size < LARGE_KERNEL or len(x) > SMALL_BATCH:
+    if not on_cpu() or batch_devices() > 1 or kernel.size < LARGE_KERNEL or len(x) > SMALL_BATCH:
         return jax.lax.dot_general(x, kernel, *args, **kwargs)
     if len(x) == 1 and len(kernel) % STRIP == 0:  # under vmap, as in evaluation, a few rows
         return _strip_by_strip(x, kernel)

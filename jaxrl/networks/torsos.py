@@ -9,7 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array, PyTree
+from jaxrl.core import Array, PyTree, spread
 from jaxrl.errors import require, require_range
 from jaxrl.networks.convolution import Convolution
 from jaxrl.networks.dense import dense
@@ -115,7 +115,7 @@ class Torso(nn.Module):
     @nn.compact
     def __call__(self, inputs: PyTree) -> Array:
         config = self.config
-        parts = jax.tree.leaves(inputs)
+        parts = jax.tree.leaves(spread(inputs))
         if config.torso != "mlp":
             images = [as_image(part) for part in parts]
             require(

@@ -29,7 +29,7 @@ class Ring:
         self._example, self._depths = example, depths
         self._history = max(jax.tree.leaves(depths)) - 1
         self.length = -(-capacity // self.num_envs) + self._history + window
-        self._continues = False  # whether the next rollout starts with the newest row
+        self.continues = False  # whether the next rollout starts with the newest row
 
         def frame(x: Any, depth: int) -> Any:
             return jax.ShapeDtypeStruct((1, 1, math.prod(x.shape[2:]) // depth), x.dtype)
@@ -63,17 +63,17 @@ class Ring:
 
     def cut(self) -> None:
         """The next rollout does not start where the last one ended."""
-        self._continues = False
+        self.continues = False
 
     def add(self, rollout: Trajectory, reset: np.ndarray) -> None:
         """`reset` [T, B] marks the moves that started a game, and so refilled the stacks."""
         columns, steps = self.columns, rollout.steps
-        if not self._continues:
+        if not self.continues:
             # Episodes that a stop cut short end like those at a time limit.
             columns.step.last[self.newest % self.length] = True
             self.newest += 1
             columns.age[self.newest % self.length] = 0
-            self._continues = True
+            self.continues = True
         rows = (self.newest + np.arange(len(reset) + 1)) % self.length
         time = np.arange(1, len(reset) + 1)[:, None]
         born = np.maximum.accumulate(np.where(reset, time, -columns.age[rows[:1]]), axis=0)

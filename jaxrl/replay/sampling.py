@@ -1,5 +1,6 @@
 """Which windows of the ring to learn from: any alike, or by priority (Schaul et al. 2016)."""
 
+import json
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,17 @@ def draw_uniformly(ring: Ring, shape: tuple[int, int], rng: np.random.Generator)
         envs[missing] = rng.integers(ring.num_envs, size=count)
         missing = ~ring.is_transition(rows, envs)
     return Draw(rows, envs, np.ones(shape, np.float32))
+
+
+def generator_state(rng: np.random.Generator) -> np.ndarray:
+    """As text, since its integers have 128 bits."""
+    return np.array(json.dumps(rng.bit_generator.state))
+
+
+def generator_at(state: np.ndarray) -> np.random.Generator:
+    rng = np.random.default_rng()
+    rng.bit_generator.state = json.loads(state.item())
+    return rng
 
 
 class Priorities:

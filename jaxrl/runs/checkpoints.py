@@ -1,13 +1,14 @@
 """Checkpoints: `checkpoints/<step>/` holds record.json and the Orbax items policy and learner.
 
-An item is a flat mapping from a leaf's path to a host array, so it opens on any device, and
-does not depend on the classes that a library builds its state from.
+Each host adds its replay and its bookmark. All items are flat mappings of host arrays, so they
+open on any number of devices.
 """
 
 import logging
 import shutil
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -18,12 +19,16 @@ import numpy as np
 
 from jaxrl.core import PyTree, State
 from jaxrl.errors import InputError, RunError, require
+from jaxrl.hosts import ALONE, Hosts
+from jaxrl.runs import action_log
 from jaxrl.runs.durable import CHECKSUMS, checksum, flush_to_disk, verify_checksums, write_checksums
 from jaxrl.runs.folder import as_json, damaged, write_atomically
 from jaxrl.runs.replay_files import ReplayFiles, ReplayState
+from jaxrl.runs.trees import Bookmark, by_path, flatten, unflatten
 
 CheckpointName: TypeAlias = int | Literal["latest", "best"]
 
+_RESTORE = "Restore it from a copy, or train a new run."
 RESUMABLE = 2  # this many of the latest keep learner and replay; older ones keep the policy only
 
 
@@ -36,6 +41,9 @@ class Record:
     seconds: float = 0.0
     recent_returns: tuple[float, ...] = ()  # of the last 100 training episodes
     evaluation: float | None = None  # the mean return of a periodic evaluation at this step
+    actions: action_log.Mark | None = None
+    hosts: int = 1
+    items: tuple[str, ...] = ()  # the folders that were saved
 
     @property
     def score(self) -> float | None:
@@ -43,10 +51,10 @@ class Record:
 
 
 class Checkpoints:
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, hosts: Hosts = ALONE) -> None:
         self._root = run_dir.resolve() / "checkpoints"  # Orbax refuses relative paths
-        self.run_dir = run_dir
-        self._replay = ReplayFiles(run_dir)
+        self.run_dir, self._hosts = run_dir, hosts
+        self._replay = ReplayFiles(run_dir, hosts)
 
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self._root.glob("*") if path.name.isdecimal())
@@ -56,7 +64,7 @@ class Checkpoints:
         try:
             return msgspec.json.decode(path.read_bytes(), type=Record)
         except (OSError, msgspec.DecodeError) as error:
-            raise self._damaged(step, path, error) from error
+            raise damaged(path, error) from error
 
     def choose(self, which: CheckpointName) -> int:
         """Best is by periodic evaluation, else by recent training games. The later wins a tie."""
@@ -80,41 +88,76 @@ class Checkpoints:
         require(which in steps, f"There is no checkpoint at step {which}. The run has {steps}.")
         return int(which)
 
+    def latest_sound(self, to_resume: bool = False) -> tuple[int, str]:
+        """The latest step whose files are as they were saved, and what is wrong with later ones."""
+        self.choose("latest")
+        first_error = None
+        for step in self.steps()[::-1][: RESUMABLE if to_resume else None]:
+            try:
+                self._verify(step, to_resume)
+                return step, str(first_error or "").removesuffix(f" {_RESTORE}")
+            except InputError as error:
+                first_error = first_error or error
+        raise first_error or AssertionError
+
+    def set_aside_after(self, step: int) -> None:
+        for later in self.steps():
+            if later > step:
+                aside = self._root / f"damaged-{later}"
+                shutil.rmtree(aside, ignore_errors=True)
+                (self._root / str(later)).rename(aside)
+
     def save(
         self,
         record: Record,
         state: State,
         keep: Literal["all"] | int | None,
         replay: ReplayState | None = None,
+        bookmark: Bookmark | None = None,
     ) -> None:
-        """The folder gets its name only when it is whole."""
-        partial = self._root / "partial"
-        try:
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-            for item, tree in state._asdict().items():
-                if arrays := by_path(jax.device_get(tree)):
-                    _checkpointer().save(partial / item, arrays)
+        """Every host calls it. The folder gets its name only when it is whole."""
+        partial, hosts = self._root / "partial", self._hosts
+        with self._saving(record.step):
+            if hosts.is_chief:
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir(parents=True)
+        hosts.wait()
+        with self._saving(record.step):
+            items = []
+            for name, tree in state._asdict().items():
+                if hosts.is_chief and (arrays := flatten(tree)):
+                    items.append(item := partial / name)
+                    _checkpointer().save(item, arrays)
                     # Orbax's marker would name this machine's path, in a folder that gets shared.
-                    (partial / item / "commit_success.txt").write_text("")
-                    write_checksums(partial / item)
+                    (item / "commit_success.txt").write_text("")
+                    write_checksums(item)
             if replay:
-                self._replay.save(replay, partial / "replay")
-            (partial / "record.json").write_bytes(as_json(record))
-            for path in [*partial.rglob("*"), partial]:
+                items.append(item := partial / _of_host("replay", hosts.rank))
+                self._replay.save(replay, item)
+            if bookmark:
+                items.append(item := partial / _of_host("bookmark", hosts.rank))
+                item.mkdir()
+                np.savez(item / "arrays.npz", allow_pickle=False, **bookmark)
+                write_checksums(item)
+            for path in [x for item in items for x in (*item.rglob("*"), item)]:
                 flush_to_disk(path)
-            whole = self._root / str(record.step)
-            shutil.rmtree(whole, ignore_errors=True)  # step 0 of a start that failed
-            partial.rename(whole)
-        except (OSError, ValueError) as error:  # Orbax reports a full disk as a ValueError
-            raise RunError(
-                f"Could not save step {record.step} in {self._root}: {error}. "
-                "Earlier checkpoints are intact."
-            ) from error
-        self._prune(keep or RESUMABLE)
+        hosts.wait()
+        if hosts.is_chief:
+            with self._saving(record.step):
+                names = tuple(sorted(path.name for path in partial.iterdir()))
+                record = replace(record, hosts=hosts.count, items=names)
+                (partial / "record.json").write_bytes(as_json(record))
+                for path in partial / "record.json", partial:
+                    flush_to_disk(path)
+                whole = self._root / str(record.step)
+                shutil.rmtree(whole, ignore_errors=True)  # step 0 of a start that failed
+                partial.rename(whole)
+                flush_to_disk(self._root)
+            self._prune(keep or RESUMABLE)
 
-    def rewrite(self, record: Record) -> None:
-        write_atomically(self._root / str(record.step) / "record.json", as_json(record))
+    def add_evaluation(self, step: int, evaluation: float | None) -> None:
+        record = replace(self.record(step), evaluation=evaluation)
+        write_atomically(self._root / str(step) / "record.json", as_json(record))
 
     def load_state(self, step: int, template: State) -> State:
         return State(*(self.load(step, item, tree) for item, tree in template._asdict().items()))
@@ -124,24 +167,15 @@ class Checkpoints:
         expected, path = by_path(template), self._root / str(step) / item
         if not expected:
             return template
-        if item == "learner" and not path.exists():
-            raise InputError(
-                f"{path.parent} keeps the policy only, so it can be evaluated but not trained "
-                "further. Choose another --run-dir."
-            )
-        try:
-            verify_checksums(path)
-        except (OSError, ValueError, msgspec.DecodeError) as error:
-            raise self._damaged(step, path, error) from error
+        self._verify_item(path)
         stored = _checkpointer().restore(path)
-        for name, leaf in expected.items():
-            found = np.shape(stored[name]) if name in stored else "missing"
-            if found != leaf.shape:
-                raise self._damaged(
-                    step, path, f"{name} is {found}, where the config needs {leaf.shape}"
-                )
-        leaves = [np.asarray(stored[name], leaf.dtype) for name, leaf in expected.items()]
-        return jax.device_put(jax.tree.unflatten(jax.tree.structure(template), leaves))
+        if missing := expected.keys() - stored.keys():
+            raise damaged(path, f"{min(missing)} is missing, which the config needs")
+        tree = unflatten(stored, template)
+        for name, leaf in by_path(tree).items():
+            if leaf.shape != (needed := expected[name].shape):
+                raise damaged(path, f"{name} is {leaf.shape}, where the config needs {needed}")
+        return jax.device_put(tree)
 
     def names(self, step: int, item: str) -> set[str]:
         return {path.name for path in (self._root / str(step) / item).glob("*") if path.is_dir()}
@@ -150,26 +184,62 @@ class Checkpoints:
         return f"{checksum(self._root / str(step) / item / CHECKSUMS):08x}"
 
     def load_replay(self, step: int, columns: dict[str, np.ndarray]) -> ReplayState:
-        path = self._root / str(step) / "replay"
+        """`latest_sound` has verified it."""
         try:
-            return self._replay.load(path, columns)
-        except (OSError, ValueError, KeyError, msgspec.DecodeError) as error:
-            cause = error
-        # The checkpoint before needs most of the same files.
-        with suppress(OSError, ValueError, msgspec.DecodeError):
-            earlier = max(other for other in self.steps() if other < step)
-            self._replay.verified(self._root / str(earlier) / "replay")
-            raise self._damaged(step, path, cause)
-        raise InputError(
+            return self._replay.load(self._hosts_items(step, "replay"), columns)
+        except (OSError, ValueError, KeyError) as error:
+            raise self._replay_is_lost(error) from error
+
+    def load_bookmark(self, step: int) -> Bookmark | None:
+        path = self._root / str(step) / _of_host("bookmark", self._hosts.rank) / "arrays.npz"
+        if not path.exists():
+            return None
+        with np.load(path) as arrays:
+            return Bookmark(arrays)
+
+    def _hosts_items(self, step: int, name: str) -> list[Path]:
+        ranks = range(self.record(step).hosts)
+        return [self._root / str(step) / _of_host(name, rank) for rank in ranks]
+
+    def _verify(self, step: int, to_resume: bool) -> None:
+        """Items that an agent does not have are absent, so a list says which were saved."""
+        folder = self._root / str(step)
+        for name in self.record(step).items:
+            kind = name.rstrip("0123456789")
+            if kind == "replay" and to_resume:
+                try:
+                    self._replay.verify(folder / name)
+                except (OSError, ValueError, msgspec.DecodeError) as error:
+                    raise self._replay_is_lost(error) from error
+            elif kind == "policy" or to_resume:
+                self._verify_item(folder / name)
+
+    def _verify_item(self, path: Path) -> None:
+        if path.name == "learner" and not path.exists():
+            raise InputError(
+                f"{path.parent} keeps the policy only, so it can be evaluated but not trained "
+                "further. Choose another --run-dir."
+            )
+        try:
+            verify_checksums(path)
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            raise damaged(path, error) from error
+
+    def _replay_is_lost(self, cause: Exception) -> InputError:
+        return InputError(
             f"The replay of {self.run_dir} is missing or damaged ({cause}). Restore it from a "
             "copy. Without it, the run can be evaluated but not trained further."
         )
 
-    def _damaged(self, step: int, path: Path, cause: object) -> InputError:
-        if earlier := [other for other in self.steps() if other < step]:
-            fix = f"Move {path.parent} away to fall back on step {earlier[-1]}."
-            return damaged(path, cause, fix)
-        return damaged(path, cause)
+    @contextmanager
+    def _saving(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # Orbax reports a full disk as a ValueError
+            raise RunError(
+                f"Could not save step {step} in {self._root}: {error}. "
+                "Earlier checkpoints are intact."
+            ) from error
 
     def _prune(self, keep: Literal["all"] | int) -> None:
         steps = self.steps()
@@ -180,17 +250,20 @@ class Checkpoints:
                 # Renamed first, so that a kill leaves no half-deleted checkpoint.
                 shutil.rmtree(folder.rename(self._root / "partial"))
             elif step not in steps[-RESUMABLE:]:
-                for item in "learner", "replay":
-                    shutil.rmtree(folder / item, ignore_errors=True)
-        with suppress(OSError, msgspec.DecodeError):  # while a list is damaged, all files stay
-            self._replay.prune(list(self._root.glob("*/replay")))
+                for item in folder.glob("*/"):
+                    if item.name != "policy":
+                        shutil.rmtree(item, ignore_errors=True)
+        resumable = self.steps()[-RESUMABLE:]
+        # While a list or a record is damaged, all files stay.
+        with suppress(OSError, msgspec.DecodeError, InputError):
+            self._replay.prune(
+                [x for step in resumable for x in self._root.glob(f"{step}/replay*")]
+            )
+            action_log.prune(self.run_dir, [self.record(step).actions for step in resumable])
 
 
-def by_path(tree: PyTree) -> dict[str, Any]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator=".").replace("/", ".") or "value": leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+def _of_host(item: str, rank: int) -> str:
+    return f"{item}{rank or ''}"
 
 
 @cache
@@ -200,4 +273,8 @@ def _checkpointer() -> Any:
     # OCDBT finds its parts by a glob, and silently loses them under a path such as "runs/[old]".
     # Without it, Orbax warns at every save that there are no parts to merge.
     logging.getLogger("absl").addFilter(lambda log: "merge of OCDBT" not in str(log.msg))
-    return ocp.Checkpointer(ocp.StandardCheckpointHandler(use_ocdbt=False))
+    # One host saves, and each loads by itself, so Orbax must not wait for the others.
+    own = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    handler = ocp.StandardCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)

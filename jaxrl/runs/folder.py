@@ -1,16 +1,15 @@
 """A run folder's config.json, and its lock."""
 
 import fcntl
-import os
 import platform
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
@@ -20,6 +19,7 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
+LOCK_FILE = ".lock"
 _PACKAGES = ["jaxrl", "jax", "flax", "optax", "envpool", "gymnasium", "orbax-checkpoint", "numpy"]
 
 
@@ -106,41 +106,42 @@ def damaged(
 @contextmanager
 def claim(run_dir: Path) -> Iterator[None]:
     """Create the folder if needed, and be its only writer."""
-    try:
-        run_dir.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(run_dir, os.O_RDONLY)
-    except OSError as error:
-        raise InputError(f"Cannot use {run_dir} ({error}). Choose another --run-dir.") from error
-    try:
-        if not _lock(descriptor, fcntl.LOCK_EX):
-            time.sleep(0.2)  # `is_training` holds the lock for a moment
-            require(
-                _lock(descriptor, fcntl.LOCK_EX),
-                f"Another process is training in {run_dir}. Stop it, or choose another --run-dir.",
-            )
-        if (run_dir / CONFIG_FILE).exists():
-            read_manifest(run_dir)  # another program's config.json is never overwritten
-        else:
-            require(
-                not any(run_dir.glob("[!.]*")),
-                f"{run_dir} holds files but no {CONFIG_FILE}. Choose a new or empty --run-dir.",
-            )
+    with ExitStack() as stack:
+        try:
+            run_dir.mkdir(parents=True, exist_ok=True)
+            if (run_dir / CONFIG_FILE).exists():
+                read_manifest(run_dir)  # another program's config.json is never overwritten
+            else:
+                require(
+                    not any(run_dir.glob("[!.]*")),
+                    f"{run_dir} holds files but no {CONFIG_FILE}. Choose a new or empty --run-dir.",
+                )
+            # A file, not the folder: NFS locks only what is open for writing.
+            lock = stack.enter_context((run_dir / LOCK_FILE).open("ab"))
+            if not _lock(lock, fcntl.LOCK_EX):
+                time.sleep(0.2)  # `is_training` holds the lock for a moment
+                require(
+                    _lock(lock, fcntl.LOCK_EX),
+                    f"Another process is training in {run_dir}. Stop it, or choose another "
+                    "--run-dir.",
+                )
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {run_dir} ({error}). Choose another --run-dir."
+            ) from error
         yield
-    finally:
-        os.close(descriptor)
 
 
 def is_training(run_dir: Path) -> bool:
-    descriptor = os.open(run_dir, os.O_RDONLY)
-    try:
-        return not _lock(descriptor, fcntl.LOCK_SH)
-    finally:
-        os.close(descriptor)
+    if not (run_dir / LOCK_FILE).exists():
+        return False
+    with (run_dir / LOCK_FILE).open("rb") as lock:
+        return not _lock(lock, fcntl.LOCK_SH)
 
 
-def _lock(descriptor: int, kind: int) -> bool:
+def _lock(file: BinaryIO, kind: int) -> bool:
     try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import msgspec
 import numpy as np
 
+from jaxrl.hosts import ALONE, Hosts
 from jaxrl.runs.durable import checksum, flush_to_disk, verify, verify_checksums, write_checksums
 from jaxrl.runs.folder import as_json
 
@@ -14,9 +16,9 @@ SEGMENT_BYTES = 32_000_000  # bounds the memory that a save or a load adds
 
 
 class ReplayState(NamedTuple):
-    columns: dict[str, np.ndarray]  # [length, ...], with row r at r % length
+    columns: dict[str, np.ndarray]  # [length, envs, ...], with row r at r % length
     newest: int  # this row may still change, so the next save writes it again
-    other: dict[str, np.ndarray]  # saved whole with each checkpoint
+    other: dict[str, np.ndarray]  # saved whole each time: scalars, or [rows, envs]
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,8 @@ class Segment:
 
 
 class ReplayFiles:
-    def __init__(self, run_dir: Path) -> None:
-        self._root = run_dir / "replay"
+    def __init__(self, run_dir: Path, hosts: Hosts = ALONE) -> None:
+        self._root, self._hosts = run_dir / "replay", hosts
         self._segments: list[Segment] = []  # of the checkpoint last saved or loaded
 
     def save(self, state: ReplayState, item: Path) -> None:
@@ -40,7 +42,8 @@ class ReplayFiles:
         self._root.mkdir(exist_ok=True)
         for start in range(max(segments[-1].stop - 1, oldest) if segments else oldest, end, most):
             stop = min(start + most, end)
-            places, partial = np.arange(start, stop) % length, self._root / "partial.npz"
+            places = np.arange(start, stop) % length
+            partial = self._root / f"partial{self._hosts.rank}.npz"
             np.savez(
                 partial, allow_pickle=False, **{k: x[places] for k, x in state.columns.items()}
             )
@@ -54,23 +57,30 @@ class ReplayFiles:
         write_checksums(item)
         self._segments = segments
 
-    def load(self, item: Path, columns: dict[str, np.ndarray]) -> ReplayState:
-        """Fills `columns` in place."""
-        self._segments = self.verified(item)
-        for segment in self._segments:
-            with np.load(self._path(segment)) as stored:
-                for name, column in columns.items():
-                    column[np.arange(segment.start, segment.stop) % len(column)] = stored[name]
-        with np.load(item / "other.npz") as other:
-            newest = self._segments[-1].stop - 1 if self._segments else -1
-            return ReplayState(columns, newest, dict(other))
+    def load(self, items: list[Path], columns: dict[str, np.ndarray]) -> ReplayState:
+        """Fills `columns` in place, from the items of however many hosts saved the checkpoint."""
+        width = next(iter(columns.values())).shape[1]
+        saved_width = width * self._hosts.count // len(items)
+        owners, places = np.divmod(self._hosts.rank * width + np.arange(width), saved_width)
+        others = []
+        for owner in np.unique(owners):
+            ours, segments = np.flatnonzero(owners == owner), _listed(items[owner])
+            for segment in segments:
+                rows = np.arange(segment.start, segment.stop)[:, None]
+                with np.load(self._path(segment)) as stored:
+                    for name, column in columns.items():
+                        column[rows % len(column), ours] = stored[name][:, places[ours]]
+            with np.load(items[owner] / "other.npz") as other:
+                others.append({k: x[:, places[ours]] if x.ndim else x for k, x in other.items()})
+        # Files of another width are no use to later checkpoints.
+        self._segments = segments if saved_width == width else []
+        joined = jax.tree.map(lambda *x: np.hstack(x) if x[0].ndim else max(x), *others)
+        return ReplayState(columns, segments[-1].stop - 1 if segments else -1, joined)
 
-    def verified(self, item: Path) -> list[Segment]:
+    def verify(self, item: Path) -> None:
         verify_checksums(item)
-        segments = _listed(item)
-        for segment in segments:
+        for segment in _listed(item):
             verify(self._path(segment), segment.checksum)
-        return segments
 
     def prune(self, items: list[Path]) -> None:
         """Delete the files that none of these checkpoints lists."""

@@ -25,6 +25,7 @@ from jaxrl.errors import InputError, RunError
 from jaxrl.evaluation.evaluator import evaluate
 from jaxrl.evaluation.saved import load_policy
 from jaxrl.runs.checkpoints import Checkpoints
+from jaxrl.runs.events import read_events
 from jaxrl.runs.folder import as_json
 from jaxrl.spaces import placeholders
 from jaxrl.testing.probes import probe
@@ -208,24 +209,21 @@ def a_cue_is_remembered_for_eight_steps(trial: Trial) -> None:
 
 
 @_check()
-def resume_goes_on_to_the_budget(trial: Trial) -> None:
+def resume_is_exact(trial: Trial) -> None:
+    """It fails if the agent keeps anything outside its state and its carry."""
     task = _short_games(trial)
     unbroken = trial.trained(task, name="unbroken")
     budget = Checkpoints(unbroken).choose("latest")
     run_dir = trial.train(task, total_steps=budget // 2)
-    first_half = logged_episodes(run_dir)
     trial.train(task, total_steps=budget)
-    episodes, metrics = logged_episodes(run_dir), logged_metrics(run_dir)
-    assert first_half and episodes[: len(first_half)] == first_half != episodes
-    assert np.all(np.diff([row["step"] for row in episodes]) > 0)
+    assert "resumed exactly" in [event.kind for event in read_events(run_dir)]
+    chex.assert_trees_all_equal(saved_state(run_dir), saved_state(unbroken))
+    assert logged_episodes(run_dir) == logged_episodes(unbroken)
     for name in "step", "updates", "learning_rate", "epsilon":
-        assert [row.get(name) for row in metrics] == [r.get(name) for r in logged_metrics(unbroken)]
-    # The episodes differ after the break, but whatever counts updates must not.
-    counters = [
-        [int(x) for x in jax.tree.leaves(saved_state(run)) if x.shape == () and x.dtype == np.int32]
-        for run in (run_dir, unbroken)
-    ]
-    assert counters[0] == counters[1]
+        found, expected = (
+            [row.get(name) for row in logged_metrics(x)] for x in (run_dir, unbroken)
+        )
+        assert found == expected
 
 
 @_check()
@@ -288,7 +286,7 @@ def budgets_pass_32_bits(trial: Trial) -> None:
     record = checkpoints.record(checkpoints.choose("latest"))
     moved = (run_dir / f"checkpoints/{record.step}").rename(run_dir / f"checkpoints/{late}")
     (moved / "record.json").write_bytes(as_json(replace(record, step=late)))
-    trial.train(task, total_steps=3 * 10**9)
+    trial.train(task, total_steps=3 * 10**9, exact_resume_seconds=0)
     assert logged_metrics(run_dir)[-1]["step"] >= 3 * 10**9
     assert logged_episodes(run_dir)[-1]["step"] > late
 

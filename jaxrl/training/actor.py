@@ -12,6 +12,7 @@ from jaxrl.envs.pool import Outcome, Pool
 from jaxrl.envs.transforms import Position, Transform
 from jaxrl.spaces import placeholders, sometimes_random
 from jaxrl.training.devices import uncached
+from jaxrl.training.seed_axis import ONE_SEED, SeedAxis
 
 
 class Report(NamedTuple):
@@ -34,6 +35,15 @@ class _Cursor(NamedTuple):
     key: Array  # raw: a typed key would keep the compiled call off JAX's fast path
 
 
+class Place(NamedTuple):
+    """Where an actor stands. With several seeds, every array leads with their axis."""
+
+    position: Position
+    carry: PyTree
+    checksum: np.ndarray
+    key: Array
+
+
 class _Row(NamedTuple):
     step: TimeStep
     action: Array
@@ -52,9 +62,16 @@ class Actor:
         *,
         first_env: int = 0,
         compile_rollout: bool = True,
+        axis: SeedAxis = ONE_SEED,
     ) -> None:
+        """With several seeds, `policy` and `key` lead with their axis."""
         self._agent, self.pool, self._transform = agent, pool, transform
-        self._env_ids = first_env + np.arange(pool.num_envs, dtype=np.int32)
+        self._axis = axis
+        self._env_ids = first_env + np.arange(pool.num_envs // axis.size, dtype=np.int32)
+        self._checksum = np.zeros(pool.num_envs, np.uint64)  # of all scores and endings so far
+        self._weights = np.arange(1, 2 * agent.plan.rollout_length, 2, dtype=np.uint64) ** 3
+        self._jitted_retrace = jax.jit(self._retrace)
+        self._jitted_advance = jax.jit(transform.advance)
         self.dismissed = False  # set from another thread, it ends a rollout stepped from Python
         self._jitted_start = jax.jit(self._start)
         self._cursor = self._jitted_start(policy, pool.reset(), jax.random.key_data(key))
@@ -77,17 +94,73 @@ class Actor:
         While an agent with replay is warming up, its actions are replaced by random ones.
         """
         orders = policy, np.bool_(warming_up)
-        if self._agent.plan.restarts:
-            self._cursor = self._jitted_start(policy, self.pool.reset(), self._cursor.key)
-            if self.compiled and (traced := self.pool.traced()):
-                self._handle = traced[0]
+        self._restart_if_planned(policy)
         if self.compiled:
             self._cursor, self._handle, trajectory, report = self._compiled_rollout(
                 orders, self._cursor, self._handle
             )
         else:
             trajectory, report = self._rollout_from_python(orders)
-        return trajectory, jax.device_get(report)
+        report = jax.device_get(report)
+        self._add_to_checksum(report.score, report.game_over)
+        return trajectory, report
+
+    def retrace(self, actions: np.ndarray, policy: PyTree) -> None:
+        """Moves the pool as the rollout did whose report held these actions."""
+        self._restart_if_planned(policy)
+        position = self._cursor.position
+        if self.compiled:
+            with uncached():
+                (position, self._handle), rows = self._jitted_retrace(
+                    position, self._handle, actions
+                )
+        else:
+            steps = []
+            for legal in actions:
+                position = self._jitted_advance(position, outcome := self.pool.step(legal))
+                steps.append((np.array(outcome.score), position.game_over))
+            rows = map(np.stack, zip(*steps, strict=True))
+        self._cursor = self._cursor._replace(position=position)
+        self._add_to_checksum(*map(np.asarray, rows))
+
+    def place(self) -> Place:
+        position, carry, key = self._cursor
+        position, carry, checksum = self._axis.split((position, carry, self._checksum))
+        return Place(position, carry, checksum, key)
+
+    def go_to(self, place: Place) -> bool:
+        """Takes up the agent's side of `place`, and says whether the pool has been led there."""
+        position, carry, checksum = self._axis.merge(place[:3])
+        pairs = zip(*map(jax.tree.leaves, (position, self._cursor.position)), strict=True)
+        # The transforms may round differently outside the rollout's program.
+        arrived = all(np.allclose(saved, found, 1e-5, 1e-6) for saved, found in pairs)
+        self._cursor = jax.tree.map(jnp.array, _Cursor(position, carry, place.key))
+        return arrived and np.array_equal(checksum, self._checksum)
+
+    def example(self, policy: PyTree) -> tuple[Trajectory, Report]:
+        """The structure and types of what `collect` returns."""
+        decided = jax.eval_shape(self._decide, (policy, False), *self._cursor)
+        legal, carry, (action, extras) = decided
+        step = self._cursor.position.step
+        return Trajectory(step, action, extras, carry, legal), Report(*[legal] * 5)
+
+    def _restart_if_planned(self, policy: PyTree) -> None:
+        if self._agent.plan.restarts:
+            self._cursor = self._jitted_start(policy, self.pool.reset(), self._cursor.key)
+            if self.compiled and (traced := self.pool.traced()):
+                self._handle = jax.device_put(traced[0])
+
+    def _add_to_checksum(self, score: np.ndarray, game_over: np.ndarray) -> None:
+        bits = score.astype(np.float32, copy=False).view(np.uint32) + game_over
+        self._checksum = self._checksum * np.uint64(31) + self._weights @ bits
+
+    def _retrace(self, position: Position, handle: PyTree, actions: Array) -> PyTree:
+        def step(state: PyTree, legal: Array) -> tuple[PyTree, PyTree]:
+            handle, outcome = self._traced_step(state[1], legal)
+            position = self._transform.advance(state[0], outcome)
+            return (position, handle), (outcome.score, position.game_over)
+
+        return jax.lax.scan(step, (position, handle), actions)
 
     def _rollout(
         self, orders: _Orders, start: _Cursor, handle: PyTree
@@ -122,22 +195,37 @@ class Actor:
         return self._jitted_assemble(start, stacked), stacked.report
 
     def _start(self, policy: PyTree, outcome: Outcome, key: Array) -> _Cursor:
-        key, carry_key = jax.random.split(jax.random.wrap_key_data(key))
-        carry = self._agent.init_carry(policy, jnp.asarray(self._env_ids), carry_key)
-        return _Cursor(self._transform.start(outcome), carry, jax.random.key_data(key))
+        def start(policy: PyTree, key: Array) -> tuple[PyTree, Array]:
+            key, carry_key = jax.random.split(jax.random.wrap_key_data(key))
+            carry = self._agent.init_carry(policy, jnp.asarray(self._env_ids), carry_key)
+            return carry, jax.random.key_data(key)
+
+        carry, key = self._axis.map(start)(policy, key)
+        return _Cursor(self._transform.start(outcome), self._axis.merge(carry), key)
 
     def _draw_keys(self, key: Array) -> tuple[Array, Array]:
-        keys = jax.random.split(jax.random.wrap_key_data(key), self._agent.plan.rollout_length + 1)
-        return jax.random.key_data(keys[0]), jax.random.key_data(keys[1:])
+        def draw(key: Array) -> Array:
+            count = self._agent.plan.rollout_length + 1
+            return jax.random.key_data(jax.random.split(jax.random.wrap_key_data(key), count))
+
+        keys = jnp.moveaxis(self._axis.map(draw)(key), -2, 0)
+        return keys[0], keys[1:]
 
     def _decide(
         self, orders: _Orders, position: Position, carry: PyTree, key: Array
     ) -> tuple[Array, PyTree, tuple[Array, PyTree]]:
-        (policy, warming_up), key = orders, jax.random.wrap_key_data(key)
-        action, carry, extras = self._agent.act(policy, carry, position.step, key, explore=True)
-        if self._agent.plan.replay:
-            space = self.pool.actions.space
-            action = sometimes_random(action, space, warming_up, jax.random.fold_in(key, _WARM_UP))
+        (policy, warming_up), axis = orders, self._axis
+
+        def act(policy: PyTree, carry: PyTree, step: TimeStep, key: Array) -> PyTree:
+            key = jax.random.wrap_key_data(key)
+            action, carry, extras = self._agent.act(policy, carry, step, key, explore=True)
+            if self._agent.plan.replay:
+                space, key = self.pool.actions.space, jax.random.fold_in(key, _WARM_UP)
+                action = sometimes_random(action, space, warming_up, key)
+            return action, carry, extras
+
+        decided = axis.map(act)(policy, *axis.split((carry, position.step)), key)
+        action, carry, extras = axis.merge(decided)
         return self.pool.actions.legalise(action), carry, (action, extras)
 
     def _observe(

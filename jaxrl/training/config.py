@@ -6,6 +6,7 @@ from typing import Any, Generic, Literal, TypeVar
 from jaxrl.core import AgentConfig
 from jaxrl.envs.task import Task
 from jaxrl.errors import require, require_range
+from jaxrl.hosts import HostsConfig
 from jaxrl.runs.trackers import WandbConfig
 from jaxrl.training.devices import DeviceName
 
@@ -30,6 +31,11 @@ class Operation:
     """Names the default run folder."""
     device: DeviceName = "auto"
     """Auto takes an accelerator if JAX finds one."""
+    devices: int | None = None
+    """How many of each host's devices share the learner's batch. None is all that do not act."""
+    actor_devices: int = 0
+    """How many of them only act. With 0 the actors use the learner's."""
+    hosts: HostsConfig = HostsConfig()
     xla_threads: int | None = None
     """XLA's CPU threads. None is one per CPU; 1 is faster for small networks and batches."""
     env_threads: int | None = None
@@ -44,6 +50,8 @@ class Operation:
     """Also save when the last checkpoint is this old."""
     keep_checkpoints: int | Literal["all"] | None = None
     """How many of the latest to keep beside the best. None is 2, or what the run kept so far."""
+    exact_resume_seconds: float = 1800.0
+    """The longest that a resume may replay actions for. Past it, or at 0, episodes start afresh."""
     evaluate_every: int | None = None
     """Steps between evaluations, beside the first and last step. They pick the best checkpoint."""
     evaluate_episodes: int = 10
@@ -59,6 +67,10 @@ class Operation:
     tensorboard: bool = True
     """Also write the metrics for TensorBoard."""
     wandb: WandbConfig = WandbConfig()
+    debug: bool = False
+    """Run without jit, and stop with a traceback at the first NaN. It is very slow."""
+    profile: bool = False
+    """Write a JAX trace of the second update and its rollout into the run folder."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,9 +81,9 @@ class Config(Operation, Task, Generic[AgentConfigT]):
     seed: int = 1
     """Determines the whole run."""
     num_envs: int = 8
-    """Environments that step together."""
+    """Environments that step together, over all hosts."""
     actors: int = 1
-    """Threads that share the environments, each with a pool of its own."""
+    """Threads that share a host's environments, each with a pool of its own."""
     lag: int = 0
     """Rollouts that the actors play ahead of the learner. From 1 on, the two work at once."""
     schedule_steps: int | None = None
@@ -79,7 +91,7 @@ class Config(Operation, Task, Generic[AgentConfigT]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range(self, "seed checkpoint_seconds", 0)
+        require_range(self, "seed checkpoint_seconds exact_resume_seconds actor_devices", 0)
         require_range(self, "num_envs env_threads xla_threads", 1, MAX_ENVS)
         require_range(self, "actors", 1, MAX_ACTORS)
         require_range(self, "lag", 0, MAX_LAG)
@@ -90,7 +102,7 @@ class Config(Operation, Task, Generic[AgentConfigT]):
         )
         require_range(self, "total_steps total_episodes schedule_steps", 1, 10**18)
         require_range(self, "log_every checkpoint_every evaluate_every evaluate_episodes", 1)
-        require_range(self, "video_every video_every_episodes", 1)
+        require_range(self, "video_every video_every_episodes devices", 1)
         require(
             not isinstance(self.keep_checkpoints, int) or self.keep_checkpoints >= 1,
             f"keep-checkpoints must be at least 1, or all, not {self.keep_checkpoints}.",

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 import jax
 
 from jaxrl.errors import InputError
+from jaxrl.machine import available_cpus
 
 DeviceName: TypeAlias = Literal["auto", "cpu", "gpu", "tpu"]
 
@@ -19,9 +20,9 @@ _CACHE_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 
 def find_device(name: DeviceName, cpu_threads: int | None = None) -> Any:
     """XLA reads its number of threads once, when a process first uses JAX."""
-    sets_threads = cpu_threads is not None and _XLA_THREADS not in os.environ
+    sets_threads = _XLA_THREADS not in os.environ
     if sets_threads:
-        os.environ[_XLA_THREADS] = str(cpu_threads)
+        os.environ[_XLA_THREADS] = str(cpu_threads or available_cpus())
     try:
         return jax.local_devices(backend=None if name == "auto" else name)[0]
     except (RuntimeError, AssertionError) as error:  # the latter if JAX_PLATFORMS names none here

@@ -18,24 +18,26 @@ def say(message: str) -> None:
 
 
 class Display:
-    def __init__(self, unit: str, done: int, total: int) -> None:
-        self._unit, self._total = unit, total
+    def __init__(self, unit: str, done: int, total: int, shown: bool = True) -> None:
+        self._unit, self._total, self._shown = unit, total, shown
         self._began, self._done_at_start = time.monotonic(), done
         self._line, self._next_line = "", 0.0
         self._bar = None
-        if sys.stderr.isatty():
+        if shown and sys.stderr.isatty():
             columns = BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
             self._bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=2)
             self._task = self._bar.add_task("compiling", total=total, completed=done)
             self._bar.start()
 
     def update(self, done: int, score: float | None, steps_per_second: float) -> None:
+        if not self._shown:
+            return
         now, gained = time.monotonic(), done - self._done_at_start
         seconds = (now - self._began) * max(self._total - done, 0) / max(gained, 1)
         left = timedelta(seconds=round(min(seconds, 1e9))) if gained else "?"
-        mean = "-" if score is None else f"{score:.1f}"
+        mean = "" if score is None else f"  score {score:.1f}"
         self._line = (
-            f"{done:,}/{self._total:,} {self._unit}  score {mean}"
+            f"{done:,}/{self._total:,} {self._unit}{mean}"
             f"  {steps_per_second:,.0f} steps/s  {left} left"
         )
         if self._bar:

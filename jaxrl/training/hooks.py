@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from jaxrl.core import PyTree
 from jaxrl.training.journal import Journal
+from jaxrl.training.signals import StopRequest
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,14 @@ class Progress:
     mean_return: float | None  # of the last 100 training episodes
     metrics: dict[str, float]  # of the latest update
     evaluation: float | None  # the mean return of a periodic evaluation at this very step
-    policy: PyTree = field(repr=False)  # the next update consumes it
     journal: Journal = field(repr=False)
+    stop: StopRequest = field(repr=False)
+    fetch_policy: Callable[[], PyTree] = field(repr=False)
+
+    @property
+    def policy(self) -> PyTree:
+        """The next update consumes it."""
+        return self.fetch_policy()
 
 
 Callback: TypeAlias = Callable[[Progress], bool | None]  # True stops the run, which is then saved

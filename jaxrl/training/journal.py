@@ -1,4 +1,4 @@
-"""A run's bookkeeping: counts, logs, the progress display, and when a checkpoint is due."""
+"""A run's bookkeeping: counts, logs, and when a checkpoint is due."""
 
 import time
 from collections import deque
@@ -15,10 +15,11 @@ from jaxrl.runs.logs import Logs
 from jaxrl.runs.trackers import TensorBoard, Tracker, Wandb
 from jaxrl.training.actor import Report
 from jaxrl.training.config import Config
-from jaxrl.training.display import Display, say
+from jaxrl.training.display import say
 from jaxrl.training.tallies import GameTally, MetricTally
 
 RECENT_EPISODES = 100
+SLOW_SECONDS = 20  # a signal may not get to wait for such a rollout and update, so each is saved
 
 
 def spent(config: Config[Any], record: Record) -> tuple[str, int, int]:
@@ -33,32 +34,42 @@ def is_finished(config: Config[Any], record: Record) -> bool:
     return done >= total
 
 
+def crossed(before: int, now: int, interval: int | None) -> bool:
+    return interval is not None and now // interval > before // interval
+
+
 class Journal:
     def __init__(
         self,
-        run_dir: Path,
+        run_dir: Path | None,
         config: Config[Any],
         plan: Plan,
         actions: Actions,
         record: Record,
         stack: ExitStack,
     ) -> None:
-        """What the journal opens is closed with `stack`."""
+        """What it opens is closed with `stack`. With no folder, it only counts."""
         self.record = self._logged = self._saved = record
         self._config, self._evaluation = config, record.evaluation
         self._totals: dict[str, float] = {}
         self._recent = deque(record.recent_returns, maxlen=RECENT_EPISODES)
-        self._games = GameTally(config.num_envs, plan.restarts)
+        self.games = GameTally(config.num_envs, plan.restarts)
         self._metrics = MetricTally(actions.space, actions.first)
-        self._logs = stack.enter_context(closing(Logs(run_dir, record.step)))
+        self._logs = run_dir and stack.enter_context(closing(Logs(run_dir, record.step)))
         self._trackers: list[Tracker] = []
-        if config.tensorboard:
+        if run_dir and config.tensorboard:
             self._trackers.append(stack.enter_context(closing(TensorBoard(run_dir, record.step))))
-        if config.wandb.project:
+        if run_dir and config.wandb.project:
             wandb = Wandb(run_dir, config.wandb, asdict(config))
             self._trackers.append(stack.enter_context(closing(wandb)))
-        self._display = stack.enter_context(closing(Display(*spent(config, record))))
         self._origin = time.monotonic() - record.seconds
+        self._start, self._slow = record.step, False
+        self.speed = 0.0  # steps per second since the last row of metrics
+
+    @property
+    def score(self) -> float | None:
+        """Of the latest periodic evaluation, or else of the recent games."""
+        return self.record.score if self._evaluation is None else self._evaluation
 
     def add(
         self, report: Report, metrics: list[dict[str, float]], totals: dict[str, float]
@@ -66,8 +77,11 @@ class Journal:
         """Account for one rollout and its updates."""
         self._totals = totals
         seconds = time.monotonic() - self._origin
-        episodes = self._games.add(report, self.record.step)
-        self._logs.write_episodes(episodes, seconds)
+        episodes = self.games.add(report, self.record.step)
+        if self._logs:
+            self._logs.write_episodes(episodes, seconds)
+        # The first one compiles.
+        self._slow = self.record.step > self._start and seconds - self.record.seconds > SLOW_SECONDS
         self._recent.extend(episode.score for episode in episodes)
         self._metrics.add(metrics, report)
         self.record = Record(
@@ -76,9 +90,8 @@ class Journal:
             seconds=seconds,
             recent_returns=tuple(self._recent),
         )
-        score = self.record.score if self._evaluation is None else self._evaluation
-        self._display.update(spent(self._config, self.record)[1], score, self._speed())
-        if self._crossed(self._logged, self._config.log_every):
+        self.speed = (self.record.step - self._logged.step) / (seconds - self._logged.seconds)
+        if crossed(self._logged.step, self.record.step, self._config.log_every):
             self.log()
 
     def log(self) -> None:
@@ -88,13 +101,14 @@ class Journal:
             return
         row = {
             "seconds": record.seconds,
-            "steps_per_second": self._speed(),
+            "steps_per_second": self.speed,
             "episodes": record.episodes,
         }
         if record.score is not None:
             row["mean_return"] = record.score
         row |= self._totals | self._metrics.take()
-        self._logs.write_metrics(record.step, row)
+        if self._logs:
+            self._logs.write_metrics(record.step, row)
         for tracker in self._trackers:
             tracker.write_metrics(record.step, row)
         self._logged = record
@@ -104,7 +118,8 @@ class Journal:
         step = self.record.step
         self._evaluation = scores["mean_return"]
         self.record = replace(self.record, evaluation=self._evaluation)
-        self._logs.write_evaluation(step, scores)
+        if self._logs:
+            self._logs.write_evaluation(step, scores)
         for tracker in self._trackers:
             tracker.write_metrics(step, {f"evaluation/{name}": x for name, x in scores.items()})
         say(f"Evaluation at step {step:,}: mean return {scores['mean_return']:.2f}")
@@ -117,25 +132,22 @@ class Journal:
     def off_the_clock(self) -> Iterator[None]:
         """For work that is not training."""
         began = time.monotonic()
-        yield
-        self._origin += time.monotonic() - began
+        try:
+            yield
+        finally:
+            self._origin += time.monotonic() - began
 
-    def take_due_checkpoint(self) -> bool:
-        """Whether to save now; if so, the interval starts again."""
+    def checkpoint_is_due(self) -> bool:
         config = self._config
-        due = self.record is not self._saved and (
-            self.record.evaluation is not None
-            or self._crossed(
-                self._saved, config.checkpoint_every or max(config.total_steps // 10, 1)
-            )
+        interval = config.checkpoint_every or max(config.total_steps // 10, 1)
+        return self.record is not self._saved and (
+            self._slow
+            or self.record.evaluation is not None
+            or crossed(self._saved.step, self.record.step, interval)
             or self.record.seconds - self._saved.seconds >= config.checkpoint_seconds
         )
-        if due:
-            self._saved = self.record
-        return due
 
-    def _crossed(self, since: Record, interval: int) -> bool:
-        return self.record.step // interval > since.step // interval
-
-    def _speed(self) -> float:
-        return (self.record.step - self._logged.step) / (self.record.seconds - self._logged.seconds)
+    def take_checkpoint(self) -> Record:
+        """The record to save. The intervals start again."""
+        self._saved = self.record
+        return self.record

@@ -1,206 +1,253 @@
 """The one training loop."""
 
+import errno
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxrl.core import Agent, State
+from jaxrl.core import Agent, PyTree, State
 from jaxrl.envs import ids
-from jaxrl.envs.make import find_spec
-from jaxrl.envs.seeds import Stream, derive_key
-from jaxrl.errors import RunError
-from jaxrl.runs.checkpoints import Checkpoints, Record
-from jaxrl.runs.folder import claim, read_manifest
-from jaxrl.runs.logs import has_rows
+from jaxrl.errors import RunError, require
+from jaxrl.hosts import joined
+from jaxrl.runs.trees import Bookmark, flatten
 from jaxrl.training import stored
-from jaxrl.training.actor import Actor
 from jaxrl.training.config import Config, config_type
-from jaxrl.training.crew import Crew, require_crew_suits
-from jaxrl.training.devices import describe_device, find_device, use_compilation_cache
-from jaxrl.training.display import say
+from jaxrl.training.devices import find_device, use_compilation_cache
+from jaxrl.training.diagnosis import Profile, debugging
+from jaxrl.training.display import Display
 from jaxrl.training.hooks import Callback, Progress
-from jaxrl.training.journal import Journal, is_finished
-from jaxrl.training.memory import require_rollout_fits
-from jaxrl.training.recorded import Recordings
-from jaxrl.training.signals import stop_requests
-from jaxrl.training.sources import Source, make_ring, make_source
+from jaxrl.training.job import Job
+from jaxrl.training.journal import Journal, is_finished, spent
+from jaxrl.training.resume import Footing, take_up
+from jaxrl.training.run import Run, TrainingResult
+from jaxrl.training.seed_axis import SeedAxis
+from jaxrl.training.signals import StopRequest, stop_requests
+from jaxrl.training.sources import Source, make_source
 from jaxrl.training.updater import NotFiniteError
-from jaxrl.training.warm_start import initial_policy
-
-
-@dataclass(frozen=True)
-class TrainingResult:
-    run_dir: str
-    steps: int
-    episodes: int
-    mean_return: (
-        float | None
-    )  # of a periodic evaluation at this step, or else of the last 100 games
-    stopped_by: int | None  # the signal that ended the run before its budget
 
 
 def train(
-    config: Config[Any], make_callbacks: Callable[[Config[Any], Agent], Sequence[Callback]]
-) -> TrainingResult:
+    config: Config[Any],
+    seeds: Sequence[int],
+    make_callbacks: Callable[[Config[Any], Agent], Sequence[Callback]],
+) -> list[TrainingResult]:
+    require(len(set(seeds)) == len(seeds) > 0, f"Give each seed once, not {list(seeds)}.")
     config = stored.checked(config, config_type(type(config.agent)))
     config.wandb.check()
-    device = find_device(config.device, config.xla_threads)
-    config = ids.resolve(config)
-    default_dir = Path("runs", config.experiment, ids.folder_name(config), f"seed{config.seed}")
-    run_dir = Path(config.run_dir or default_dir).expanduser()
-    use_compilation_cache()
-    with jax.default_device(device), ExitStack() as stack:
-        # Whatever can be refused is refused before the folder is touched.
-        spec = find_spec(config, config.num_envs)
-        agent = config.agent.build(spec)
-        require_crew_suits(config, agent.plan, spec)
-        require_rollout_fits(spec, agent.plan, config.lag)
-        init = jax.jit(agent.init)
-        init_key = derive_key(config.seed, Stream.PARAMETERS)
-        template = init.eval_shape(init_key)
-        ring = make_ring(config, agent, template.policy, spec)
-        inputs, recordings, given_policy = {}, None, None
-        if agent.plan.cloning or config.demonstrations:
-            recordings = Recordings(config, agent, template.policy, spec)
-            inputs["demonstrations"] = recordings.fingerprint
-        if config.init_from:
-            given_policy, inputs["init-from"] = initial_policy(
-                config, agent.plan, spec, template.policy
-            )
-        callbacks = make_callbacks(config, agent)
-
-        stack.enter_context(claim(run_dir))
-        checkpoints = Checkpoints(run_dir)
-        # A start that failed before it logged anything has nothing to lose.
-        resuming = any(checkpoints.steps()) or has_rows(run_dir)
-        if resuming:
-            config = stored.continued(run_dir, config, spec, inputs)
-            inputs = read_manifest(run_dir).inputs
-            record = checkpoints.record(checkpoints.choose("latest"))
-            if is_finished(config, record):
-                say(f"{run_dir} is complete at step {record.step:,}. A larger budget extends it.")
-                return _result(run_dir, record, None)
-            state = checkpoints.load_state(record.step, template)
-        else:
-            config = replace(config, schedule_steps=config.schedule_steps or config.total_steps)
-            record, state = Record(), init(init_key)
-            state = state._replace(policy=given_policy or state.policy)
-        source = make_source(config, agent, ring, recordings, checkpoints, record.step)
-        _announce(config, describe_device(device), run_dir, record)
-        signals = stack.enter_context(stop_requests())
-        stored.write_config(run_dir, config, spec, describe_device(device), inputs)
-        if not resuming:
-            checkpoints.save(record, state, config.keep_checkpoints)
-
-        record = _learn(config, agent, source, state, checkpoints, record, signals, callbacks)
-
-    if source.totals.get("updates") == 0:
-        say("Warning: nothing is learned yet. Train for longer than --agent.replay.warm-up-steps.")
-    if is_finished(config, record):
-        say(f"Done at step {record.step:,}. Score it with: jaxrl evaluate {run_dir}")
-        return _result(run_dir, record, None)
-    say(f"Stopped and saved at step {record.step:,}. The same command goes on from there.")
-    return _result(run_dir, record, signals[0] if signals else None)
-
-
-def _learn(
-    config: Config[Any],
-    agent: Agent,
-    source: Source,
-    state: State,
-    checkpoints: Checkpoints,
-    record: Record,
-    signals: list[int],
-    callbacks: Sequence[Callback],
-) -> Record:
-    run_dir = checkpoints.run_dir
     with ExitStack() as stack:
-        crew = Crew(config, agent, state.policy, record.step, stack)
-        _describe_crew(config, crew.actors[0])
-        journal = Journal(run_dir, config, agent.plan, crew.actors[0].pool.actions, record, stack)
-        metrics: list[dict[str, float]] = []
+        hosts = stack.enter_context(joined(config.hosts))
+        device = find_device(config.device, config.xla_threads)
+        config = ids.resolve(config)
+        configs = [_for_seed(config, seed, len(seeds) > 1) for seed in seeds]
+        use_compilation_cache()
+        # Whatever can be refused is refused before a folder is touched.
+        with jax.default_device(device):
+            job = Job(config, len(seeds), device, hosts)
+        stack.enter_context(jax.default_device(job.layout.home))
+        callbacks = {
+            x.seed: make_callbacks(x, job.agent) if hosts.is_chief else [] for x in configs
+        }
+        runs = [Run(job, config, stack) for config in configs]
+        stop = stack.enter_context(stop_requests())
+        if config.debug:
+            stack.enter_context(debugging())
+        for group in _in_step(runs):
+            if not stop.signal:
+                _train_together(job, group, callbacks, stop)
+        return [run.result(stop.signal) for run in runs]
 
-        def save() -> None:
-            if journal.record.step == record.step:  # only its evaluation is new
-                checkpoints.rewrite(journal.record)
-            else:
-                replay = source.replay_state()
-                checkpoints.save(journal.record, state, config.keep_checkpoints, replay)
 
+def _for_seed(config: Config[Any], seed: int, one_of_many: bool) -> Config[Any]:
+    if one_of_many and config.run_dir:
+        config = replace(config, run_dir=str(Path(config.run_dir, f"seed{seed}")))
+    return stored.checked(replace(config, seed=seed), config_type(type(config.agent)))
+
+
+def _in_step(runs: Sequence[Run]) -> list[list[Run]]:
+    """The unfinished runs, in groups that can share a pool and its updates."""
+    groups: dict[object, list[Run]] = {}
+    for run in runs:
+        record = run.record
+        if run.is_finished:
+            run.say(
+                f"{run.folder} is complete at step {record.step:,}. A larger budget extends it."
+            )
+        else:
+            origin = record.actions and record.actions.origin
+            groups.setdefault((record.step, origin, run.config.schedule_steps), []).append(run)
+    return list(groups.values())
+
+
+def _train_together(
+    job: Job, runs: Sequence[Run], callbacks: dict[int, Sequence[Callback]], stop: StopRequest
+) -> None:
+    states = [run.load_state() for run in runs]
+    source = make_source(job, runs)
+    _announce(job, runs[0])
+    try:
+        for run, state in zip(runs, states, strict=True):
+            run.begin(state)
+        state = job.layout.replicate(SeedAxis(len(runs)).stack(states))
+        del states
+        with ExitStack() as stack:
+            if footing := take_up(job, runs, state.policy, stop, stack):
+                Loop(job, runs, source, footing, state, stack).run(callbacks, stop)
+    except Exception as error:
+        for run in runs:
+            run.note_failure(error)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise RunError(
+                f"The disk is full ({error}). Make room, and the run resumes."
+            ) from error
+        raise
+    if source.totals.get("updates") == 0:
+        runs[0].say(
+            "Warning: nothing is learned yet. Train for longer than --agent.replay.warm-up-steps."
+        )
+    for run in runs:
+        step = run.record.step
+        if run.is_finished:
+            run.note("done", f"Done at step {step:,}. Score it with: jaxrl evaluate {run.folder}")
+        else:
+            run.note(
+                "stopped",
+                f"Stopped and saved at step {step:,}. The same command goes on from there.",
+            )
+
+
+class Loop:
+    """Collect, learn, log, save: for runs that stand at one step."""
+
+    def __init__(
+        self,
+        job: Job,
+        runs: Sequence[Run],
+        source: Source,
+        footing: Footing,
+        state: State,
+        stack: ExitStack,
+    ) -> None:
+        self._job, self._runs, self._source, self._state = job, runs, source, state
+        self._crew, self._axis = footing.crew, SeedAxis(len(runs))
+        self._latest: list[dict[str, float]] = [{} for _ in runs]
+        first, actions = runs[0], self._crew.actors[0].pool.actions
+        for line in self._crew.describe():
+            first.say(line)
+        self._journals = [
+            Journal(
+                run.folder if job.hosts.is_chief else None,
+                run.config,
+                job.plan,
+                actions,
+                run.record,
+                stack,
+            )
+            for run in runs
+        ]
+        self._action_logs = [
+            run.open_action_log(mark, stack) for run, mark in zip(runs, footing.marks, strict=True)
+        ]
+        if footing.bookmarks:
+            source.go_to(footing.bookmarks)
+            for journal, bookmark in zip(self._journals, footing.bookmarks, strict=True):
+                journal.games.open = bookmark.read("games", journal.games.open)
+        self._display = stack.enter_context(
+            closing(Display(*spent(first.config, first.record), shown=job.hosts.is_chief))
+        )
+        self._profile = stack.enter_context(closing(Profile(first.folder / "profile")))
+
+    def run(self, callbacks: dict[int, Sequence[Callback]], stop: StopRequest) -> None:
+        config, first = self._runs[0].config, self._journals[0]
         while True:
             try:
-                stop = _call_back(callbacks, run_dir, journal, metrics, state)
+                asked = [self._call_back(i, callbacks, stop) for i in range(len(self._runs))]
             except Exception:  # the training itself is sound
-                save()
+                if self._job.hosts.count == 1:
+                    self._save(hurry=True)
                 raise
-            ending = stop or bool(signals) or is_finished(config, journal.record)
-            if ending:
-                journal.log()
-            if journal.take_due_checkpoint() or ending:
-                save()
-            if ending:
-                return journal.record
+            due = [journal.checkpoint_is_due() for journal in self._journals]
+            signal, ending, saving = self._job.hosts.highest(
+                stop.signal, any(asked) or is_finished(config, first.record), any(due)
+            )
+            if signal or ending:
+                stop.signal = stop.signal or signal
+                for journal in self._journals:
+                    journal.log()
+                self._save(hurry=bool(signal))
+                return
+            if saving:
+                self._save(hurry=False)
+            self._iterate(first.record.step)
+            if config.profile and self._job.hosts.is_chief:
+                self._profile.after_update()
 
-            step = journal.record.step
-            rollout, report = crew.collect(state.policy)
-            progress = min(step / (config.schedule_steps or 1), 1.0)
-            try:
-                state, metrics = source.learn(state, rollout, report, progress)
-            except NotFiniteError as cause:
-                raise RunError(
-                    f"NaN or infinity in {cause}, between steps {step:,} and "
-                    f"{step + report.score.size:,}. The last good checkpoint, at step "
-                    f"{checkpoints.choose('latest'):,}, is kept in {run_dir}."
-                ) from None
-            journal.add(report, metrics, source.totals)
+    def _iterate(self, step: int) -> None:
+        config, axis = self._runs[0].config, self._axis
+        with jax.profiler.TraceAnnotation("collect"):
+            rollout, report = self._crew.collect(self._state.policy)
+        progress = min(step / (config.schedule_steps or 1), 1.0)
+        try:
+            with jax.profiler.TraceAnnotation("learn"):
+                self._state, metrics = self._source.learn(self._state, rollout, report, progress)
+        except NotFiniteError as cause:
+            run = self._runs[cause.seed_index]
+            raise RunError(
+                f"NaN or infinity in {cause}, between steps {step:,} and "
+                f"{step + self._job.rollout_steps:,}. The last good checkpoint, at step "
+                f"{run.record.step:,}, is kept in {run.folder}. --debug finds the operation."
+            ) from None
+        if self._job.hosts.count > 1:
+            report = jax.tree.map(lambda *x: np.concatenate(x, 1), *self._job.hosts.gather(report))
+        reports = axis.split(report, 1)
+        for index, journal in enumerate(self._journals):
+            own, updates = axis.pick(reports, index), [update[index] for update in metrics]
+            if action_log := self._action_logs[index]:
+                action_log.add(own.action)
+            journal.add(own, updates, self._source.totals)
+            self._latest[index] = updates[-1] if updates else {}
+        first, scores = self._journals[0], [x.score for x in self._journals if x.score is not None]
+        mean = sum(scores) / len(scores) if scores else None
+        self._display.update(spent(config, first.record)[1], mean, first.speed)
+
+    def _call_back(
+        self, index: int, callbacks: dict[int, Sequence[Callback]], stop: StopRequest
+    ) -> bool:
+        """Whether any of the run's callbacks stops it. Each sees what those before it found."""
+        run, journal, asked = self._runs[index], self._journals[index], False
+        policy = partial(self._own, self._state.policy, index)
+        for callback in callbacks[run.config.seed]:
+            record = journal.record
+            counts = record.step, record.episodes, record.score, self._latest[index]
+            progress = Progress(run.folder, *counts, record.evaluation, journal, stop, policy)
+            asked |= bool(callback(progress))
+        return asked
+
+    def _save(self, hurry: bool) -> None:
+        places = self._crew.bookmarks(hurry)
+        for index, (run, journal) in enumerate(zip(self._runs, self._journals, strict=True)):
+            bookmark = None
+            if places:
+                trees = places[index] | self._source.bookmark(index) | {"games": journal.games.open}
+                bookmark = Bookmark(flatten(trees))
+            state, replay = self._own(self._state, index), self._source.replay_state(index)
+            run.save(journal.take_checkpoint(), state, replay, bookmark)
+
+    def _own(self, tree: PyTree, index: int) -> PyTree:
+        return self._axis.pick(self._job.layout.local(tree), index)
 
 
-def _call_back(
-    callbacks: Sequence[Callback],
-    run_dir: Path,
-    journal: Journal,
-    metrics: list[dict[str, float]],
-    state: State,
-) -> bool:
-    """Whether any of them stops the run. Each sees what those before it found."""
-    stop = False
-    for callback in callbacks:
-        record, latest = journal.record, metrics[-1] if metrics else {}
-        counts = record.step, record.episodes, record.score
-        stop |= bool(
-            callback(Progress(run_dir, *counts, latest, record.evaluation, state.policy, journal))
-        )
-    return stop
-
-
-def _announce(config: Config[Any], device: str, run_dir: Path, record: Record) -> None:
-    say(f"Device: {device}")
-    say(f"Environment: {config.num_envs} x {ids.describe(config)}")
-    say(f"Run folder: {run_dir}")
-    if record.step:
-        say(f"Resuming from step {record.step:,}, with fresh episodes on new seeds.")
+def _announce(job: Job, run: Run) -> None:
+    config = run.config
+    run.say(f"Device: {job.layout}")
+    run.say(f"Environment: {config.num_envs} x {ids.describe(config)}")
     if config.total_episodes or config.total_steps > (config.schedule_steps or 0):
-        say(
+        run.say(
             f"Schedules end at step {config.schedule_steps:,} and then hold their last value. "
             "A learning rate that falls to 0 learns nothing after that."
         )
-
-
-def _describe_crew(config: Config[Any], actor: Actor) -> None:
-    way = "one compiled call" if actor.compiled else "stepped from Python"
-    threads = config.actors > 1 or config.lag
-    say(f"Rollout: {way}" + (f"; actors {config.actors}, lag {config.lag}" if threads else ""))
-    if not actor.pool.actions.bounded:
-        say(
-            "Warning: an action has no bounds, so it is not scaled, and most agents reach only "
-            "-1 to 1. Set bounds with --transform.action-low and --transform.action-high."
-        )
-
-
-def _result(run_dir: Path, record: Record, signal: int | None) -> TrainingResult:
-    score = record.score if record.evaluation is None else record.evaluation
-    return TrainingResult(str(run_dir), record.step, record.episodes, score, signal)

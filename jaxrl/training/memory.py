@@ -21,14 +21,15 @@ def require_rollout_fits(spec: Spec, plan: Plan, lag: int) -> None:
     )
 
 
-def require_replay_fits(ring: Ring, config: ReplayConfig) -> None:
+def require_replay_fits(ring: Ring, config: ReplayConfig, seeds: int) -> None:
     require_fits(
-        ring.nbytes + config.prioritised * PRIORITY_BYTES * config.capacity,
-        f"A replay of {config.capacity:,} steps needs",
+        seeds * (ring.nbytes + config.prioritised * PRIORITY_BYTES * ring.length * ring.num_envs),
+        f"A replay of {config.capacity * seeds:,} steps needs",
         "--agent.replay.capacity",
     )
     require_fits(
-        4 * ring.window_bytes * config.batch_size,  # two draws, on the host and on the device
+        # Two draws, on the host and on the device.
+        4 * seeds * ring.window_bytes * config.batch_size,
         f"Batches of {config.batch_size:,} windows of {ring.window} steps need",
         "--agent.replay.batch-size or --agent.n-steps",
     )

@@ -14,14 +14,14 @@ from jaxrl.envs.make import find_spec, stack_depths
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError
 from jaxrl.replay.ring import Ring
-from jaxrl.replay.sampling import draw_uniformly
+from jaxrl.replay.sampling import draw_uniformly, generator_at, generator_state
 from jaxrl.runs import demonstrations
-from jaxrl.runs.checkpoints import by_path
+from jaxrl.runs.trees import Bookmark, by_path
 from jaxrl.training import stored
 from jaxrl.training.actor import Report, example_rollout
 from jaxrl.training.config import Config
 from jaxrl.training.memory import require_fits
-from jaxrl.training.updater import Updater, require_finite
+from jaxrl.training.updater import SeedMetrics, Updater, require_finite
 
 # These change only rewards and where episodes start and end.
 _IRRELEVANT = "life-loss", "clip-rewards", "reward-scale", "reward-shift", "noop-max"
@@ -114,21 +114,30 @@ class Recorded:
 
     def learn(
         self, state: State, rollout: Trajectory, report: Report, progress: float
-    ) -> tuple[State, list[dict[str, float]]]:
+    ) -> tuple[State, list[SeedMetrics]]:
         require_finite(rollout, report)
-        count, size = self._config.updates, self._config.batch_size
-        state, pending = self._updater.many(
-            state, self._draw(self._recordings.training, count, size), count, progress
+        count, size = (
+            self._config.updates,
+            self._config.batch_size // self._updater.layout.hosts.count,
         )
-        metrics = self._updater.wait(pending)
+        batches = self._updater.send(self._draw(self._recordings.training, count, size))
+        state, pending = self._updater.many(state, batches, count, progress)
+        [metrics] = self._updater.wait(pending)
         if ring := self._recordings.held_out:
             batch = jax.tree.map(lambda x: x[0], self._draw(ring, 1, size))
             tested = self._updater.test(state, batch, progress)
             metrics |= {f"held_out/{name}": value for name, value in tested.items()}
-        return state, [metrics]
+        return state, [[metrics]]
 
-    def replay_state(self) -> None:
+    def replay_state(self, seed_index: int) -> None:
         return None
+
+    def bookmark(self, seed_index: int) -> dict[str, PyTree]:
+        return self._updater.bookmark(seed_index) | {"generator": generator_state(self._rng)}
+
+    def go_to(self, bookmarks: Sequence[Bookmark]) -> None:
+        self._updater.go_to(bookmarks)
+        self._rng = generator_at(bookmarks[0]["generator"])
 
     def _draw(self, ring: Ring, count: int, size: int) -> Trajectory:
         return ring.gather(*draw_uniformly(ring, (count, size), self._rng))

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxrl.core import Spec
 from jaxrl.errors import InputError, require
+from jaxrl.hosts import HostsConfig
 from jaxrl.runs import agent_names, folder
 from jaxrl.training.config import Config, Operation, config_type
 
@@ -59,12 +60,12 @@ def continued(
 def write_config(
     run_dir: Path, config: Config[Any], spec: Spec, device: str, inputs: dict[str, str]
 ) -> None:
-    """It holds no path, so that the folder can be moved and shared."""
+    """It holds no path or address, so that the folder can be moved and shared."""
     folder.write_manifest(
         run_dir,
         folder.Manifest(
             agent=agent_names.name_of(type(config.agent)),
-            config=asdict(replace(config, run_dir=None, demonstrations=None, init_from=None)),
+            config=asdict(_portable(config)),
             spec=spec_as_json(spec),
             device=device,
             versions=folder.package_versions(),
@@ -72,6 +73,15 @@ def write_config(
             inputs=inputs,
         ),
     )
+
+
+def shared_flags(config: Config[Any]) -> dict[str, Any]:
+    """Those that every host of a run must be given alike."""
+    return by_flag(asdict(replace(_portable(config), xla_threads=None, env_threads=None)))
+
+
+def _portable(config: Config[Any]) -> Config[Any]:
+    return replace(config, run_dir=None, demonstrations=None, init_from=None, hosts=HostsConfig())
 
 
 def load_config(run_dir: Path, trust: bool) -> Config[Any]:

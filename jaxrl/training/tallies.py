@@ -17,18 +17,18 @@ class GameTally:
 
     def __init__(self, num_envs: int, restarts: bool = False) -> None:
         self._restarts = restarts
-        self._score, self._length = np.zeros(num_envs), np.zeros(num_envs, np.int64)
+        self.open = np.zeros(num_envs), np.zeros(num_envs, np.int64)  # scores and lengths so far
 
     def add(self, report: Report, first_step: int) -> list[Episode]:
         """The games that ended, in order. Steps count along each row of environments."""
-        played = ~report.reset
-        scores = self._score + np.cumsum(report.score * played, axis=0, dtype=np.float64)
-        lengths = self._length + np.cumsum(played, axis=0)
-        score_before, length_before = np.zeros_like(self._score), np.zeros_like(self._length)
+        played, (score_so_far, length_so_far) = ~report.reset, self.open
+        scores = score_so_far + np.cumsum(report.score * played, axis=0, dtype=np.float64)
+        lengths = length_so_far + np.cumsum(played, axis=0)
+        score_before, length_before = np.zeros_like(score_so_far), np.zeros_like(length_so_far)
         episodes = []
         for t, env in np.argwhere(report.game_over).tolist():
             score, length = scores[t, env], lengths[t, env]
-            step = first_step + t * len(self._score) + env + 1
+            step = first_step + t * len(score_so_far) + env + 1
             episodes.append(
                 Episode(
                     step, env, float(score - score_before[env]), int(length - length_before[env])
@@ -36,7 +36,7 @@ class GameTally:
             )
             score_before[env], length_before[env] = score, length
         if not self._restarts:
-            self._score, self._length = scores[-1] - score_before, lengths[-1] - length_before
+            self.open = scores[-1] - score_before, lengths[-1] - length_before
         return episodes
 
 

@@ -1,17 +1,28 @@
 """The agent's updates as one compiled call, with a guard against values that are not finite."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Agent, Array, Metrics, PyTree, State, Trajectory
+from jaxrl.runs.trees import Bookmark
 from jaxrl.training.actor import Report
+from jaxrl.training.layout import Layout
+from jaxrl.training.seed_axis import ONE_SEED, SeedAxis
+
+SeedMetrics: TypeAlias = list[dict[str, float]]  # of one call, for each seed
 
 
 class NotFiniteError(ArithmeticError):
     """The message says what went wrong first."""
+
+    def __init__(self, cause: str, seed_index: int = 0) -> None:
+        super().__init__(cause)
+        self.seed_index = seed_index
 
 
 class Pending(NamedTuple):
@@ -24,48 +35,76 @@ class Pending(NamedTuple):
 class Updater:
     """Its calls return at once, and consume `state`: the buffers become the new state's."""
 
-    def __init__(self, agent: Agent, key: Array) -> None:
-        self._key, self._learn = key, jax.jit(agent.learn, inline=True)
+    def __init__(
+        self, agent: Agent, key: Array, layout: Layout | None = None, axis: SeedAxis = ONE_SEED
+    ) -> None:
+        self.layout, self.axis = layout or Layout(jax.local_devices()[0]), axis
+        # Raw: a typed key would keep the compiled calls off JAX's fast path.
+        self._key = self.layout.replicate(jax.random.key_data(key))
+        self._learn = jax.jit(agent.learn, inline=True)
         self._metric_names: list[str] = []
-        self._once = jax.jit(self._learn_once, donate_argnums=(0, 1))
-        self._many = jax.jit(self._learn_many, donate_argnums=(0, 1))
-        self._test = jax.jit(lambda *arguments: agent.learn(*arguments)[1])
 
-    def once(self, state: State, batch: Trajectory, progress: float) -> tuple[State, Pending]:
-        state, self._key, pending = self._once(state, self._key, batch, np.float32(progress))
+        def learn_once(state: State, key: Array, rollout: Trajectory, progress: Array) -> PyTree:
+            learn = axis.map(self._learn_once, (0, 0, 0, None))
+            return learn(state, key, axis.split_rollout(rollout), progress)
+
+        def test(state: State, key: Array, batch: Trajectory, progress: Array) -> Metrics:
+            return agent.learn(state, batch, progress, jax.random.wrap_key_data(key))[1]
+
+        jit = partial(jax.jit, out_shardings=self.layout.replicated)
+        self._once = jit(learn_once, donate_argnums=(0, 1))
+        self._many = jit(axis.map(self._learn_many, (0, 0, 0, None, None)), donate_argnums=(0, 1))
+        self._test = jit(test)
+
+    def once(self, state: State, rollout: Trajectory, progress: float) -> tuple[State, Pending]:
+        batch = self.layout.shard(rollout)
+        with self.layout.scope():
+            state, self._key, pending = self._once(state, self._key, batch, np.float32(progress))
         return state, pending
+
+    def send(self, batches: Trajectory) -> Trajectory:
+        """Starts this host's share of [K, ...] batches on its way to the devices."""
+        return self.layout.shard(batches, 1) if self.layout.mesh else jax.device_put(batches)
 
     def many(
         self, state: State, batches: Trajectory, count: int, progress: float
     ) -> tuple[State, Pending]:
-        """Learn from the first `count` of [K, ...] batches. Any count is the same program."""
-        state, self._key, pending = self._many(
-            state, self._key, batches, np.float32(progress), np.int32(count)
-        )
+        """Learn from the first `count` of the batches sent. Any count is the same program."""
+        with self.layout.scope():
+            state, self._key, pending = self._many(
+                state, self._key, batches, np.float32(progress), np.int32(count)
+            )
         return state, pending
 
     def test(self, state: State, batch: Trajectory, progress: float) -> dict[str, float]:
         """The metrics of an update that is not made. It leaves `state` alone."""
-        metrics = self._test(state, batch, np.float32(progress), self._key)
-        return {name: float(value) for name, value in metrics.items()}
+        batch = self.layout.shard(batch)
+        with self.layout.scope():
+            metrics = self._test(state, self._key, batch, np.float32(progress))
+        return {name: float(value) for name, value in jax.device_get(metrics).items()}
 
-    def wait(self, pending: Pending) -> dict[str, float]:
+    def wait(self, pending: Pending) -> SeedMetrics:
         """The mean metrics."""
-        finite, *values = jax.device_get(pending.summary).tolist()
-        metrics = dict(zip(self._metric_names, values, strict=True))
-        if not finite:
-            names = [name for name, value in metrics.items() if not np.isfinite(value)]
-            raise NotFiniteError(f"the update ({', '.join(names) or 'parameters'})")
-        return metrics
+        rows, found = jax.device_get(pending.summary).reshape(self.axis.size, -1).tolist(), []
+        for index, (finite, *values) in enumerate(rows):
+            found.append(metrics := dict(zip(self._metric_names, values, strict=True)))
+            if not finite:
+                names = [name for name, value in metrics.items() if not np.isfinite(value)]
+                raise NotFiniteError(f"the update ({', '.join(names) or 'parameters'})", index)
+        return found
+
+    def bookmark(self, seed_index: int) -> dict[str, PyTree]:
+        return {"learning_key": self.axis.pick(self.layout.local(self._key), seed_index)}
+
+    def go_to(self, bookmarks: Sequence[Bookmark]) -> None:
+        keys = self.axis.stack([bookmark["learning_key"] for bookmark in bookmarks])
+        self._key = self.layout.replicate(jnp.array(keys))
 
     def _learn_once(self, state: State, key: Array, batch: Trajectory, progress: Array) -> PyTree:
-        key, learn_key = jax.random.split(key)
+        key, learn_key = jax.random.split(jax.random.wrap_key_data(key))
         state, metrics, priority = self._learn(state, batch, progress, learn_key)
-        return (
-            state,
-            key,
-            Pending(self._summary(metrics, (state, batch.steps, batch.action)), priority),
-        )
+        summary = self._summary(metrics, (state, batch.steps, batch.action))
+        return state, jax.random.key_data(key), Pending(summary, priority)
 
     def _learn_many(
         self, state: State, key: Array, batches: Trajectory, progress: Array, count: Array
@@ -79,12 +118,13 @@ class Updater:
             return state, jax.tree.map(lambda x, new: x.at[index].set(new), carry[1], results)
 
         size = len(batches.weight)
-        keys = jax.random.split(key, size + 1)
+        keys = jax.random.split(jax.random.wrap_key_data(key), size + 1)
         _, *shapes = jax.eval_shape(lambda state: learn(0, state), state)
         empty = jax.tree.map(lambda x: jnp.zeros((size, *x.shape), x.dtype), shapes)
         state, (metrics, priority) = jax.lax.fori_loop(0, count, step, (state, empty))
         metrics = jax.tree.map(lambda x: jnp.sum(x) / count, metrics)
-        return state, keys[0], Pending(self._summary(metrics, (state, priority)), priority)
+        summary = self._summary(metrics, (state, priority))
+        return state, jax.random.key_data(keys[0]), Pending(summary, priority)
 
     def _summary(self, metrics: Metrics, watched: PyTree) -> Array:
         self._metric_names = list(metrics)
@@ -94,7 +134,7 @@ class Updater:
         return jnp.array([finite, *metrics.values()], jnp.float32)
 
 
-def require_finite(rollout: Trajectory, report: Report) -> None:
+def require_finite(rollout: Trajectory, report: Report, axis: SeedAxis = ONE_SEED) -> None:
     # Half steps put the causes in the order they happen: observation, action, reward.
     streams: dict[str, tuple[Any, float]] = {
         "observation": (rollout.steps.obs, 0),
@@ -102,11 +142,13 @@ def require_finite(rollout: Trajectory, report: Report) -> None:
         "reward": ((rollout.steps.reward[1:], report.score), 0.75),
     }
     causes = [
-        (where[0] + order, f"the {name} of environment {where[1]}")
+        (where[0] + order, int(where[1]), name)
         for name, (tree, order) in streams.items()
         for leaf in jax.tree.leaves(tree)
         if leaf.dtype.kind == "f" and not (finite := np.isfinite(leaf)).all()
         for where in np.argwhere(~finite)[:1]
     ]
     if causes:
-        raise NotFiniteError(min(causes)[1])
+        _, column, name = min(causes)
+        seed_index, env = divmod(column, len(rollout.weight) // axis.size)
+        raise NotFiniteError(f"the {name} of environment {env}", seed_index)

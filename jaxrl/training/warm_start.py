@@ -7,7 +7,8 @@ from typing import Any
 from jaxrl.core import Plan, PyTree, Spec
 from jaxrl.errors import require
 from jaxrl.runs import folder
-from jaxrl.runs.checkpoints import Checkpoints, by_path
+from jaxrl.runs.checkpoints import Checkpoints
+from jaxrl.runs.trees import by_path
 from jaxrl.training import stored
 from jaxrl.training.config import Config
 

@@ -13,10 +13,9 @@ T = TypeVar("T")
 
 
 class Worker:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, device: Any) -> None:
         self.belongings = ExitStack()  # closed in this thread, as a simulator's GL context must be
         self._queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        device = jax.config.values["jax_default_device"]  # each thread has its own
         threading.Thread(target=self._serve, args=(device,), name=name, daemon=True).start()
 
     def submit(self, work: Callable[[], T]) -> Future[T]:

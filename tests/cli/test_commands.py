@@ -71,7 +71,7 @@ def test_replay_experiments_train_resume_and_evaluate(call, experiment, flags, f
     assert [call(experiment, f"{flags} --total-steps {steps}")[0] for steps in (32, 64)] == [0, 0]
     first, second = logged_metrics(Path("runs", folder, "seed1"))
     assert second["updates"] == 3 * first["updates"] > 0
-    assert second["replay_size"] == first["replay_size"] + 34
+    assert second["replay_size"] == first["replay_size"] + 32
     line = f"evaluate runs/{folder}/seed1 --episodes 1 --max-episode-steps 9 --video --json"
     assert json.loads(call(None, line)[1])["lengths"] == [9]
 
@@ -130,7 +130,7 @@ def test_nan_is_status_1(call):
     assert status == 1 and "error: NaN" in err
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_saves_and_the_same_command_goes_on(call, number):
     line = "--run-dir run --log-every 1 --total-steps"
     command = [sys.executable, "-m", "experiments.random_agent", *line.split(), "1e12"]
@@ -142,7 +142,7 @@ def test_a_signal_saves_and_the_same_command_goes_on(call, number):
     step = Checkpoints(Path("run")).choose("latest")
     assert step == logged_metrics(Path("run"))[-1]["step"] > 0
     status, _, err = call(random_agent, f"{line} {step + 1000}")
-    assert status == 0 and f"Resuming from step {step:,}" in err
+    assert status == 0 and f"Resuming from step {step:,} exactly" in err
 
 
 def test_a_terminal_gets_a_progress_bar():

@@ -3,9 +3,10 @@ import pytest
 
 from jaxrl import InputError
 from jaxrl.core import State
+from jaxrl.hosts import Hosts
 from jaxrl.runs import replay_files
 from jaxrl.runs.checkpoints import Checkpoints, Record
-from jaxrl.runs.replay_files import ReplayState
+from jaxrl.runs.replay_files import ReplayFiles, ReplayState
 
 LENGTH = 20
 
@@ -13,8 +14,8 @@ LENGTH = 20
 def ring(newest):
     """Each row holds its number. Only the newest is marked, so a save changes it afterwards."""
     rows = np.arange(max(newest + 1 - LENGTH, 0), newest + 1)
-    columns = {"row": np.zeros(LENGTH, int), "newest": np.zeros(LENGTH, int)}
-    columns["row"][rows % LENGTH], columns["newest"][newest % LENGTH] = rows, 1
+    columns = {"row": np.zeros((LENGTH, 1), int), "newest": np.zeros((LENGTH, 1), int)}
+    columns["row"][rows % LENGTH, 0], columns["newest"][newest % LENGTH] = rows, 1
     return ReplayState(columns, newest, {"steps": np.array(newest)})
 
 
@@ -62,9 +63,26 @@ def test_a_save_writes_the_new_rows_only_after_a_resume_too(tmp_path):
 def test_a_damaged_file_is_named_and_the_checkpoint_before_still_loads(tmp_path, damage):
     save(Checkpoints(tmp_path), 5, 7)
     damage(next(tmp_path.glob("replay/5-8-*")))
-    with pytest.raises(InputError, match=r"5-8-.*fall back on step 5"):
-        assert_loads(tmp_path, 7)
+    step, fault = Checkpoints(tmp_path).latest_sound(to_resume=True)
+    assert step == 5 and "5-8-" in fault
     assert_loads(tmp_path, 5)
+    assert Checkpoints(tmp_path).latest_sound() == (7, "")  # evaluation needs no replay
     damage(next(tmp_path.glob("replay/0-4-*")))  # which both need
     with pytest.raises(InputError, match=r"0-4-.*evaluated but not trained"):
-        assert_loads(tmp_path, 7)
+        Checkpoints(tmp_path).latest_sound(to_resume=True)
+
+
+@pytest.mark.parametrize(("before", "now"), [(2, 1), (1, 3), (2, 3)])
+def test_another_number_of_hosts_takes_over_the_environments(tmp_path, before, now):
+    whole = np.arange(LENGTH * 6).reshape(LENGTH, 6)
+    items = [tmp_path / f"item{rank}" for rank in range(before)]
+    for rank, item in enumerate(items):
+        own = whole[:, Hosts(rank, before).share(6)]
+        state = ReplayState({"x": own}, 25, {"priorities": -own, "highest": np.array(rank)})
+        ReplayFiles(tmp_path, Hosts(rank, before)).save(state, item)
+    for hosts in (Hosts(rank, now) for rank in range(now)):
+        own, files = whole[:, hosts.share(6)], ReplayFiles(tmp_path, hosts)
+        state = files.load(items, {"x": np.zeros_like(own)})
+        np.testing.assert_equal((state[:2], state.other["priorities"]), (({"x": own}, 25), -own))
+        files.save(state, again := tmp_path / f"again{hosts.rank}")
+        np.testing.assert_equal(ReplayFiles(tmp_path).load([again], {"x": 0 * own}), state)

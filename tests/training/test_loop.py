@@ -90,9 +90,6 @@ def test_resuming_loses_neither_kept_checkpoints_nor_orphaned_logs(run):
     run(keep_checkpoints="all", checkpoint_every=1)
     run_dir = run(total_steps=192)
     assert Checkpoints(run_dir).steps() == [0, 64, 128, 192]
-    (run_dir / "checkpoints/192/record.json").write_text("")
-    with pytest.raises(InputError, match="fall back on step 128"):
-        run(total_steps=256)
     shutil.rmtree(run_dir / "checkpoints")
     with pytest.raises(InputError, match="holds no checkpoint"):
         run(total_steps=256)

@@ -12,7 +12,7 @@ from jaxrl.core import Plan, ReplayConfig, State
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.testing import probe
 from jaxrl.testing.trial import extra, logged_metrics, saved_state
-from jaxrl.training import sources
+from jaxrl.training import replayed
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,10 @@ class Spy(RandomAgent):
         return State((), learner), metrics, jnp.where(time == 0, 1.0, 0.01)
 
 
-def spy(run, folder, total_steps, num_envs=2, **replay):
+def spy(run, folder, total_steps, num_envs=2, exact_resume_seconds=60, **replay):
     config = SpyConfig(ReplayConfig(**{"batch_size": 16, "warm_up_steps": 0} | replay))
     task = {"env": probe("Count"), "num_envs": num_envs, "log_every": 1, "schedule_steps": 10**6}
+    task["exact_resume_seconds"] = exact_resume_seconds
     return run(**task, agent=config, total_steps=total_steps, run_dir=folder)
 
 
@@ -62,14 +63,14 @@ def test_updates_keep_their_ratio_to_steps(run, tmp_path, num_envs, steps_per_up
 
 
 def test_large_batches_are_split_over_dispatches(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "DISPATCH_BYTES", 3 * 16 * 46)
-    sizes, many = [], sources.Updater.many
+    monkeypatch.setattr(replayed, "DISPATCH_BYTES", 3 * 16 * 46)
+    sizes, many = [], replayed.Updater.many
 
     def record(self, state, batches, count, progress):
         sizes.append((len(batches.weight), count))
         return many(self, state, batches, count, progress)
 
-    monkeypatch.setattr(sources.Updater, "many", record)
+    monkeypatch.setattr(replayed.Updater, "many", record)
     assert saved_state(spy(run, tmp_path / "r", 20)).learner["count"] == 20
     assert sizes == [(3, 3), (3, 3), (3, 3), (3, 1)] * 2
 
@@ -83,12 +84,12 @@ def test_the_warm_up_is_random_and_does_not_repeat_at_resume(run, tmp_path, caps
     assert shares[20:] == [1] * 10
 
 
-def test_rows_and_priorities_come_back_at_resume(run, tmp_path):
+def test_rows_and_priorities_come_back_with_fresh_episodes(run, tmp_path):
     settings = {"prioritised": True, "priority_exponent": 1.0, "importance_exponent": 1.0}
     run_dir = spy(run, tmp_path / "r", 600, **settings)
     before, old = logged_metrics(run_dir)[-1], saved_state(run_dir).learner["environments"]
     assert before["first"] > 0.8  # a fifth of the moves
-    after = logged_metrics(spy(run, run_dir, 610, **settings))[-1]
+    after = logged_metrics(spy(run, run_dir, 610, exact_resume_seconds=0, **settings))[-1]
     assert after["first"] > 0.8 and after["weight"] < 0.7
     assert after["replay_size"] == before["replay_size"] + 12
     # The resumed run's environments have other names, yet most samples are of the old ones.

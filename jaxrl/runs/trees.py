@@ -1,0 +1,50 @@
+"""Trees of arrays as flat mappings, which depend neither on a device nor on a library's classes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.core import PyTree
+
+
+def by_path(tree: PyTree) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".").replace("/", ".") or "value": leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def flatten(tree: PyTree) -> dict[str, np.ndarray]:
+    return {
+        name: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        for name, leaf in by_path(tree).items()
+    }
+
+
+def unflatten(arrays: Mapping[str, Any], template: PyTree) -> PyTree:
+    """`template` gives the structure, and the types that a file cannot name."""
+
+    def typed(array: Any, leaf: Any) -> Any:
+        if _is_key(leaf):
+            return jax.random.wrap_key_data(array)
+        return array.view(leaf.dtype) if array.dtype.kind == "V" else array  # such as bfloat16
+
+    leaves = [typed(np.asarray(arrays[name]), leaf) for name, leaf in by_path(template).items()]
+    return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
+
+class Bookmark(dict[str, np.ndarray]):
+    """Where a run stood beyond its state: named trees, flattened together."""
+
+    def has(self, name: str) -> bool:
+        return any(path.split(".")[0] == name for path in self)
+
+    def read(self, name: str, template: PyTree) -> PyTree:
+        return unflatten(self, {name: template})[name]
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -1,0 +1,53 @@
+"""The leading axis along which one process trains several seeds. A single seed has none."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.core import PyTree, Trajectory
+
+
+@dataclass(frozen=True)
+class SeedAxis:
+    """In a pool and its rollouts, the environments of one seed follow those of another."""
+
+    size: int = 1
+
+    def stack(self, trees: Sequence[PyTree]) -> PyTree:
+        def stack(*leaves: Any) -> Any:
+            return jnp.stack(leaves) if isinstance(leaves[0], jax.Array) else np.stack(leaves)
+
+        return trees[0] if self.size == 1 else jax.tree.map(stack, *trees)
+
+    def pick(self, tree: PyTree, index: int) -> PyTree:
+        return tree if self.size == 1 else jax.tree.map(lambda x: x[index], tree)
+
+    def map(self, function: Callable[..., Any], in_axes: Any = 0) -> Callable[..., Any]:
+        return function if self.size == 1 else jax.vmap(function, in_axes)
+
+    def split(self, tree: PyTree, axis: int = 0) -> PyTree:
+        """[..., seeds * B, ...] -> [seeds, ..., B, ...], for an `axis` of 0 or 1."""
+
+        def split(x: Any) -> Any:
+            shape = *x.shape[:axis], self.size, x.shape[axis] // self.size, *x.shape[axis + 1 :]
+            return x.reshape(shape).swapaxes(0, axis)
+
+        return tree if self.size == 1 else jax.tree.map(split, tree)
+
+    def split_rollout(self, rollout: Trajectory) -> Trajectory:
+        return Trajectory(*self.split(rollout[:3], 1), *self.split(rollout[3:]))
+
+    def merge(self, tree: PyTree) -> PyTree:
+        """[seeds, B, ...] -> [seeds * B, ...]"""
+
+        def merge(x: Any) -> Any:
+            return x.reshape(self.size * x.shape[1], *x.shape[2:])
+
+        return tree if self.size == 1 else jax.tree.map(merge, tree)
+
+
+ONE_SEED = SeedAxis()

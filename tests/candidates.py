@@ -1,0 +1,78 @@
+"""A small config of every agent."""
+
+from dataclasses import replace
+
+from jaxrl.agents.a2c import A2CConfig, IMPALAConfig
+from jaxrl.agents.cem import CEMConfig
+from jaxrl.agents.cma_es import CMAESConfig
+from jaxrl.agents.ddpg import DDPGConfig
+from jaxrl.agents.dqn import DQNConfig
+from jaxrl.agents.epsilon import EpsilonConfig
+from jaxrl.agents.hiro import HIROConfig, LevelConfig
+from jaxrl.agents.normalise import NormaliseConfig
+from jaxrl.agents.ppo import PPOConfig
+from jaxrl.agents.pqn import PQNConfig
+from jaxrl.agents.sac import SACConfig
+from jaxrl.agents.td3 import TD3Config
+from jaxrl.agents.trpo import TRPOConfig
+from jaxrl.agents.uniform import RandomConfig
+from jaxrl.core import ReplayConfig
+from jaxrl.networks.torsos import NetworkConfig
+from jaxrl.testing import Candidate
+
+PPO = PPOConfig(
+    rollout_length=16,
+    discount=0.9,
+    learning_rate=1e-2,
+    learning_rate_schedule="linear",
+    initial_log_std=-0.5,
+    normalise_values=True,
+    network=NetworkConfig(hidden_sizes=(16,)),
+    normalise=NormaliseConfig(observations=True),
+)
+
+SMALL = {
+    "rollout_length": 16,
+    "discount": 0.9,
+    "learning_rate": 1e-2,
+    "network": NetworkConfig(hidden_sizes=(16,)),
+    "normalise": NormaliseConfig(observations=True),
+}
+REPLAY = ReplayConfig(capacity=1000, batch_size=32, warm_up_steps=128, steps_per_update=2)
+PRIORITISED = replace(REPLAY, prioritised=True)
+DQN = DQNConfig(**SMALL, target_period=20, final_fraction=0.1, replay=PRIORITISED)
+PQN = PQNConfig(**SMALL, num_minibatches=4, final_fraction=0.1, epsilon=EpsilonConfig(end=0.2))
+DDPG = DDPGConfig(**SMALL, target_rate=0.1, noise="ornstein-uhlenbeck", replay=REPLAY)
+TD3 = TD3Config(**SMALL, target_rate=0.2, n_steps=3, noise_scale=0.3, replay=PRIORITISED)
+SAC = SACConfig(**SMALL, target_rate=0.1, temperature=0.01, target_entropy=-2.0, replay=REPLAY)
+
+LSTM = NetworkConfig(hidden_sizes=(16,), memory="lstm", memory_size=16)
+NORMED_LSTM = replace(LSTM, memory="layer-norm-lstm")
+ON_POLICY = SMALL | {"initial_log_std": -0.5, "normalise_values": True}
+TRPO = TRPOConfig(**ON_POLICY, max_kl=0.03, epochs=2, num_minibatches=2)
+A2C = A2CConfig(**ON_POLICY, final_fraction=0.1, num_minibatches=4)
+IMPALA = IMPALAConfig(**ON_POLICY | {"network": LSTM}, optimiser="adam", num_minibatches=2)
+
+EVOLVED = {"rollout_length": 8, "evaluations": 4, "normalise": SMALL["normalise"]}
+POPULATION = {"critic": False, "num_envs": 64, "steps": 16384}
+LEVEL = LevelConfig(0.9, 1e-2, target_rate=0.2, noise_scale=0.3, network=SMALL["network"])
+HIRO = HIROConfig(16, 3, 1.0, 2, 1, LEVEL, LEVEL, PRIORITISED, SMALL["normalise"])
+
+# An agent joins the suite with one line here.
+CANDIDATES = {
+    "ppo": Candidate(PPO),
+    "ppo-box": Candidate(replace(PPO, network=NORMED_LSTM), box=True, remembers=True),
+    "trpo": Candidate(replace(TRPO, baseline="linear"), box=True),
+    "a2c": Candidate(A2C, box=True),
+    "impala": Candidate(IMPALA, remembers=True, actors=2, lag=1),
+    "cem": Candidate(CEMConfig(**EVOLVED), **POPULATION),
+    "cma-es": Candidate(CMAESConfig(**EVOLVED), box=True, **POPULATION),
+    "hiro": Candidate(HIRO, box=True, goals=True, steps=4096),
+    "dqn": Candidate(DQN, steps=4096),
+    "pqn": Candidate(PQN),
+    "ddpg": Candidate(DDPG, box=True, steps=4096),
+    "td3": Candidate(TD3, box=True, steps=4096),
+    "sac": Candidate(SAC, box=True, steps=4096),
+    "random": Candidate(RandomConfig(16), learns=False),
+    "random-box": Candidate(RandomConfig(16), box=True, learns=False),
+}

@@ -1,0 +1,125 @@
+"""JAX fixes its devices at start-up, so the simulated ones live in a process of their own."""
+
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from jaxrl import InputError, evaluate
+from jaxrl.core import Box, Discrete, Spec
+from jaxrl.networks.torsos import NetworkConfig
+from jaxrl.runs.events import read_events
+from jaxrl.testing import Trial
+from jaxrl.testing.trial import logged_episodes, saved_state
+from jaxrl.training.actor import example_rollout
+from jaxrl.training.layout import Layout
+from jaxrl.training.updater import Updater
+from tests.candidates import CANDIDATES
+
+GRADIENT_BASED = [name for name, x in CANDIDATES.items() if x.learns and x.critic]
+
+
+@pytest.fixture(scope="module")
+def on_four_devices():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("JAX_NUM_CPU_DEVICES", "4")
+            process.submit(int).result()
+        yield lambda *call, **options: process.submit(*call, **options).result()
+
+
+def updated_once(candidate, folder, name, **settings):
+    trial = Trial(candidate, folder)
+    replay = getattr(candidate.agent, "replay", None)
+    steps = 1 + (replay.warm_up_steps if replay else 0)
+    return trial.train(
+        trial.pooled(), name, **{"total_steps": steps, "schedule_steps": 9999} | settings
+    )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        x if x in ("ppo", "dqn") else pytest.param(x, marks=pytest.mark.thorough)
+        for x in GRADIENT_BASED
+    ],
+)
+def test_an_update_on_1_2_and_4_devices_agrees(on_four_devices, tmp_path, name):
+    candidate = CANDIDATES[name]
+    if replay := getattr(candidate.agent, "replay", None):
+        agent = replace(candidate.agent, replay=replace(replay, steps_per_update=32))
+        candidate = replace(candidate, agent=agent)
+    one, two, four = (
+        on_four_devices(updated_once, candidate, tmp_path, str(count), devices=count)
+        for count in (1, 2, None)
+    )
+    assert '"4 x cpu"' in (four / "config.json").read_text()
+    for run_dir in two, four:
+        chex.assert_trees_all_close(saved_state(run_dir), saved_state(one), rtol=2e-3, atol=2e-4)
+    assert evaluate(four, episodes=1).step > 0  # in this process, on one device
+
+
+def update_from_pixels(devices):
+    """The next policy, and how much arithmetic each device does for it."""
+    network = NetworkConfig(torso="nature", hidden_sizes=(8,))
+    config = replace(CANDIDATES["ppo"].agent, epochs=1, num_minibatches=1, network=network)
+    spec = Spec(Box((1, 36, 36), "uint8"), Discrete(3), 4)
+    agent, layout = (
+        replace(config, shared_torso=True).build(spec),
+        Layout(jax.devices()[0], devices),
+    )
+    state, rng = jax.jit(agent.init)(jax.random.key(0)), np.random.default_rng(0)
+
+    def rows(count, tree):
+        return jax.tree.map(
+            lambda x: (rng.random((count, *x.shape[1:])) * (x.dtype != bool) * 2).astype(x.dtype),
+            tree,
+        )
+
+    example = example_rollout(agent, state.policy, spec)
+    carry = agent.init_carry(state.policy, np.arange(4), jax.random.key(0))
+    batch = example._replace(
+        steps=rows(17, example.steps),
+        action=rows(16, example.action),
+        extras=rows(16, example.extras),
+        carry=carry,
+        weight=np.ones(4),
+    )
+    updater, state = Updater(agent, jax.random.key(1), layout), layout.replicate(state)
+    arguments = state, updater._key, layout.shard(batch), np.float32(0)
+    with layout.scope():
+        program = updater._once.lower(*arguments).compile()
+    return jax.device_get(program(*arguments)[0].learner), program.cost_analysis()["flops"]
+
+
+def test_devices_share_the_work_of_a_shuffled_batch_of_images(on_four_devices):
+    (alone, all_work), (shared, work_of_each) = (
+        on_four_devices(update_from_pixels, n) for n in (1, 4)
+    )
+    chex.assert_trees_all_close(shared, alone, rtol=1e-3, atol=1e-6)
+    assert work_of_each < 0.45 * all_work
+
+
+def test_actors_on_their_own_devices_collect_the_same_and_resume_on_fewer(
+    on_four_devices, tmp_path
+):
+    candidate = replace(CANDIDATES["ppo"], actors=2, lag=1)
+    apart = on_four_devices(
+        updated_once, candidate, tmp_path, "apart", total_steps=256, actor_devices=2
+    )
+    assert "2 x cpu, and 2 to act" in (apart / "config.json").read_text()
+    for name in "apart", "together":
+        together = updated_once(candidate, tmp_path, name, total_steps=384)
+    assert read_events(apart)[-2].kind == "resumed exactly"
+    assert logged_episodes(apart) == logged_episodes(together)
+
+
+@pytest.mark.parametrize("settings", [{"devices": 64}, {"actor_devices": 63, "actors": 64}])
+def test_more_devices_than_there_are_is_refused(run, settings):
+    with pytest.raises(InputError, match=re.escape("Lower --devices or --actor-devices")):
+        run(num_envs=64, **settings)

@@ -1,0 +1,75 @@
+import json
+from dataclasses import replace
+
+import chex
+import pytest
+
+from experiments import dqn_control, ppo_control
+from jaxrl import InputError, RunError, evaluate, run_experiment, train, train_seeds
+from jaxrl.agents.uniform import RandomConfig
+from jaxrl.networks.torsos import NetworkConfig
+from jaxrl.runs.events import read_events
+from jaxrl.testing import probe
+from jaxrl.testing.trial import logged_episodes, saved_state
+
+NETWORK = NetworkConfig(hidden_sizes=(8,))
+LSTM = replace(NETWORK, memory="lstm", memory_size=4)
+REPLAY = replace(dqn_control.DEFAULTS.agent.replay, warm_up_steps=64, prioritised=True)
+AGENTS = {
+    "ppo": replace(
+        ppo_control.DEFAULTS.agent, rollout_length=16, epochs=1, num_minibatches=2, network=LSTM
+    ),
+    "dqn": replace(dqn_control.DEFAULTS.agent, rollout_length=16, network=NETWORK, replay=REPLAY),
+}
+BASE = replace(
+    ppo_control.DEFAULTS, num_envs=4, total_steps=256, checkpoint_every=999, tensorboard=False
+)
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_each_seed_learns_as_it_would_alone_and_resumes_either_way(tmp_path, name):
+    config = replace(BASE, agent=AGENTS[name], run_dir=tmp_path, schedule_steps=256)
+    train(replace(config, seed=7, run_dir=tmp_path / "alone"))
+    train_seeds(replace(config, total_steps=128), [3, 7])
+    train(replace(config, total_steps=192, seed=7, run_dir=tmp_path / "seed7"))
+    train(replace(config, total_steps=192, seed=3, run_dir=tmp_path / "seed3"))
+    results = train_seeds(config, [3, 7])
+
+    assert [result.steps for result in results] == [256, 256]
+    three, seven, alone = (tmp_path / folder for folder in ("seed3", "seed7", "alone"))
+    assert [event.kind for event in read_events(seven)].count("resumed exactly") == 2
+    assert logged_episodes(alone) == logged_episodes(seven) != logged_episodes(three)
+    chex.assert_trees_all_close(saved_state(seven), saved_state(alone), rtol=1e-3, atol=1e-5)
+    assert evaluate(three, episodes=1).step == 256
+
+
+def test_runs_at_different_steps_all_finish_from_the_command_line(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    config = replace(BASE, agent=RandomConfig(16))
+    train(replace(config, seed=2, total_steps=64))
+    with pytest.raises(SystemExit, match="0"):
+        run_experiment(config, args=["--seed", "1", "2", "3", "--json"])
+    runs = json.loads(capsys.readouterr().out)["runs"]
+    assert [(run["run_dir"], run["steps"]) for run in runs] == [
+        (f"runs/ppo_control/CartPole-v1/seed{seed}", 256) for seed in (1, 2, 3)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("seeds", "settings", "message"),
+    [
+        ([1, 1], {}, "each seed once"),
+        ([1, -2], {}, "seed must be at least 0"),
+        ([1, 2], {"lag": 1}, "do not go with --lag"),
+    ],
+)
+def test_what_cannot_train_together_is_refused(tmp_path, seeds, settings, message):
+    with pytest.raises(InputError, match=message):
+        train_seeds(replace(BASE, run_dir=tmp_path, **settings), seeds)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_nan_names_its_seed_s_folder(tmp_path):
+    task = {"env": probe("Const"), "env_option": ("nan_from=3",), "run_dir": tmp_path}
+    with pytest.raises(RunError, match=r"reward of environment 0.*seed5"):
+        train_seeds(replace(BASE, agent=RandomConfig(16), **task), [5, 6])
