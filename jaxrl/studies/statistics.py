@@ -44,12 +44,13 @@ def optimality_gap(scores: Scores) -> np.ndarray:
 def improvement(ours: Scores, theirs: Scores) -> np.ndarray:
     """The chance that a run beats one of theirs on a random environment. A tie counts half."""
     signs = [np.sign(x[..., :, None] - y[..., None, :]) for x, y in zip(ours, theirs, strict=True)]
-    return (1 + mean([sign.mean(-1) for sign in signs])) / 2
+    return (1 + np.mean([sign.mean((-2, -1)) for sign in signs], 0)) / 2
 
 
 def profile(scores: Scores, thresholds: np.ndarray) -> np.ndarray:
     """The share of runs above each threshold."""
-    return mean([runs[..., None, :] > thresholds[:, None] for runs in scores])
+    shares = ((runs[..., None] > thresholds).sum(-2, np.int32) / runs.shape[-1] for runs in scores)
+    return np.asarray(sum(shares)) / len(scores)
 
 
 def bootstrap(statistic: Callable[..., np.ndarray], *methods: Scores, resamples: int) -> Estimate:

@@ -26,7 +26,9 @@ class Cell(NamedTuple):
     low: float = math.nan
     high: float = math.nan
 
-    def show(self, decimals: int) -> str:
+    def __str__(self) -> str:
+        size = abs(self.value)
+        decimals = 0 if size >= 1000 else 1 if size >= 10 else 2 if size > 1 else 3
         value, low, high = (f"{x:z.{decimals}f}" for x in self)
         return value if math.isnan(self.low) else f"{value} [{low}, {high}]"
 
@@ -108,10 +110,7 @@ def _cell(estimate: Estimate) -> Cell:
 
 
 def _shown(cells: list[Cell | None]) -> list[str]:
-    """A row's numbers share their decimals, which give its largest about three digits."""
-    largest = max(abs(cell.value) for cell in cells if cell)
-    decimals = 0 if largest >= 1000 else 1 if largest >= 10 else 2 if largest >= 1.5 else 3
-    return [cell.show(decimals) if cell else "" for cell in cells]
+    return [str(cell or "") for cell in cells]
 
 
 def _markdown(name: str) -> str:
