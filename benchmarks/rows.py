@@ -7,11 +7,12 @@ LEARNING_RATE = 3e-4
 CAPACITY = 20_000
 TARGET_PERIOD = 1000  # DQN's, in steps
 EPSILON = 0.05
+CG_ITERATIONS = 15  # TRPO's, as in sb3-contrib
 
 
 @dataclass(frozen=True)
 class Row:
-    agent: Literal["ppo", "pqn", "dqn", "ddpg", "td3", "sac"]
+    agent: Literal["ppo", "trpo", "pqn", "dqn", "ddpg", "td3", "sac"]
     env: str
     num_envs: int
     rollout_length: int
@@ -21,8 +22,15 @@ class Row:
     peer_rollouts: int  # 0: no peer has the agent
     epochs: int = 1
     steps_per_update: int = 1  # from replay, after a warm-up of one rollout
-    # The Nature CNN, or else networks of 64x64 tanh (PPO) or 256x256 ReLU units.
+    # The Nature CNN, or else networks of 64x64 tanh (PPO, TRPO) or 256x256 ReLU units.
     pixels: bool = False
+
+    @property
+    def peers(self) -> dict[str, str]:
+        """The module that holds each peer's version of the agent."""
+        if self.agent == "trpo":
+            return {"sb3": "sb3_contrib"}
+        return {"sb3": "stable_baselines3", "sbx": "sbx"} if self.peer_rollouts else {}
 
     @property
     def rollout_size(self) -> int:
@@ -34,6 +42,7 @@ ROWS = {
     "ppo-cartpole": Row("ppo", "CartPole-v1", 8, 128, 256, 150, 10, epochs=4),
     "ppo-halfcheetah-1": Row("ppo", "HalfCheetah-v5", 1, 2048, 64, 10, 1, epochs=10),
     "ppo-halfcheetah-64": Row("ppo", "HalfCheetah-v5", 64, 64, 1024, 15, 6, epochs=4),
+    "trpo-halfcheetah": Row("trpo", "HalfCheetah-v5", 1, 2048, 128, 10, 1, epochs=10),
     "pqn-pong": Row("pqn", "Pong-v5", 32, 32, 64, 2, 0, epochs=2, pixels=True),
     "dqn-pong": Row("dqn", "Pong-v5", 1, 32, 32, 12, 8, steps_per_update=4, pixels=True),
     "ddpg-halfcheetah": Row("ddpg", "HalfCheetah-v5", 1, 32, 256, 20, 12),

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.rows import CAPACITY, EPSILON, LEARNING_RATE, TARGET_PERIOD, Row
-from jaxrl import Config, train
+from benchmarks.rows import CAPACITY, CG_ITERATIONS, EPSILON, LEARNING_RATE, TARGET_PERIOD, Row
+from jaxrl import Config, train_seeds
 from jaxrl.agents.ddpg import DDPGConfig
 from jaxrl.agents.dqn import DQNConfig
 from jaxrl.agents.epsilon import EpsilonConfig
@@ -14,6 +14,7 @@ from jaxrl.agents.ppo import PPOConfig
 from jaxrl.agents.pqn import PQNConfig
 from jaxrl.agents.sac import SACConfig
 from jaxrl.agents.td3 import TD3Config
+from jaxrl.agents.trpo import TRPOConfig
 from jaxrl.core import AgentConfig, ReplayConfig
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.testing.trial import logged_metrics
@@ -22,10 +23,12 @@ from jaxrl.testing.trial import logged_metrics
 def _agent(row: Row) -> AgentConfig:
     shared: dict[str, Any] = {"rollout_length": row.rollout_length, "learning_rate": LEARNING_RATE}
     cnn = NetworkConfig("nature", (512,), "relu")
-    if row.agent in ("ppo", "pqn"):
+    if row.agent in ("ppo", "trpo", "pqn"):
         shared |= {"epochs": row.epochs, "num_minibatches": row.rollout_size // row.batch_size}
         if row.agent == "pqn":
             return PQNConfig(**shared, network=replace(cnn, norm="layer"))
+        if row.agent == "trpo":
+            return TRPOConfig(**shared, cg_iterations=CG_ITERATIONS)
         return PPOConfig(
             **shared, shared_torso=row.pixels, network=cnn if row.pixels else NetworkConfig()
         )
@@ -45,19 +48,18 @@ def _agent(row: Row) -> AgentConfig:
     return {"ddpg": DDPGConfig, "td3": TD3Config, "sac": SACConfig}[row.agent](**shared)
 
 
-def interval_ends(row: Row, intervals: int, threads: int) -> list[float]:
-    """Seconds from the first rollout's start to the end of each interval."""
-    interval = row.jaxrl_rollouts * row.rollout_size
+def config_for(row: Row, **settings: Any) -> Config[Any]:
+    return Config(env=row.env, num_envs=row.num_envs, agent=_agent(row), **settings)
+
+
+def log_of(config: Config[Any], interval: int, count: int, seeds: int) -> list[dict[str, float]]:
+    """The first seed's row of metrics at the end of each interval."""
     with tempfile.TemporaryDirectory() as run_dir:
-        config = Config(
-            env=row.env,
-            num_envs=row.num_envs,
-            agent=_agent(row),
-            xla_threads=threads,
-            total_steps=intervals * interval,
+        config = replace(
+            config,
+            total_steps=count * interval,
             log_every=interval,
-            checkpoint_every=intervals * interval,  # the peers save nothing while they are timed
+            checkpoint_every=count * interval,  # the peers save nothing while they are timed
             run_dir=run_dir,
         )
-        train(config)
-        return [line["seconds"] for line in logged_metrics(Path(run_dir))]
+        return logged_metrics(Path(train_seeds(config, range(1, seeds + 1))[0].run_dir))

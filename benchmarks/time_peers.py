@@ -12,7 +12,7 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from benchmarks.rows import CAPACITY, EPSILON, LEARNING_RATE, TARGET_PERIOD, Row
+from benchmarks.rows import CAPACITY, CG_ITERATIONS, EPSILON, LEARNING_RATE, TARGET_PERIOD, Row
 
 
 class PoolAsVecEnv(VecEnv):  # type: ignore[misc]
@@ -73,6 +73,9 @@ class Clock(BaseCallback):  # type: ignore[misc]
 def _settings(row: Row) -> dict[str, Any]:
     if row.agent == "ppo":
         return {"n_steps": row.rollout_length, "n_epochs": row.epochs}
+    if row.agent == "trpo":
+        fit = {"n_critic_updates": row.epochs, "cg_max_steps": CG_ITERATIONS}
+        return fit | {"n_steps": row.rollout_length}
     # Rounds of several updates let SBX compile them into one call, as jaxrl does.
     replay = {
         "buffer_size": CAPACITY,
@@ -96,7 +99,7 @@ def interval_ends(library: str, row: Row, intervals: int, threads: int) -> list[
         learning_rate=LEARNING_RATE,
         batch_size=row.batch_size,
         # Their own advice is to keep PPO's small networks on the CPU.
-        device="cpu" if row.agent == "ppo" and not row.pixels else "auto",
+        device="cpu" if row.agent in ("ppo", "trpo") and not row.pixels else "auto",
         **_settings(row),
     )
     if row.pixels and library == "stable_baselines3":

@@ -6,6 +6,7 @@ from jaxrl.errors import InputError, RunError
 from jaxrl.evaluation.evaluator import evaluate
 from jaxrl.evaluation.loaded import load
 from jaxrl.evaluation.trajectories import rollout
+from jaxrl.hosts import HostsConfig
 from jaxrl.runner import train, train_seeds
 from jaxrl.runs.trackers import WandbConfig
 from jaxrl.training.config import Config
@@ -13,6 +14,7 @@ from jaxrl.training.config import Config
 __all__ = [
     "AtariProtocol",
     "Config",
+    "HostsConfig",
     "InputError",
     "RunError",
     "Task",

@@ -13,6 +13,7 @@ from jaxrl.cli.running import exit_with, parse, take_env_options, whole_number
 from jaxrl.core import AgentConfig
 from jaxrl.errors import InputError, require
 from jaxrl.runner import train_seeds
+from jaxrl.runs.agent_names import name_of_main
 from jaxrl.training.config import Config, config_type
 from jaxrl.training.display import say
 
@@ -74,7 +75,7 @@ def _run(
         config_type(type(agent)),
         args,
         default=replace(base, agent=agent, experiment=base.experiment + suffix),
-        prog=f"python -m experiments.{base.experiment}",
+        prog=f"python -m {name_of_main()}",
         description=(
             f"Train an agent; the same command again resumes the run. --preset NAME starts from "
             f"other defaults ({', '.join(presets) or 'none'}). "

@@ -32,14 +32,14 @@ def name_of(config_class: type) -> str:
     """A built-in agent's stable name, or else an importable module:name."""
     module = config_class.__module__
     if module == "__main__":
-        module = _name_of_main()
+        module = name_of_main()
     path = f"{module}:{config_class.__qualname__}"
     return next((name for name, target in BUILT_IN.items() if target == path), path)
 
 
 def class_named(name: str) -> type:
     module_name, _, class_name = BUILT_IN.get(name, name).partition(":")
-    if module_name == _name_of_main():  # importing the running script would run it again
+    if module_name == name_of_main():  # importing the running script would run it again
         module_name = "__main__"
     try:
         config_class = attrgetter(class_name)(importlib.import_module(module_name))
@@ -55,7 +55,7 @@ def class_named(name: str) -> type:
     return config_class
 
 
-def _name_of_main() -> str:
+def name_of_main() -> str:
     """The same for `python ideas/mine.py` in a package as for `python -m ideas.mine`."""
     main = sys.modules["__main__"]
     if main.__spec__:

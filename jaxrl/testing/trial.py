@@ -57,7 +57,9 @@ class Trial:
         env = "Pendulum-v1" if self.candidate.box else "CartPole-v1"
         return {"env": "PointMaze_UMazeDense-v3" if self.candidate.goals else env} | settings
 
-    def train(self, task: dict[str, Any], name: str = "run", **settings: Any) -> Path:
+    def train(
+        self, task: dict[str, Any], name: str = "run", callbacks: Any = (), **settings: Any
+    ) -> Path:
         """A brief run, unless `settings` give another budget."""
         defaults: dict[str, Any] = {
             "agent": self.candidate.agent,
@@ -69,7 +71,7 @@ class Trial:
             "tensorboard": False,
             "run_dir": str(self.folder / name),
         }
-        return Path(train(Config(**defaults | task | settings)).run_dir)
+        return Path(train(Config(**defaults | task | settings), callbacks).run_dir)
 
     def trained(self, task: dict[str, Any], name: str = "run") -> Path:
         """A copy of the brief run on `task`, which is trained once for all checks."""

@@ -66,7 +66,7 @@ class Actor:
     ) -> None:
         """With several seeds, `policy` and `key` lead with their axis."""
         self._agent, self.pool, self._transform = agent, pool, transform
-        self._axis = axis
+        self._axis, self._flags = axis, jax.device_put((np.False_, np.True_))
         self._env_ids = first_env + np.arange(pool.num_envs // axis.size, dtype=np.int32)
         self._checksum = np.zeros(pool.num_envs, np.uint64)  # of all scores and endings so far
         self._weights = np.arange(1, 2 * agent.plan.rollout_length, 2, dtype=np.uint64) ** 3
@@ -82,7 +82,7 @@ class Actor:
             rollout = jax.jit(self._rollout, donate_argnums=(1, 2))
             with uncached():
                 self._compiled_rollout = rollout.lower(
-                    (policy, np.False_), self._cursor, self._handle
+                    (policy, self._flags[0]), self._cursor, self._handle
                 ).compile()
         else:
             self._jitted = [jax.jit(f) for f in (self._draw_keys, self._decide, self._observe)]
@@ -93,7 +93,7 @@ class Actor:
 
         While an agent with replay is warming up, its actions are replaced by random ones.
         """
-        orders = policy, np.bool_(warming_up)
+        orders = policy, self._flags[warming_up]
         self._restart_if_planned(policy)
         if self.compiled:
             self._cursor, self._handle, trajectory, report = self._compiled_rollout(
@@ -146,7 +146,8 @@ class Actor:
 
     def _restart_if_planned(self, policy: PyTree) -> None:
         if self._agent.plan.restarts:
-            self._cursor = self._jitted_start(policy, self.pool.reset(), self._cursor.key)
+            outcome = jax.device_put(self.pool.reset())
+            self._cursor = self._jitted_start(policy, outcome, self._cursor.key)
             if self.compiled and (traced := self.pool.traced()):
                 self._handle = jax.device_put(traced[0])
 

@@ -63,7 +63,7 @@ class Journal:
             wandb = Wandb(run_dir, config.wandb, asdict(config))
             self._trackers.append(stack.enter_context(closing(wandb)))
         self._origin = time.monotonic() - record.seconds
-        self._start, self._slow = record.step, False
+        self._start, self._slow, self._waited = record.step, False, 0.0
         self.speed = 0.0  # steps per second since the last row of metrics
 
     @property
@@ -72,9 +72,14 @@ class Journal:
         return self.record.score if self._evaluation is None else self._evaluation
 
     def add(
-        self, report: Report, metrics: list[dict[str, float]], totals: dict[str, float]
+        self,
+        report: Report,
+        metrics: list[dict[str, float]],
+        totals: dict[str, float],
+        waited: float,
     ) -> None:
-        """Account for one rollout and its updates."""
+        """Account for one rollout, the seconds `waited` for it, and its updates."""
+        self._waited += waited
         self._totals = totals
         seconds = time.monotonic() - self._origin
         episodes = self.games.add(report, self.record.step)
@@ -102,6 +107,7 @@ class Journal:
         row = {
             "seconds": record.seconds,
             "steps_per_second": self.speed,
+            "collect_share": self._waited / (record.seconds - self._logged.seconds),
             "episodes": record.episodes,
         }
         if record.score is not None:
@@ -111,7 +117,7 @@ class Journal:
             self._logs.write_metrics(record.step, row)
         for tracker in self._trackers:
             tracker.write_metrics(record.step, row)
-        self._logged = record
+        self._logged, self._waited = record, 0.0
 
     def add_evaluation(self, scores: dict[str, float]) -> None:
         """A checkpoint is then due, since this policy may be the best."""

@@ -1,7 +1,7 @@
 """Which devices act and which learn, and how arrays get to them.
 
 On several devices the state is replicated and the batch is sharded, along one mesh axis. With one
-device there is no mesh, and every method here returns what it was given.
+device there is no mesh, and nothing is moved between devices.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -51,7 +51,7 @@ class Layout:
 
     def replicate(self, tree: PyTree) -> PyTree:
         """Every host gives the same values."""
-        return self._place(tree, None) if self.mesh else tree
+        return self._place(tree, None) if self.mesh else jax.device_put(tree)
 
     def shard(self, batch: Trajectory, leading: int = 0) -> Trajectory:
         """Every host gives its share of B, which may follow `leading` axes more than usual."""

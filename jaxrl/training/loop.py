@@ -1,6 +1,8 @@
 """The one training loop."""
 
 import errno
+import shlex
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -113,7 +115,10 @@ def _train_together(
     for run in runs:
         step = run.record.step
         if run.is_finished:
-            run.note("done", f"Done at step {step:,}. Score it with: jaxrl evaluate {run.folder}")
+            trust = " --trust" if stored.needs_trust(run.folder) else ""
+            run.note("done")
+            command = f"jaxrl evaluate {shlex.quote(str(run.folder))}{trust}"
+            run.say(f"Done at step {step:,}. Score it with: {command}")
         else:
             run.note(
                 "stopped",
@@ -189,8 +194,10 @@ class Loop:
 
     def _iterate(self, step: int) -> None:
         config, axis = self._runs[0].config, self._axis
+        began = time.monotonic()
         with jax.profiler.TraceAnnotation("collect"):
             rollout, report = self._crew.collect(self._state.policy)
+        waited = time.monotonic() - began
         progress = min(step / (config.schedule_steps or 1), 1.0)
         try:
             with jax.profiler.TraceAnnotation("learn"):
@@ -209,7 +216,7 @@ class Loop:
             own, updates = axis.pick(reports, index), [update[index] for update in metrics]
             if action_log := self._action_logs[index]:
                 action_log.add(own.action)
-            journal.add(own, updates, self._source.totals)
+            journal.add(own, updates, self._source.totals, waited)
             self._latest[index] = updates[-1] if updates else {}
         first, scores = self._journals[0], [x.score for x in self._journals if x.score is not None]
         mean = sum(scores) / len(scores) if scores else None

@@ -86,14 +86,26 @@ def _portable(config: Config[Any]) -> Config[Any]:
 
 def load_config(run_dir: Path, trust: bool) -> Config[Any]:
     manifest = folder.read_manifest(run_dir)
-    fork = manifest.agent if manifest.agent not in agent_names.BUILT_IN else None
-    require_trust(run_dir, trust, manifest.config.get("env"), manifest.config.get("wrapper"), fork)
+    require_trust(run_dir, trust, *_named_code(manifest))
     return _stored_config(run_dir, manifest, agent_names.class_named(manifest.agent))
+
+
+def needs_trust(run_dir: Path) -> bool:
+    return bool(_outside(*_named_code(folder.read_manifest(run_dir))))
+
+
+def _named_code(manifest: folder.Manifest) -> tuple[object, ...]:
+    fork = manifest.agent if manifest.agent not in agent_names.BUILT_IN else None
+    return manifest.config.get("env"), manifest.config.get("wrapper"), fork
+
+
+def _outside(env: object, *others: object) -> list[str]:
+    return [str(name) for name in (*others, ":" in str(env) and env) if name]
 
 
 def require_trust(source: Path, trust: bool, env: object, *others: object) -> None:
     """Importing a module runs it, so one that only a file names needs the user's trust."""
-    named = [str(name) for name in (*others, ":" in str(env) and env) if name]
+    named = _outside(env, *others)
     require(
         trust or not named,
         f"{source} needs code from outside jaxrl: {', '.join(named)}. Add --trust to import it.",

@@ -57,9 +57,9 @@ class Updater:
         self._test = jit(test)
 
     def once(self, state: State, rollout: Trajectory, progress: float) -> tuple[State, Pending]:
-        batch = self.layout.shard(rollout)
+        batch, fraction = self.layout.shard(rollout), self.layout.replicate(np.float32(progress))
         with self.layout.scope():
-            state, self._key, pending = self._once(state, self._key, batch, np.float32(progress))
+            state, self._key, pending = self._once(state, self._key, batch, fraction)
         return state, pending
 
     def send(self, batches: Trajectory) -> Trajectory:
@@ -70,10 +70,9 @@ class Updater:
         self, state: State, batches: Trajectory, count: int, progress: float
     ) -> tuple[State, Pending]:
         """Learn from the first `count` of the batches sent. Any count is the same program."""
+        scalars = self.layout.replicate((np.float32(progress), np.int32(count)))
         with self.layout.scope():
-            state, self._key, pending = self._many(
-                state, self._key, batches, np.float32(progress), np.int32(count)
-            )
+            state, self._key, pending = self._many(state, self._key, batches, *scalars)
         return state, pending
 
     def test(self, state: State, batch: Trajectory, progress: float) -> dict[str, float]:

@@ -1,0 +1,122 @@
+"""A row's limit: its fastest bare stepping, plus its networks' products at the best rate."""
+
+import importlib.util
+import time
+from collections.abc import Callable
+from contextlib import closing
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from benchmarks.rows import CG_ITERATIONS, Row
+from jaxrl.core import Discrete
+from jaxrl.envs import ids
+from jaxrl.envs.make import make_pool
+from jaxrl.envs.task import Task
+from jaxrl.machine import available_cpus
+
+SECONDS = 0.7  # for each way of stepping or multiplying
+
+
+class Cost(NamedTuple):
+    """Floating-point operations for one sample."""
+
+    forward: float
+    gradient: float  # forward and backward, with no gradient for the input
+
+
+def _layers(*products: float) -> Cost:
+    return Cost(2 * sum(products), 6 * sum(products) - 2 * products[0])
+
+
+def _mlp(*sizes: int) -> Cost:
+    return _layers(*(rows * columns for rows, columns in pairwise(sizes)))
+
+
+def flops_per_step(row: Row, inputs: int, actions: int) -> float:
+    """Of the matrix products that the algorithm cannot do without."""
+    if row.pixels:
+        convolutions = 20**2 * 8 * 8 * 4 * 32, 9**2 * 4 * 4 * 32 * 64, 7**2 * 3 * 3 * 64 * 64
+        net = _layers(*convolutions, 7**2 * 64 * 512, 512 * actions)
+        if row.agent == "dqn":
+            samples = row.batch_size / row.steps_per_update
+            return net.forward + samples * (net.forward + net.gradient)
+        return net.forward + row.epochs * net.gradient
+    if row.agent in ("ppo", "trpo"):
+        policy, value = _mlp(inputs, 64, 64, actions), _mlp(inputs, 64, 64, 1)
+        shared = policy.forward + value.forward + row.epochs * value.gradient
+        if row.agent == "ppo":
+            return shared + row.epochs * policy.gradient
+        fisher_product = 2 * (policy.gradient - policy.forward)  # one pass each way
+        return shared + policy.gradient + CG_ITERATIONS * fisher_product + policy.forward
+    actor = _mlp(inputs, 256, 256, actions * (2 if row.agent == "sac" else 1))
+    critic = _mlp(inputs + actions, 256, 256, 1)
+    critics, judges, delay = {"ddpg": (1, 1, 1), "td3": (2, 1, 2), "sac": (2, 2, 1)}[row.agent]
+    fit = actor.forward + critics * (critic.forward + critic.gradient)
+    improve = actor.gradient + judges * 2 * critic.forward
+    return actor.forward + row.batch_size / row.steps_per_update * (fit + improve / delay)
+
+
+def best_rate(work: Callable[[], object]) -> float:
+    """Calls per second, by the quickest call after the first."""
+    work()
+    marks = [time.perf_counter()]
+    while marks[-1] - marks[0] < SECONDS:
+        work()
+        marks.append(time.perf_counter())
+    return 1 / float(np.diff(marks).min())
+
+
+def product_rates() -> dict[str, float]:
+    """Float32 operations per second, on all cores or on the accelerator."""
+    size = 1024 if jax.default_backend() == "cpu" else 8192
+    host = np.random.default_rng(0).random((size, size), np.float32)
+    device, small = jax.device_put(host), host[:1024, :1024].copy()
+    multiply = jax.jit(lambda x: x @ x)
+    rates = {
+        "numpy": 1024**3 * best_rate(lambda: small @ small),
+        "jax": size**3 * best_rate(lambda: multiply(device).block_until_ready()),
+    }
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        tensor = torch.from_numpy(small)
+        rates["torch"] = 1024**3 * best_rate(lambda: tensor @ tensor)
+    return {library: 2 * rate for library, rate in rates.items()}
+
+
+def bare_cost(row: Row) -> tuple[float, float]:
+    """Steps per second with random actions and no agent, and the row's operations per step."""
+    task, rates = ids.resolve(Task(env=row.env)), []
+    length = max((200 if row.pixels else 2000) // row.num_envs, 8)
+    for threads in {1, min(available_cpus(), row.num_envs)}:
+        with closing(make_pool(task, range(row.num_envs), threads=threads)) as pool:
+            rates += _stepping_rates(pool, length)
+            inputs, actions = pool.observations.space.size, pool.actions.space.size
+    return max(rates) * length * row.num_envs, flops_per_step(row, inputs, actions)
+
+
+def _stepping_rates(pool: Any, length: int) -> list[float]:
+    """Rollouts per second from Python, and in one compiled call."""
+    space, rng, shape = pool.actions.space, np.random.default_rng(0), (length, pool.num_envs)
+    if isinstance(space, Discrete):
+        actions = rng.integers(space.size, size=shape, dtype=np.int32)
+    else:
+        actions = rng.uniform(-1, 1, (*shape, space.size)).astype(np.float32)  # type: ignore[assignment]
+    pool.reset()
+    handle, step = pool.traced()
+
+    @jax.jit
+    def compiled(handle: Any, actions: Any) -> Any:
+        return jax.lax.scan(lambda handle, x: (step(handle, x)[0], None), handle, actions)[0]
+
+    def from_python() -> None:
+        for action in actions:
+            pool.step(action)
+
+    return [
+        best_rate(from_python),
+        best_rate(lambda: compiled(handle, actions).block_until_ready()),
+    ]

@@ -1,0 +1,65 @@
+"""Draws the figures of the docs from the kept results: python -m benchmarks.plots"""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.learning import RESULTS, SCORES
+from jaxrl.evaluation.plots import drawing, moving_average
+from jaxrl.runs.logs import read_episodes
+
+LIBRARIES = {"jaxrl": "jaxrl", "sb3": "Stable-Baselines3", "sbx": "SBX"}
+
+
+def draw_throughput(source: Path) -> Path:
+    """Each row as a share of its limit, and each sweep. The plot goes beside `source`."""
+    results, out = json.loads(source.read_text()), source.with_suffix(".png")
+    rows, sweeps = results["rows"], results["sweeps"]
+    with drawing(out, 10, 7) as figure:
+        top, bottom = figure.subfigures(2, height_ratios=(2, 1))
+        axes = top.subplots()
+        for place, (library, label) in enumerate(LIBRARIES.items()):
+            shares = [
+                100 * row[library]["steps_per_second"] / row["limit"]["steps_per_second"]
+                if library in row
+                else 0
+                for row in rows.values()
+            ]
+            axes.bar(np.arange(len(rows)) + 0.27 * (place - 1), shares, 0.27, label=label)
+        axes.set_xticks(range(len(rows)), rows, rotation=20, ha="right")
+        axes.set(
+            ylabel="% of the row's limit", title=f"{results['device']}, {results['cpus']} CPUs"
+        )
+        axes.legend()
+        for place, (name, points) in enumerate(sweeps.items(), 1):
+            axes = bottom.add_subplot(1, len(sweeps), place)
+            axes.bar(list(points), [point["steps_per_second"] for point in points.values()])
+            axes.set(xlabel=name, title=next(iter(points.values()))["env"], ylabel="steps/s")
+    return out
+
+
+def draw_scores(out: Path) -> Path:
+    """A panel for each environment. A colour is an experiment's defaults, and a line a seed."""
+    scores = [x for x in SCORES if not x.variant and x.experiment not in ("bc", "random_agent")]
+    envs = list(dict.fromkeys(score.env for score in scores))
+    rows = math.ceil(len(envs) / 4)
+    with drawing(out, 13, 2.7 * rows) as figure:
+        for place, env in enumerate(envs, 1):
+            axes = figure.add_subplot(rows, 4, place, title=env, xlabel="million steps")
+            for colour, score in enumerate(x for x in scores if x.env == env):
+                for seed in score.seeds:
+                    log = read_episodes(RESULTS / score.folder / f"seed{seed}")
+                    label = score.experiment if seed == score.seeds[0] else None
+                    curve = log["step"] / 1e6, moving_average(log["return"], 20)
+                    axes.plot(*curve, f"C{colour}", linewidth=0.8, label=label)
+            axes.legend(fontsize="x-small", loc="lower right")
+        figure.supylabel("return, mean of 20 training episodes")
+    return out
+
+
+if __name__ == "__main__":
+    print(
+        draw_throughput(RESULTS / "throughput.json"), draw_scores(RESULTS / "scores.png"), sep="\n"
+    )

@@ -1,0 +1,104 @@
+"""What an accelerator needs. All but the last test can be checked without one."""
+
+import gzip
+import json
+import re
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+import chex
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxrl.core import Box, Discrete, Spec
+from jaxrl.networks.torsos import NetworkConfig
+from jaxrl.runs.events import read_events
+from jaxrl.testing import Trial
+from jaxrl.testing.trial import saved_state
+from jaxrl.training.actor import example_rollout
+from tests.candidates import CANDIDATES
+
+GOALS = {name: Box((2,)) for name in ("observation", "achieved_goal", "desired_goal")}
+CNN = NetworkConfig("nature", (8,), "relu", dtype="bfloat16")
+LEARNERS = {name: x for name, x in CANDIDATES.items() if x.learns}
+LEARNERS["ppo-pixels"] = replace(LEARNERS["ppo"], agent=replace(LEARNERS["ppo"].agent, network=CNN))
+
+
+@pytest.mark.parametrize("name", LEARNERS)
+def test_acting_and_learning_export_for_cuda_and_tpu(name, monkeypatch):
+    candidate, pixels = LEARNERS[name], name.endswith("pixels")
+    obs = GOALS if candidate.goals else Box((4, 36, 36), "uint8") if pixels else Box((3,))
+    spec = Spec(obs, Box((2,)) if candidate.box else Discrete(3), candidate.num_envs)
+    agent, key = candidate.agent.build(spec), jax.random.key(0)
+    for module in "networks.convolution", "networks.dense", "maths.optimisation":
+        monkeypatch.setattr(f"jaxrl.{module}.on_cpu", lambda: False)
+    state = jax.eval_shape(agent.init, key)
+    example = example_rollout(agent, state.policy, spec)
+    length = agent.plan.window if agent.plan.replay else agent.plan.rollout_length
+
+    def rows(count, tree):
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), tree)
+
+    def act_and_learn(state, steps, action, extras, weight):
+        carry = agent.init_carry(state.policy, jnp.arange(spec.num_envs), key)
+        acted = agent.act(
+            state.policy, carry, jax.tree.map(lambda x: x[0], steps), key, explore=True
+        )
+        batch = type(example)(steps, action, extras, None if agent.plan.replay else carry, weight)
+        return jax.tree.leaves((acted, agent.learn(state, batch, jnp.zeros(()), key)))
+
+    exported = jax.export.export(jax.jit(act_and_learn), platforms=("cuda", "tpu"))(
+        state, rows(length + 1, example.steps), *rows(length, example[1:3]), example.weight
+    )
+    text = exported.mlir_module()
+    assert "xf64>" not in text and ("stablehlo.convolution" in text) == pixels
+
+
+def watch_rollouts(trial, context, count):
+    """Trains, with `context` around that many rollouts after the warm-up."""
+    steps = trial.candidate.num_envs * trial.candidate.agent.rollout_length
+    with ExitStack() as stack:
+
+        def callback(progress):
+            if progress.step == 3 * steps:
+                stack.enter_context(context)
+            elif progress.step == (3 + count) * steps:
+                stack.close()
+
+        trial.train(
+            trial.pooled(), total_steps=(3 + count) * steps, log_every=1, callbacks=callback
+        )
+
+
+@pytest.mark.parametrize(("name", "calls"), [("ppo", 2), ("dqn", 2), ("cem", 3)])
+def test_a_rollout_and_its_updates_are_few_calls_with_no_implicit_transfer(tmp_path, name, calls):
+    @contextmanager
+    def watching():
+        with (
+            jax.profiler.trace(tmp_path / "trace", create_perfetto_trace=True),
+            jax.transfer_guard("disallow"),
+        ):
+            yield
+
+    watch_rollouts(Trial(CANDIDATES[name], tmp_path), watching(), 4)
+    [trace] = tmp_path.glob("trace/**/perfetto_trace.json.gz")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    launches = [
+        x for x in events if re.fullmatch(r"\w+Executable::Execute( .*)?", x.get("name", ""))
+    ]
+    assert len(launches) == 4 * calls
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_an_accelerator_learns_what_the_cpu_does_and_resumes(tmp_path, name):
+    if jax.default_backend() == "cpu":
+        pytest.skip("JAX finds no accelerator.")
+    trial = Trial(CANDIDATES[name], tmp_path)
+    task = trial.pooled(schedule_steps=1000, devices=1)
+    steps = 128 if name == "ppo" else 256  # one round of updates
+    with jax.default_matmul_precision("highest"):
+        runs = [trial.train(task, x, device=x, total_steps=steps) for x in ("cpu", "auto")]
+    chex.assert_trees_all_close(*(saved_state(run).policy for run in runs), atol=1e-2)
+    trial.train(task, "auto", total_steps=2 * steps)
+    assert read_events(runs[1])[-2].kind == "resumed exactly"
