@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from benchmarks.rows import CG_ITERATIONS, Row
+from jaxrl.affinity import SharedCore
 from jaxrl.core import Discrete
 from jaxrl.envs import ids
 from jaxrl.envs.make import make_pool
@@ -106,7 +107,7 @@ def _stepping_rates(pool: Any, length: int) -> list[float]:
     else:
         actions = rng.uniform(-1, 1, (*shape, space.size)).astype(np.float32)  # type: ignore[assignment]
     pool.reset()
-    handle, step = pool.traced()
+    (handle, step), core = pool.traced(), SharedCore(pool.stepping_thread)
 
     @jax.jit
     def compiled(handle: Any, actions: Any) -> Any:
@@ -116,7 +117,7 @@ def _stepping_rates(pool: Any, length: int) -> list[float]:
         for action in actions:
             pool.step(action)
 
-    return [
-        best_rate(from_python),
-        best_rate(lambda: compiled(handle, actions).block_until_ready()),
-    ]
+    def in_one_call() -> None:
+        compiled(handle, actions).block_until_ready()
+
+    return [best_rate(from_python), best_rate(in_one_call), best_rate(core.held()(in_one_call))]

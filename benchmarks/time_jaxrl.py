@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.rows import CAPACITY, CG_ITERATIONS, EPSILON, LEARNING_RATE, TARGET_PERIOD, Row
+from experiments import ppo_atari
 from jaxrl import Config, train_seeds
 from jaxrl.agents.ddpg import DDPGConfig
 from jaxrl.agents.dqn import DQNConfig
@@ -49,6 +50,8 @@ def _agent(row: Row) -> AgentConfig:
 
 
 def config_for(row: Row, **settings: Any) -> Config[Any]:
+    if (row.agent, row.pixels) == ("ppo", True):
+        settings.setdefault("cpu_devices", ppo_atari.DEFAULTS.cpu_devices)
     return Config(env=row.env, num_envs=row.num_envs, agent=_agent(row), **settings)
 
 

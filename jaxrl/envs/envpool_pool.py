@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from gymnasium import spaces
 
+from jaxrl.affinity import thread_ids
 from jaxrl.core import Array, PyTree
 from jaxrl.envs import mujoco_models
 from jaxrl.envs.envpool_options import pool_arguments
@@ -37,15 +38,18 @@ class EnvPool:
         self._scratch = tempfile.TemporaryDirectory()  # for an edited model
         cheap = families()[task.env] in _CHEAP_FAMILIES
         threads = setup.threads or (1 if cheap else max(available_cpus() // setup.pools, 1))
-        arguments = pool_arguments(task)
-        self._pool = import_envpool().make_gymnasium(
+        threads, arguments = min(threads, self.num_envs), pool_arguments(task)
+        envpool, others = import_envpool(), thread_ids()
+        self._pool = envpool.make_gymnasium(
             task.env,
             num_envs=self.num_envs,
-            num_threads=min(threads, self.num_envs),
+            num_threads=threads,
             seed=list(seeds),  # one number n would seed environment i with n + i
             render_mode="rgb_array" if setup.render else None,
             **arguments | (own or self._edited_model(setup, arguments)),
         )
+        # EnvPool starts its workers last.
+        self.stepping_thread = max(thread_ids() - others, default=None) if threads == 1 else None
         limit = self._pool.config["max_episode_steps"]
         self.time_limit: int | None = limit if limit < MAX_EPISODE_STEPS else None
         with warnings.catch_warnings(action="ignore"):  # about the precision of its own bounds

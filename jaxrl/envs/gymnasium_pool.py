@@ -56,6 +56,7 @@ class GymnasiumPool:
         self.actions = Actions(self._envs[0].action_space)
         spec = self._envs[0].spec
         self.time_limit = task.max_episode_steps or (spec.max_episode_steps if spec else None)
+        self.stepping_thread: int | None = None
 
     def reset(self) -> Outcome:
         seeds, self._seeds = self._seeds, [None] * self.num_envs  # later games go on from them

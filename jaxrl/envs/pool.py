@@ -71,6 +71,7 @@ class Pool(Protocol):
     time_limit: int | None
     observations: Observations
     actions: Actions
+    stepping_thread: int | None  # the system's id, if one thread of its own does all the stepping
 
     def reset(self) -> Outcome:
         """Starts a new game everywhere. It comes before the first step."""

@@ -7,8 +7,9 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import PartitionSpec
 
-from jaxrl.core import Array, Metrics, PyTree, batch_devices, on_cpu, spread
+from jaxrl.core import BATCH_AXIS, Array, Metrics, PyTree, batch_devices, on_cpu, spread
 from jaxrl.errors import require
 
 # (params, samples) -> the loss and the metrics of each step, [N] or in sequences [N, L].
@@ -91,7 +92,7 @@ def mean_gradient(
     """The gradient of the mean loss, and the mean metrics, over the samples where `mask` holds."""
     weights = mask / jnp.maximum(jnp.sum(mask), 1)
 
-    def gradient(part: tuple[PyTree, Array]) -> tuple[PyTree, Metrics]:
+    def gradient(params: PyTree, part: tuple[PyTree, Array]) -> tuple[PyTree, Metrics]:
         part_samples, part_weights = part
 
         def total(params: PyTree) -> tuple[Array, Metrics]:
@@ -99,30 +100,32 @@ def mean_gradient(
 
         return jax.grad(total, has_aux=True)(params)
 
-    if on_cpu() and batch_devices() == 1 and optax.tree.size(samples) >= IMAGE_SIZE * mask.size:
-        most = max(MICRO_BATCH * len(mask) // mask.size, 1)
-        return _sum_over_micro_batches(gradient, (samples, weights), len(mask), most)
-    return gradient(spread((samples, weights)))
+    images = optax.tree.size(samples) >= IMAGE_SIZE * mask.size
+    if not (on_cpu() and images) or len(mask) % batch_devices():
+        return gradient(params, spread((samples, weights)))
+    most = max(MICRO_BATCH * len(mask) // mask.size, 1)
+    in_parts = partial(_sum_over_micro_batches, gradient, most)
+    if batch_devices() == 1:
+        return in_parts(params, (samples, weights))
+    return jax.shard_map(  # XLA cannot split a loop among devices
+        lambda *own: jax.lax.psum(in_parts(*own), BATCH_AXIS),
+        in_specs=(PartitionSpec(), PartitionSpec(BATCH_AXIS)),
+        out_specs=PartitionSpec(),
+        check_vma=False,
+    )(params, (samples, weights))
 
 
 def _sum_over_micro_batches(
-    function: Callable[[PyTree], PyTree], batch: PyTree, size: int, most: int
+    function: Callable[[PyTree, PyTree], PyTree], most: int, params: PyTree, batch: PyTree
 ) -> PyTree:
-    def accumulate(parts: PyTree) -> PyTree:
-        shapes = jax.eval_shape(function, jax.tree.map(lambda x: x[0], parts))
-        return jax.lax.scan(
-            lambda total, part: (optax.tree.add(total, function(part)), None),
-            optax.tree.zeros_like(shapes),
-            parts,
-        )[0]
-
+    size = len(jax.tree.leaves(batch)[0])
     micro = max(n for n in range(1, most + 1) if size % n == 0)
+    if micro == size:
+        return function(params, batch)
     parts = jax.tree.map(lambda x: x.reshape(-1, micro, *x.shape[1:]), batch)
-    half = size // micro // 2
-    if half == 0:
-        return function(batch)
-    # XLA runs two independent loops side by side, which fills the gaps between their products.
-    return optax.tree.add(
-        accumulate(jax.tree.map(lambda x: x[:half], parts)),
-        accumulate(jax.tree.map(lambda x: x[half:], parts)),
-    )
+    shapes = jax.eval_shape(function, params, jax.tree.map(lambda x: x[0], parts))
+    return jax.lax.scan(
+        lambda total, part: (optax.tree.add(total, function(params, part)), None),
+        optax.tree.zeros_like(shapes),
+        parts,
+    )[0]

@@ -44,5 +44,7 @@ class QEnsemble(nn.Module):
     @nn.compact
     def __call__(self, features: Array, action: Array) -> Array:
         axes: dict[str, Any] = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
-        heads = nn.vmap(Head, in_axes=None, axis_size=self.size, **axes)
-        return heads(self.config, 1, 1.0, name="q")(jnp.hstack([features, action]))[..., 0]
+        heads = nn.vmap(Head, **axes)
+        # With one input for all, the first layer's result would have to be transposed.
+        inputs = jnp.stack([jnp.hstack([features, action])] * self.size)
+        return heads(self.config, 1, 1.0, name="q")(inputs)[..., 0]

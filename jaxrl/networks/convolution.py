@@ -1,106 +1,103 @@
-"""One convolution layer with two formulations: XLA's own, and a matrix product for CPUs."""
+"""One convolution layer, with a backward pass of its own for CPUs.
 
+XLA's CPU convolution is fast in one layout only. Outside loops it rewrites a gradient into that
+layout, but inside them it does not, and the gradient takes tens of times longer.
+"""
+
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 
-from jaxrl.core import BATCH_AXIS, Array, PyTree, batch_devices, on_cpu
+from jaxrl.core import Array, PyTree, batch_devices, on_cpu
 
-PATCH_BYTES = 4_000_000  # how much to gather at a time
+CHUNK_BYTES = 1_000_000  # of images at a time, which then stay in cache
+
+_barrier: Callable[[PyTree], PyTree] = jax.lax.optimization_barrier  # keeps a layout as written
 
 
-def native_convolution(x: Array, kernel: Array, stride: int) -> Array:
+def convolve(x: Array, kernel: Array, stride: int, dilation: tuple[int, int] = (1, 1)) -> Array:
     """Unpadded. `x` is [B, H, W, C] and `kernel` is [K, K, C, features]."""
+    layout = "NHWC", "HWIO", "NHWC"
     return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        x, kernel, (stride, stride), "VALID", None, dilation, layout
     )
 
 
-def matmul_convolution(x: Array, kernel: Array, stride: int) -> Array:
-    """The same result, for a stride that divides K.
-
-    XLA's CPU convolution has a gradient that is tens of times slower inside a loop. Here the
-    stride is folded into the channels, which leaves a few long rows to copy for each patch.
-    """
-    folded = _fold_stride(kernel.reshape(1, *kernel.shape[:2], -1), stride)[0]
-    folded = folded.reshape(*folded.shape[:2], -1, kernel.shape[-1])
-    # Fused into the transposition, the arithmetic that makes x would not be vectorised.
-    x = _fold_stride(jax.lax.optimization_barrier(x), stride)
-    if batch_devices() == 1 or len(x) % batch_devices():
-        return _convolve(x, folded)
-    rows, whole = PartitionSpec(BATCH_AXIS), PartitionSpec()  # XLA cannot split the loops itself
-    each = jax.shard_map(_convolve, in_specs=(rows, whole), out_specs=rows, check_vma=False)
-    return each(x, folded)
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def convolve_on_cpu(x: Array, kernel: Array, stride: int) -> Array:
+    """The same result and gradients, for a stride that divides K, H and W."""
+    x, kernel = _barrier((_in_chunks(x, x[0].nbytes), kernel))
+    return jax.lax.collapse(jax.lax.map(lambda x: convolve(x, kernel, stride), x), 0, 2)
 
 
-def _forward(x: Array, kernel: Array) -> Array:
-    """Stride 1: each patch times the kernel."""
-    size, _, _, features = kernel.shape
-    matrix = kernel.reshape(-1, features)
-    x = jax.lax.optimization_barrier(x)  # or XLA computes the layer before anew for each patch
-    y = jax.lax.map(lambda x: _patches(x, size) @ matrix, _in_chunks(x, x, size))
-    return y.reshape(len(x), x.shape[1] - size + 1, x.shape[2] - size + 1, features)
+convolve_on_cpu.defvjp(
+    lambda x, kernel, stride: (convolve_on_cpu(x, kernel, stride), (x, kernel)),
+    lambda stride, saved, dy: (
+        _input_gradient(saved[1], dy, stride),
+        _kernel_gradient(saved[0], dy, stride),
+    ),
+)
 
 
-def _backward(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
-    """Copies the patches again, which is quicker than keeping them."""
-    x, kernel = inputs
-    size, _, _, features = kernel.shape
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _kernel_gradient(x: Array, dy: Array, stride: int) -> Array:
+    """A convolution of x with dy, in which the batch is the channels."""
+    _, height, width, channels = x.shape
 
-    def add_chunk(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + chunk[1].reshape(-1, features).T @ _patches(chunk[0], size), None
+    def add(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
+        x, dy = _barrier(chunk)
+        x, dy = _barrier((x.reshape(len(x), -1).T, dy.transpose(1, 2, 0, 3)))
+        image = x.reshape(1, height, width * channels, -1)
+        part = convolve(image, dy, 1, dilation=(stride, stride * channels))
+        return total + _barrier(part).reshape(total.shape), None
 
-    zeros = jnp.zeros((features, kernel.size // features), kernel.dtype)
-    transposed, _ = jax.lax.scan(add_chunk, zeros, _in_chunks((x, dy), x, size))
-    matrix = jax.lax.optimization_barrier(kernel.reshape(-1, features).T)  # transposed just once
-
-    def input_gradient(dy: Array) -> Array | int:
-        by_offset = (dy.reshape(-1, features) @ matrix).reshape(*dy.shape[:3], size, size, -1)
-        return sum(
-            jnp.pad(
-                by_offset[:, :, :, i, j], ((0, 0), (i, size - 1 - i), (j, size - 1 - j), (0, 0))
-            )
-            for i, j in np.ndindex(size, size)
-        )
-
-    dx = jax.lax.map(input_gradient, _in_chunks(dy, x, size))
-    return dx.reshape(x.shape), transposed.T.reshape(kernel.shape)
+    size = height - (dy.shape[1] - 1) * stride
+    zeros = jnp.zeros((size, size, channels, dy.shape[3]), x.dtype)
+    return jax.lax.scan(add, zeros, _in_chunks((x, dy), x[0].nbytes // 2))[0]
 
 
-_convolve = jax.custom_vjp(_forward)
-_convolve.defvjp(lambda x, kernel: (_forward(x, kernel), (x, kernel)), _backward)
+# TRPO's Fisher product differentiates the gradient.
+_kernel_gradient.defvjp(
+    lambda x, dy, stride: (_kernel_gradient(x, dy, stride), (x, dy)),
+    lambda stride, saved, change: (
+        _input_gradient(change, saved[1], stride),
+        convolve_on_cpu(saved[0], change, stride),
+    ),
+)
 
 
-def _patches(x: Array, size: int) -> Array:
-    """[B, H, W, C] -> a row of size * size * C values for each position of the kernel."""
-    batch, height, width, channels = x.shape
-    pixels = np.arange(batch * height * width, dtype=np.int32).reshape(batch, height, width)
-    windows = np.lib.stride_tricks.sliding_window_view(pixels, (size, size), axis=(1, 2))
-    rows = x.reshape(-1, channels).at[windows.ravel()].get(mode="promise_in_bounds")
-    return rows.reshape(-1, size * size * channels)
+def _input_gradient(kernel: Array, dy: Array, stride: int) -> Array:
+    """One product gives each output's share of its patch, in tiles of stride x stride pixels."""
+    tiles, (_, height, width, features) = len(kernel) // stride, dy.shape
+    by_tile = kernel.reshape(tiles, stride, tiles, -1, features).swapaxes(1, 2)
+    matrix = _barrier(by_tile.reshape(-1, features).T)
+
+    def add_up(dy: Array) -> Array:
+        shares = (dy.reshape(-1, features) @ matrix).reshape(*dy.shape[:3], tiles, tiles, -1)
+        last = tiles - 1
+        moved = [
+            jnp.pad(shares[:, :, :, i, j], ((0, 0), (i, last - i), (j, last - j), (0, 0)))
+            for i, j in np.ndindex(tiles, tiles)
+        ]
+        total = _barrier(sum(moved))
+        return total.reshape(*total.shape[:3], stride, -1).swapaxes(2, 3)
+
+    sides = [(side + tiles - 1) * stride for side in (height, width)]
+    chunks = _in_chunks(dy, height * width * matrix[0].nbytes)
+    return jax.lax.map(add_up, chunks).reshape(len(dy), *sides, -1)
 
 
-def _in_chunks(tree: PyTree, x: Array, size: int) -> PyTree:
-    """[B, ...] -> [chunks, B / chunks, ...], so that the patches of `x` stay in cache."""
-    most = max(PATCH_BYTES // (x[0].nbytes * size**2), 1)
-    count = max(n for n in range(1, most + 1) if len(x) % n == 0)
+def _in_chunks(tree: PyTree, bytes_each: int) -> PyTree:
+    """[B, ...] -> [chunks, B / chunks, ...]. XLA cannot split a loop among devices."""
+    size = len(jax.tree.leaves(tree)[0])
+    most = max(CHUNK_BYTES // bytes_each, 1) if batch_devices() == 1 else size
+    count = max(n for n in range(1, most + 1) if size % n == 0)
     return jax.tree.map(lambda leaf: leaf.reshape(-1, count, *leaf.shape[1:]), tree)
-
-
-def _pad(x: Array, border: int) -> Array:
-    return jnp.pad(x, ((0, 0), (border, border), (border, border), (0, 0)))
-
-
-def _fold_stride(x: Array, stride: int) -> Array:
-    """[B, H, W, C] -> [B, H / stride, W / stride, stride * stride * C], rounding down."""
-    height, width = x.shape[1] // stride, x.shape[2] // stride
-    x = x[:, : height * stride, : width * stride]
-    x = x.reshape(len(x), height, stride, width, -1)
-    return x.transpose(0, 1, 3, 2, 4).reshape(len(x), height, width, -1)
 
 
 class Convolution(nn.Module):
@@ -118,6 +115,8 @@ class Convolution(nn.Module):
         kernel = self.param("kernel", nn.initializers.orthogonal(2**0.5), shape)
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         x, kernel, bias = (array.astype(self.dtype) for array in (x, kernel, bias))
-        as_matmul = on_cpu() and self.size % self.stride == 0
-        convolve = matmul_convolution if as_matmul else native_convolution
-        return convolve(_pad(x, self.padding), kernel, self.stride) + bias[None, None, None]
+        x = jnp.pad(x, ((0, 0), *[(self.padding, self.padding)] * 2, (0, 0)))
+        if not on_cpu() or self.size % self.stride:
+            return convolve(x, kernel, self.stride) + bias[None, None, None]
+        height, width = (side - side % self.stride for side in x.shape[1:3])  # the rest is unread
+        return convolve_on_cpu(x[:, :height, :width], kernel, self.stride) + bias[None, None, None]

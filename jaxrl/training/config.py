@@ -38,6 +38,8 @@ class Operation:
     hosts: HostsConfig = HostsConfig()
     xla_threads: int | None = None
     """XLA's CPU threads. None is one per CPU; 1 is faster for small networks and batches."""
+    cpu_devices: int = 1
+    """Without --devices, a CPU learns as up to this many, each with a thread. For large batches."""
     env_threads: int | None = None
     """EnvPool's threads. None is one per CPU, or one in all for the cheapest environments."""
     compile_rollout: bool = True
@@ -92,7 +94,7 @@ class Config(Operation, Task, Generic[AgentConfigT]):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "seed checkpoint_seconds exact_resume_seconds actor_devices", 0)
-        require_range(self, "num_envs env_threads xla_threads", 1, MAX_ENVS)
+        require_range(self, "num_envs env_threads xla_threads cpu_devices", 1, MAX_ENVS)
         require_range(self, "actors", 1, MAX_ACTORS)
         require_range(self, "lag", 0, MAX_LAG)
         require(

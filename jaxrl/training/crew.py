@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.affinity import SharedCore
 from jaxrl.core import PyTree, Trajectory
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.seeds import Stream, derive_key, derive_seed
@@ -49,6 +50,9 @@ class Crew:
                 continue
             self._threads.append(thread := Worker(f"actor-{index}", device))
             self.actors.append(thread.submit(partial(hire, thread.belongings)).result())
+        first = self.actors[0]
+        takes_turns = first.compiled and job.layout.home.platform == "cpu"
+        self._core = SharedCore(first.pool.stepping_thread if takes_turns else None)
 
     def describe(self) -> list[str]:
         actor, config = self.actors[0], self._config
@@ -63,7 +67,8 @@ class Crew:
     def collect(self, policy: PyTree) -> tuple[Trajectory, Report]:
         """The next rollout of this host's environments. The caller may then consume `policy`."""
         if not self._threads:
-            return self.actors[0].collect(self._layout.local(policy), self._next_is_warm_up())
+            with self._core.held():
+                return self.actors[0].collect(self._layout.local(policy), self._next_is_warm_up())
         policies = self._handed_out(
             _copy(self._layout.local(policy)) if self._config.lag else policy
         )

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -15,7 +15,10 @@ from jaxrl.machine import available_cpus
 DeviceName: TypeAlias = Literal["auto", "cpu", "gpu", "tpu"]
 
 _XLA_THREADS = "PJRT_NPROC"
+_CPU_DEVICES = "jax_num_cpu_devices"
 _CACHE_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
+
+_split_here = False  # a later run in this process must not take that for the user's wish
 
 
 def find_device(name: DeviceName, cpu_threads: int | None = None) -> Any:
@@ -34,6 +37,24 @@ def find_device(name: DeviceName, cpu_threads: int | None = None) -> Any:
     finally:
         if sets_threads:
             del os.environ[_XLA_THREADS]  # child processes make their own choice
+
+
+def split_cpu(most: int, cpu_threads: int | None) -> int | None:
+    """How many CPU devices to learn on: a power of two, or None where the user has split the CPU.
+
+    A convolution gains little from XLA's threads, and more from a share of the batch for each.
+    The CPU can be split only before a process first uses JAX.
+    """
+    global _split_here
+    flagged = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if not _split_here and (flagged or jax.config.values[_CPU_DEVICES] > 0):
+        return None
+    wanted = 2 ** int(math.log2(min(most, cpu_threads or available_cpus())))
+    if wanted > 1:
+        with suppress(RuntimeError):
+            jax.config.update(_CPU_DEVICES, wanted)
+            _split_here = True
+    return min(wanted, max(jax.config.values[_CPU_DEVICES], 1))
 
 
 def describe_device(device: Any) -> str:

@@ -19,7 +19,10 @@ from jaxrl.training.warm_start import initial_policy
 
 
 class Job:
-    def __init__(self, config: Config[Any], seeds: int, device: Any, hosts: Hosts) -> None:
+    def __init__(
+        self, config: Config[Any], seeds: int, device: Any, hosts: Hosts, devices: int | None = None
+    ) -> None:
+        """`devices` learn unless the config says how many. None is all."""
         self.config, self.hosts = config, hosts
         self.spec = find_spec(config, config.num_envs)
         self.agent = config.agent.build(self.spec)
@@ -27,7 +30,9 @@ class Job:
         self._require_crew_suits()
         if seeds > 1:
             self._require_seeds_suit()
-        learners = config.devices or (1 if seeds > 1 or plan.restarts else None)
+        if config.actor_devices:
+            devices = None
+        learners = config.devices or (1 if seeds > 1 or plan.restarts else devices)
         self.layout = Layout(device, learners, config.actor_devices, hosts)
         if hosts.count > 1:
             self._require_hosts_suit()

@@ -20,7 +20,7 @@ from jaxrl.hosts import joined
 from jaxrl.runs.trees import Bookmark, flatten
 from jaxrl.training import stored
 from jaxrl.training.config import Config, config_type
-from jaxrl.training.devices import find_device, use_compilation_cache
+from jaxrl.training.devices import find_device, split_cpu, use_compilation_cache
 from jaxrl.training.diagnosis import Profile, debugging
 from jaxrl.training.display import Display
 from jaxrl.training.hooks import Callback, Progress
@@ -44,13 +44,17 @@ def train(
     config.wandb.check()
     with ExitStack() as stack:
         hosts = stack.enter_context(joined(config.hosts))
+        splits = hosts.count == len(seeds) == 1 and not config.debug
+        cores = split_cpu(config.cpu_devices if splits else 1, config.xla_threads)
         device = find_device(config.device, config.xla_threads)
         config = ids.resolve(config)
         configs = [_for_seed(config, seed, len(seeds) > 1) for seed in seeds]
         use_compilation_cache()
         # Whatever can be refused is refused before a folder is touched.
         with jax.default_device(device):
-            job = Job(config, len(seeds), device, hosts)
+            job = Job(
+                config, len(seeds), device, hosts, cores if device.platform == "cpu" else None
+            )
         stack.enter_context(jax.default_device(job.layout.home))
         callbacks = {
             x.seed: make_callbacks(x, job.agent) if hosts.is_chief else [] for x in configs

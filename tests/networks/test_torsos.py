@@ -1,15 +1,17 @@
-from functools import partial
+import re
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 
 from jaxrl.core import Box, Discrete, Spec
 from jaxrl.errors import InputError
+from jaxrl.maths.distributions import Categorical
+from jaxrl.maths.trust_region import fisher_product
 from jaxrl.networks import convolution
-from jaxrl.networks.convolution import matmul_convolution, native_convolution
 from jaxrl.networks.dense import dense
 from jaxrl.networks.inputs import random_shift, to_floats
 from jaxrl.networks.torsos import NetworkConfig, Torso
@@ -19,26 +21,47 @@ KEY = jax.random.key(0)
 
 
 @pytest.mark.parametrize(
-    ("height", "width", "size", "stride"),
-    [(20, 20, 8, 4), (23, 18, 8, 4), (9, 12, 4, 2), (7, 5, 3, 1)],
+    ("height", "width", "size", "stride", "chunk_bytes"),
+    [(20, 20, 8, 4, 1), (23, 18, 8, 4, 10**9), (9, 12, 4, 2, 1), (7, 5, 3, 1, 10**9)],
 )
-@pytest.mark.parametrize("patch_bytes", [1, 10**9], ids=["chunked", "whole"])
-def test_the_matrix_product_is_a_convolution_with_the_same_gradients(
-    height, width, size, stride, patch_bytes, monkeypatch
+def test_the_cpu_s_convolution_has_the_same_first_and_second_derivatives(
+    height, width, size, stride, chunk_bytes, monkeypatch
 ):
-    monkeypatch.setattr(convolution, "PATCH_BYTES", patch_bytes)
+    monkeypatch.setattr(convolution, "CHUNK_BYTES", chunk_bytes)
     rng = np.random.default_rng(0)
-    x, kernel = rng.normal(size=(2, height, width, 3)), rng.normal(size=(size, size, 3, 5)) / size
+    x, kernel = rng.normal(size=(4, height, width, 3)), rng.normal(size=(size, size, 3, 20)) / size
 
-    @partial(jax.jit, static_argnums=0)
-    def results(convolve):
-        y, pull_back = jax.vjp(partial(convolve, stride=stride), x.astype("f"), kernel.astype("f"))
-        return y, pull_back(jnp.cos(y))
+    def layer(x, kernel):
+        params = {"kernel": kernel, "bias": jnp.zeros(20)}
+        return convolution.Convolution(20, size, stride).apply({"params": params}, x)
 
-    found = results(matmul_convolution)
-    chex.assert_trees_all_close(found, results(native_convolution), atol=2e-4)
+    def results(on_cpu):
+        def derivatives(*inputs):
+            first = jax.grad(lambda *inputs: jnp.sin(layer(*inputs)).mean(0).sum(), (0, 1))
+            found, pull_back = jax.vjp(first, *inputs)
+            return layer(*inputs), found, pull_back(jax.tree.map(jnp.cos, found))
+
+        monkeypatch.setattr(convolution, "on_cpu", lambda: on_cpu)
+        return jax.jit(derivatives)(x.astype("f"), kernel.astype("f"))
+
+    found = results(True)
+    chex.assert_trees_all_close(found, results(False), atol=2e-3, rtol=1e-4)
     window = x[1, stride : stride + size, :size]
     np.testing.assert_allclose(found[0][1, 1, 0], np.tensordot(window, kernel, 3), atol=1e-4)
+
+
+def test_the_cpu_s_gradient_and_fisher_product_convolve_only_in_the_fast_layout(monkeypatch):
+    monkeypatch.setattr(convolution, "on_cpu", lambda: True)
+    network, x = Torso(NetworkConfig("nature", (8,))), jnp.zeros((2, 4, 36, 36))
+
+    def product(params):
+        flat, unravel = ravel_pytree(params)
+        mask = jnp.ones(2, bool)
+        return fisher_product(lambda p: Categorical(network.apply(unravel(p), x)), flat, mask)(flat)
+
+    text = jax.jit(product).lower(jax.eval_shape(network.init, KEY, x)).as_text()
+    layouts = set(re.findall(r"stablehlo.convolution.*dim_numbers = (.*?), window", text))
+    assert layouts == {"[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"}
 
 
 @pytest.mark.parametrize(
@@ -59,7 +82,7 @@ def test_one_set_of_parameters_serves_cpu_accelerator_and_bfloat16(torso, monkey
 
     def apply(network):
         function = jax.jit(lambda params: network.apply(params, x))
-        return function(params), "stablehlo.convolution" in function.lower(params).as_text()
+        return function(params), "optimization_barrier" not in function.lower(params).as_text()
 
     monkeypatch.setattr(convolution, "on_cpu", lambda: True)
     on_cpu, native = apply(network)

@@ -48,7 +48,7 @@ def wait_for_checkpoint(run_dir, processes):
     ("line", "victim"),
     [
         ("experiments.ppo_control --total-steps 100000", 1),
-        ("experiments.dqn_control --total-steps 60000 --agent.replay.steps-per-update 8", 0),
+        ("experiments.dqn_control --total-steps 100000", 0),
     ],
     ids=["ppo", "dqn"],
 )

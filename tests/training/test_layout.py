@@ -14,6 +14,7 @@ from jaxrl import InputError, evaluate
 from jaxrl.core import Box, Discrete, Spec
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.runs.events import read_events
+from jaxrl.runs.folder import read_manifest
 from jaxrl.testing import Trial
 from jaxrl.testing.trial import logged_episodes, saved_state
 from jaxrl.training.actor import example_rollout
@@ -123,3 +124,17 @@ def test_actors_on_their_own_devices_collect_the_same_and_resume_on_fewer(
 def test_more_devices_than_there_are_is_refused(run, settings):
     with pytest.raises(InputError, match=re.escape("Lower --devices or --actor-devices")):
         run(num_envs=64, **settings)
+
+
+def devices_of_runs(folder, *most):
+    runs = [
+        updated_once(CANDIDATES["random"], folder, str(n), xla_threads=3, cpu_devices=n)
+        for n in most
+    ]
+    return [read_manifest(run).device for run in runs]
+
+
+def test_a_run_splits_the_cpu_by_its_threads_and_the_next_need_not_follow(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        assert process.submit(devices_of_runs, tmp_path, 8, 1).result() == ["2 x cpu", "cpu"]
