@@ -95,7 +95,10 @@ def bare_cost(row: Row) -> tuple[float, float]:
     for threads in {1, min(available_cpus(), row.num_envs)}:
         with closing(make_pool(task, range(row.num_envs), threads=threads)) as pool:
             rates += _stepping_rates(pool, length)
-            inputs, actions = pool.observations.space.size, pool.actions.space.size
+            inputs, actions = (
+                jax.tree.leaves(pool.observations.space)[0].size,
+                pool.actions.space.size,
+            )
     return max(rates) * length * row.num_envs, flops_per_step(row, inputs, actions)
 
 
@@ -105,7 +108,7 @@ def _stepping_rates(pool: Any, length: int) -> list[float]:
     if isinstance(space, Discrete):
         actions = rng.integers(space.size, size=shape, dtype=np.int32)
     else:
-        actions = rng.uniform(-1, 1, (*shape, space.size)).astype(np.float32)  # type: ignore[assignment]
+        actions = rng.uniform(-1, 1, (*shape, space.size)).astype(np.float32)
     pool.reset()
     (handle, step), core = pool.traced(), SharedCore(pool.stepping_thread)
 

@@ -158,7 +158,7 @@ def main(
         sys.exit(2)
 
     machine = apart(_machine)
-    results = machine | {"rows": {}, "sweeps": {}}
+    results: dict[str, Any] = machine | {"rows": {}, "sweeps": {}}
     rates = machine["product_flops_per_second"]
     print(f"{machine['device']}, {machine['cpus']} CPUs. Float32 products in GFLOP/s:", end=" ")
     print(*(f"{library} {rate / 1e9:,.0f}" for library, rate in rates.items()), sep=", ")

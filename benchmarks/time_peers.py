@@ -15,15 +15,18 @@ from stable_baselines3.common.vec_env import VecEnv
 from benchmarks.rows import CAPACITY, CG_ITERATIONS, EPSILON, LEARNING_RATE, TARGET_PERIOD, Row
 
 
+def _pool_threads(row: Row) -> int:
+    """As jaxrl does: one for the cheapest steps, else one per CPU."""
+    return 1 if row.env.startswith("CartPole") else min(len(os.sched_getaffinity(0)), row.num_envs)
+
+
 class PoolAsVecEnv(VecEnv):  # type: ignore[misc]
     """The least that the peers need: resets in the same step, and the final observation."""
 
     def __init__(self, row: Row) -> None:
         options: dict[str, Any] = {"reward_clip": True, "episodic_life": True} if row.pixels else {}
-        # As jaxrl does: one thread for the cheapest steps, else one per CPU.
-        threads = 1 if row.env.startswith("CartPole") else len(os.sched_getaffinity(0))
         self.pool = envpool.make_gymnasium(
-            row.env, num_envs=row.num_envs, num_threads=min(threads, row.num_envs), **options
+            row.env, num_envs=row.num_envs, num_threads=_pool_threads(row), **options
         )
         action: Any = self.pool.action_space
         if isinstance(action, spaces.Box):
@@ -91,6 +94,8 @@ def _settings(row: Row) -> dict[str, Any]:
 
 def interval_ends(library: str, row: Row, intervals: int, threads: int) -> list[float]:
     """Seconds from the first rollout's start to the end of each interval."""
+    if threads == 1 and _pool_threads(row) == 1:  # they take turns, as jaxrl's do on one core
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     torch.set_num_threads(threads)
     os.environ["PJRT_NPROC"] = str(threads)  # XLA's threads, for SBX
     model = getattr(importlib.import_module(library), row.agent.upper())(

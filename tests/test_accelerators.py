@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import re
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -22,7 +21,9 @@ from tests.candidates import CANDIDATES
 GOALS = {name: Box((2,)) for name in ("observation", "achieved_goal", "desired_goal")}
 CNN = NetworkConfig("nature", (8,), "relu", dtype="bfloat16")
 LEARNERS = {name: x for name, x in CANDIDATES.items() if x.learns}
-LEARNERS["ppo-pixels"] = replace(LEARNERS["ppo"], agent=replace(LEARNERS["ppo"].agent, network=CNN))
+for name, options in ("ppo", {}), ("dqn", {}), ("ddpg", {"random_shift": 4}):
+    seeing = replace(LEARNERS[name].agent, network=CNN, **options)
+    LEARNERS[f"{name}-pixels"] = replace(LEARNERS[name], agent=seeing)
 
 
 @pytest.mark.parametrize("name", LEARNERS)
@@ -52,7 +53,9 @@ def test_acting_and_learning_export_for_cuda_and_tpu(name, monkeypatch):
         state, rows(length + 1, example.steps), *rows(length, example[1:3]), example.weight
     )
     text = exported.mlir_module()
-    assert "xf64>" not in text and ("stablehlo.convolution" in text) == pixels
+    convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
+    assert "xf64>" not in text and bool(convolutions) == pixels
+    assert all("bf16" in line for line in convolutions)
 
 
 def watch_rollouts(trial, context, count):
@@ -84,9 +87,7 @@ def test_a_rollout_and_its_updates_are_few_calls_with_no_implicit_transfer(tmp_p
     watch_rollouts(Trial(CANDIDATES[name], tmp_path), watching(), 4)
     [trace] = tmp_path.glob("trace/**/perfetto_trace.json.gz")
     events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
-    launches = [
-        x for x in events if re.fullmatch(r"\w+Executable::Execute( .*)?", x.get("name", ""))
-    ]
+    launches = [x for x in events if x.get("name", "").endswith("Executable::ExecutePrepare")]
     assert len(launches) == 4 * calls
 
 

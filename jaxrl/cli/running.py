@@ -1,6 +1,7 @@
 """What every command shares: flags from a dataclass, and exit statuses."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
@@ -56,6 +57,7 @@ def exit_with(command: Callable[[], int]) -> NoReturn:
     # As under `python -m`, so that the jaxrl script finds a user's modules in this folder too.
     # Last on the path: a downloaded run folder cannot stand in for an installed package.
     sys.path.append(str(Path.cwd()))
+    gc.set_threshold(100_000, 20, 100)  # importing and tracing make objects by the million
     try:
         sys.exit(command())
     except (InputError, RunError) as error:

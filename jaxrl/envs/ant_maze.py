@@ -12,10 +12,10 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxrl.core import Array, PyTree
+from jaxrl.envs.envpool_options import default_options
 from jaxrl.envs.envpool_pool import EnvPool
 from jaxrl.envs.mujoco_models import as_xml_file
 from jaxrl.envs.pool import Outcome, Setup, TracedStep
-from jaxrl.envs.registry import import_envpool
 from jaxrl.envs.spaces import Observations
 from jaxrl.envs.task import Task
 from jaxrl.errors import require
@@ -42,7 +42,7 @@ class AntMaze:
 
     def __init__(self, task: Task, seeds: Sequence[int], setup: Setup) -> None:
         self._fixed_goal = _goal_option(task)
-        config = import_envpool().make_spec("Ant-v5").config._asdict()
+        config = dict(default_options("Ant-v5"))
         ant = replace(
             task,
             env="Ant-v5",

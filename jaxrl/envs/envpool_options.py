@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -50,9 +51,14 @@ for _ in range(3):
 """
 
 
+@cache
+def default_options(env_id: str) -> Mapping[str, Any]:
+    return import_envpool().make_spec(env_id).config._asdict()
+
+
 def pool_arguments(task: Task) -> dict[str, Any]:
     try:
-        defaults = import_envpool().make_spec(task.env).config._asdict()
+        defaults = dict(default_options(task.env))
     except ImportError as error:  # its message names the system package that a family needs
         raise InputError(f"{task.env} cannot be loaded. {error}") from error
     require(

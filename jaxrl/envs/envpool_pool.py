@@ -14,7 +14,7 @@ from gymnasium import spaces
 from jaxrl.affinity import thread_ids
 from jaxrl.core import Array, PyTree
 from jaxrl.envs import mujoco_models
-from jaxrl.envs.envpool_options import pool_arguments
+from jaxrl.envs.envpool_options import default_options, pool_arguments
 from jaxrl.envs.frame_rates import envpool_frame_rate
 from jaxrl.envs.pool import Outcome, Setup, TracedStep, numbers_in, read_success
 from jaxrl.envs.registry import GL_ADVICE, families, import_envpool, is_atari
@@ -107,7 +107,7 @@ class EnvPool:
         family, fast = families()[self._env_id], setup.render == "fast"
         if not (fast or setup.parameters):
             return {}
-        config = import_envpool().make_spec(self._env_id).config._asdict() | arguments
+        config = {**default_options(self._env_id), **arguments}
         scratch = Path(self._scratch.name)
         if family == "mujoco.gym":
             return mujoco_models.edited_gym(config, setup.parameters, fast, scratch)

@@ -1,15 +1,14 @@
 """What an evaluation found."""
 
-import csv
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib import resources
 from typing import Any
 
 from jaxrl.evaluation.controller import Controller
 from jaxrl.evaluation.episodes import Arena, Episode
+from jaxrl.evaluation.human_scores import human_normalised
 from jaxrl.runs.folder import FORMAT_VERSION
 
 
@@ -90,12 +89,3 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
         return None
     radius = float(stdtrit(count - 1, 0.975)) * statistics.stdev(values) / math.sqrt(count)
     return statistics.fmean(values) - radius, statistics.fmean(values) + radius
-
-
-def human_normalised(env_id: str, score: float) -> float | None:
-    """For the 57 games with published scores."""
-    table = resources.files("jaxrl").joinpath("data/atari_scores.csv").read_text()
-    for row in csv.DictReader(table.splitlines()):
-        if f"{row['game']}-v5" == env_id:
-            return (score - float(row["random"])) / (float(row["human"]) - float(row["random"]))
-    return None

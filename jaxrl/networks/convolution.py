@@ -35,15 +35,6 @@ def convolve_on_cpu(x: Array, kernel: Array, stride: int) -> Array:
     return jax.lax.collapse(jax.lax.map(lambda x: convolve(x, kernel, stride), x), 0, 2)
 
 
-convolve_on_cpu.defvjp(
-    lambda x, kernel, stride: (convolve_on_cpu(x, kernel, stride), (x, kernel)),
-    lambda stride, saved, dy: (
-        _input_gradient(saved[1], dy, stride),
-        _kernel_gradient(saved[0], dy, stride),
-    ),
-)
-
-
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _kernel_gradient(x: Array, dy: Array, stride: int) -> Array:
     """A convolution of x with dy, in which the batch is the channels."""
@@ -61,6 +52,13 @@ def _kernel_gradient(x: Array, dy: Array, stride: int) -> Array:
     return jax.lax.scan(add, zeros, _in_chunks((x, dy), x[0].nbytes // 2))[0]
 
 
+convolve_on_cpu.defvjp(
+    lambda x, kernel, stride: (convolve_on_cpu(x, kernel, stride), (x, kernel)),
+    lambda stride, saved, dy: (
+        _input_gradient(saved[1], dy, stride),
+        _kernel_gradient(saved[0], dy, stride),
+    ),
+)
 # TRPO's Fisher product differentiates the gradient.
 _kernel_gradient.defvjp(
     lambda x, dy, stride: (_kernel_gradient(x, dy, stride), (x, dy)),

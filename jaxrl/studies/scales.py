@@ -1,14 +1,13 @@
 """Which scores count as 0 and 1 on each environment."""
 
-import csv
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 
 import numpy as np
 
 from jaxrl.errors import near_matches, require
+from jaxrl.evaluation.human_scores import random_and_human
 from jaxrl.studies.csv_files import read_rows, read_text
 from jaxrl.studies.foreign import ALIASES, canonical_env
 
@@ -29,7 +28,7 @@ class Scale:
 
 def choose_scale(choice: str, scores: Mapping[str, Sequence[float]]) -> Scale:
     """`scores` are those of all methods on each environment."""
-    human = _random_and_human()
+    human = {env + ram: x for env, x in random_and_human().items() for ram in ("", "-ram")}
     if choice == "none":
         return Scale("score", dict.fromkeys(scores, (0, 1)))
     if choice == "min-max" or (choice == "auto" and not set(scores) <= set(human)):
@@ -45,15 +44,6 @@ def choose_scale(choice: str, scores: Mapping[str, Sequence[float]]) -> Scale:
         "with env,low,high for every environment.",
     )
     return scale
-
-
-def _random_and_human() -> dict[str, tuple[float, float]]:
-    table = resources.files("jaxrl").joinpath("data/atari_scores.csv").read_text()
-    return {
-        f"{row['game']}-v5{suffix}": (float(row["random"]), float(row["human"]))
-        for row in csv.DictReader(table.splitlines())
-        for suffix in ("", "-ram")
-    }
 
 
 def _read_bounds(typed: str) -> dict[str, tuple[float, float]]:

@@ -8,14 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from experiments import ddpg_pixels, dqn_atari
 from jaxrl import InputError, evaluate
 from jaxrl.agents.ddpg import DDPGConfig
 from jaxrl.agents.sac import SAC, SACConfig
 from jaxrl.agents.td3 import TD3, TD3Config
 from jaxrl.core import Box, Discrete, ReplayConfig, Spec, State, TimeStep
 from jaxrl.networks.torsos import NetworkConfig
-from jaxrl.training.actor import example_rollout
 
 KEY = jax.random.key(0)
 SPEC = Spec(Box((3,)), Box((2,)), 2)
@@ -198,28 +196,6 @@ def test_each_learns_pendulum(run, kind):
     )
     run_dir = run(env="Pendulum-v1", agent=agent, total_steps=10_000)
     assert evaluate(run_dir, episodes=10).mean_return > -400  # random play scores -1,200
-
-
-@pytest.mark.parametrize("config", [*ddpg_pixels.ALGORITHMS.values(), dqn_atari.DEFAULTS.agent])
-def test_pixel_updates_lower_for_accelerators(config, monkeypatch):
-    for module in "convolution", "dense":
-        monkeypatch.setattr(f"jaxrl.networks.{module}.on_cpu", lambda: False)
-    action = Discrete(6) if config is dqn_atari.DEFAULTS.agent else Box((3,))
-    spec = Spec(Box((4, 84, 84), "uint8"), action, 8)
-    agent = config.build(spec)
-    state = jax.eval_shape(agent.init, KEY)
-    example = example_rollout(agent, state.policy, spec)
-
-    def rows(tree, count):
-        return jax.tree.map(lambda x: x.update(shape=(count, *x.shape[1:])), tree)
-
-    batch = example._replace(
-        steps=rows(example.steps, 4), action=rows(example.action, 3), extras=rows(example.extras, 3)
-    )
-    lowered = (
-        jax.jit(agent.learn).trace(state, batch, 0.0, KEY).lower(lowering_platforms=("cuda", "tpu"))
-    )
-    assert "stablehlo.convolution" in lowered.as_text()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 from dataclasses import dataclass, replace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -99,19 +98,3 @@ def test_ppo_learns_cartpole(run):
     run_dir = run(agent=agent, num_envs=8, total_steps=30_000)
     assert evaluate(run_dir, episodes=10, checkpoint=0).mean_return < 150
     assert evaluate(run_dir, episodes=10).mean_return > 300
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_accelerator_update_lowers(run, monkeypatch, platform):
-    network = NetworkConfig("nature", (16,), dtype="bfloat16")
-    config = replace(SMALL, network=network, shared_torso=True)
-    agent = config.build(Spec(Box((4, 84, 84), "uint8"), Discrete(2), 4))
-    batch, _ = rollout(run(agent=SMALL, total_steps=1))
-    batch = batch._replace(steps=batch.steps._replace(obs=np.zeros((17, 4, 4, 84, 84), np.uint8)))
-    for module in "networks.convolution", "maths.optimisation":
-        monkeypatch.setattr(f"jaxrl.{module}.on_cpu", lambda: False)
-    key = jax.random.key(0)
-    arguments = jax.eval_shape(agent.init, key), batch, jnp.zeros(()), key
-    lowered = jax.jit(agent.learn).trace(*arguments).lower(lowering_platforms=(platform,))
-    convolutions = [line for line in lowered.as_text().splitlines() if ".convolution" in line]
-    assert convolutions and all("bf16" in line for line in convolutions)

@@ -180,3 +180,10 @@ def test_an_agent_in_a_script_is_stored_by_its_importable_name(call):
     assert json.loads(Path("run/config.json").read_text())["agent"] == "my_fork:Mine"
     assert call(None, "evaluate run --episodes 1")[0] == 2
     assert call(None, "evaluate run --episodes 1 --trust")[0] == 0
+
+
+def test_help_imports_neither_envpool_nor_orbax():
+    command = [sys.executable, "-X", "importtime", "-m", "experiments.ppo_atari", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    packages = set(re.findall(r"\| +(\w+)", done.stderr))
+    assert "--total-steps" in done.stdout and packages & {"jax", "envpool", "orbax"} == {"jax"}

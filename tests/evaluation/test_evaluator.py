@@ -10,7 +10,8 @@ from PIL import Image
 
 from jaxrl import InputError, evaluate
 from jaxrl.agents.uniform import RandomConfig
-from jaxrl.evaluation.result import human_normalised, mean_interval
+from jaxrl.evaluation.human_scores import human_normalised
+from jaxrl.evaluation.result import mean_interval
 from jaxrl.testing import probe
 
 PONG = Path(__file__).parents[2] / "benchmarks/results/ppo_atari/Pong/seed1"

@@ -1,0 +1,69 @@
+"""The Pong command's start-up, and its memory over time: python -m benchmarks.start_up"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import tyro
+
+IMPORTS = "import chex, envpool, flax.linen, jax, optax, orbax.checkpoint, tensorboardX, tyro"
+# The command itself, which reports its peak memory at each rollout.
+COMMAND = """
+import resource, runpy
+from jaxrl.training.crew import Crew
+
+def collect(crew, policy, collect=Crew.collect):
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, file=out, flush=True)
+    return collect(crew, policy)
+
+out, Crew.collect = open(1, "w"), collect
+runpy.run_module("experiments.ppo_atari", run_name="__main__")
+"""
+
+
+def _lines(code: str, count: int, *flags: object) -> tuple[float, list[str]]:
+    """The seconds until a new process has printed `count` lines, and those lines."""
+    with tempfile.TemporaryDirectory() as run_dir:
+        command = [sys.executable, "-c", code, "--run-dir", run_dir, *map(str, flags)]
+        began = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            assert process.stdout
+            lines = [process.stdout.readline() for _ in range(count)]
+            seconds = time.perf_counter() - began
+            process.kill()
+    if not all(lines):
+        sys.exit("error: the command ended early; its output says why.")
+    return seconds, lines
+
+
+def main(tries: int = 5, rollouts: int = 5, out: Path = Path("runs/start_up.json")) -> None:
+    """Time the first step beside the imports, in turns. Run nothing else meanwhile.
+
+    Args:
+        tries: Of each, after one that warms the caches.
+        rollouts: The peak memory is read after this many, and after ten times as many.
+        out: The results as JSON.
+    """
+    turns = [
+        (_lines(f"{IMPORTS}; print(flush=True)", 1)[0], _lines(COMMAND, 1)[0])
+        for _ in range(tries + 1)
+    ]
+    imports, first_step = map(statistics.median, zip(*turns[1:], strict=True))
+    _, peaks = _lines(COMMAND, 10 * rollouts + 1, "--checkpoint-every", 4096)
+    results = {
+        "python": sys.version.split()[0],
+        "import_seconds": imports,
+        "first_step_seconds": first_step,
+        "peak_memory_gb": {count: int(peaks[count]) / 1e9 for count in (rollouts, 10 * rollouts)},
+    }
+    out.parent.mkdir(parents=True, exist_ok=True)
+    out.write_text(json.dumps(results, indent=2) + "\n")
+    print(out.read_text())
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
