@@ -99,7 +99,7 @@ def bare_cost(row: Row) -> tuple[float, float]:
                 jax.tree.leaves(pool.observations.space)[0].size,
                 pool.actions.space.size,
             )
-    return max(rates) * length * row.num_envs, flops_per_step(row, inputs, actions)
+    return max(rates) * length * row.num_envs, flops_per_step(row, seen.size, actions.size)
 
 
 def _stepping_rates(pool: Any, length: int) -> list[float]:

@@ -4,7 +4,10 @@ from jaxrl.testing import Trial, checks_for
 from tests.candidates import CANDIDATES
 
 # These checks are mostly about the loop, so by default one agent for each of its paths takes them.
-ABOUT_THE_LOOP = "a_new_process", "budgets_", "intervals_", "nan_stops"
+ABOUT_THE_LOOP = (
+    *("a_new_process", "another_config", "both_rollout", "budgets_", "dict_key", "episodes_are"),
+    *("evaluation_does", "intervals_", "nan_stops", "nothing_recompiles"),
+)
 ONE_FOR_EACH_PATH = "ppo", "dqn", "impala", "cem"
 
 

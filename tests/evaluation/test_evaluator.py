@@ -117,7 +117,8 @@ def test_damage_is_named(run, tmp_path):
         run_dir = shutil.copytree(original, tmp_path / str(index))
         damage(run_dir)
         with pytest.raises(InputError, match=message):
-            evaluate(run_dir)
+            evaluate(run_dir, checkpoint=128)
+    assert evaluate(run_dir, episodes=1).step == 0  # the latest that is sound
 
 
 def test_the_published_pong_run_opens_and_wins(tmp_path):

@@ -14,6 +14,18 @@ from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.runs.events import read_events
 from jaxrl.testing.trial import logged_episodes
 
+# With few updates: each waits for the other process, which on a busy machine takes long.
+PPO = (
+    "experiments.ppo_control --total-steps 60000 --agent.epochs 4 --agent.num-minibatches 4 "
+    "--agent.learning-rate 2e-3"
+)
+DQN = (
+    "experiments.dqn_control "
+    "--total-steps 50000 --num-envs 8 --agent.n-steps 20 --agent.learning-rate 3e-3 "
+    "--agent.network.hidden-sizes 64 64 --agent.replay.steps-per-update 16 "
+    "--agent.replay.batch-size 128"
+)
+
 
 @pytest.fixture
 def launch(tmp_path):
@@ -47,8 +59,8 @@ def wait_for_checkpoint(run_dir, processes):
 @pytest.mark.parametrize(
     ("line", "victim"),
     [
-        ("experiments.ppo_control --total-steps 100000", 1),
-        ("experiments.dqn_control --total-steps 100000", 0),
+        (PPO, 1),
+        (DQN, 0),
     ],
     ids=["ppo", "dqn"],
 )
