@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.rows import CG_ITERATIONS, Row
 from jaxrl.affinity import SharedCore
+from jaxrl.agents.hiro import HIROConfig
 from jaxrl.core import Discrete
 from jaxrl.envs import ids
 from jaxrl.envs.make import make_pool
@@ -45,19 +46,25 @@ def flops_per_step(row: Row, inputs: int, actions: int) -> float:
             samples = row.batch_size / row.steps_per_update
             return net.forward + samples * (net.forward + net.gradient)
         return net.forward + row.epochs * net.gradient
-    if row.agent in ("ppo", "trpo"):
+    if row.agent in ("cem", "cma-es"):
+        return _mlp(inputs, actions).forward
+    if row.agent in ("ppo", "trpo", "a2c"):
         policy, value = _mlp(inputs, 64, 64, actions), _mlp(inputs, 64, 64, 1)
         shared = policy.forward + value.forward + row.epochs * value.gradient
-        if row.agent == "ppo":
+        if row.agent != "trpo":
             return shared + row.epochs * policy.gradient
         fisher_product = 2 * (policy.gradient - policy.forward)  # one pass each way
         return shared + policy.gradient + CG_ITERATIONS * fisher_product + policy.forward
-    actor = _mlp(inputs, 256, 256, actions * (2 if row.agent == "sac" else 1))
-    critic = _mlp(inputs + actions, 256, 256, 1)
-    critics, judges, delay = {"ddpg": (1, 1, 1), "td3": (2, 1, 2), "sac": (2, 2, 1)}[row.agent]
+    hiro, width = HIROConfig(), 128 if row.agent == "hiro" else 256
+    actor = _mlp(inputs, width, width, actions * (2 if row.agent == "sac" else 1))
+    critic = _mlp(inputs + actions, width, width, 1)
+    critics, judges, delay = {"ddpg": (1, 1, 1), "sac": (2, 2, 1)}.get(row.agent, (2, 1, 2))
     fit = actor.forward + critics * (critic.forward + critic.gradient)
-    improve = actor.gradient + judges * 2 * critic.forward
-    return actor.forward + row.batch_size / row.steps_per_update * (fit + improve / delay)
+    update = fit + (actor.gradient + judges * 2 * critic.forward) / delay
+    if row.agent == "hiro":  # TD3 on both levels, taken as equally large, and the relabelling
+        relabel = (hiro.relabel_samples + 2) * hiro.subgoal_period * actor.forward
+        update = (1 + hiro.low_updates) * update + relabel
+    return actor.forward + row.batch_size / row.steps_per_update * update
 
 
 def best_rate(work: Callable[[], object]) -> float:
@@ -95,11 +102,9 @@ def bare_cost(row: Row) -> tuple[float, float]:
     for threads in {1, min(available_cpus(), row.num_envs)}:
         with closing(make_pool(task, range(row.num_envs), threads=threads)) as pool:
             rates += _stepping_rates(pool, length)
-            inputs, actions = (
-                jax.tree.leaves(pool.observations.space)[0].size,
-                pool.actions.space.size,
-            )
-    return max(rates) * length * row.num_envs, flops_per_step(row, seen.size, actions.size)
+            inputs = sum(space.size for space in jax.tree.leaves(pool.observations.space))
+            flops = flops_per_step(row, inputs, pool.actions.space.size)
+    return max(rates) * length * row.num_envs, flops
 
 
 def _stepping_rates(pool: Any, length: int) -> list[float]:

@@ -12,7 +12,9 @@ CG_ITERATIONS = 15  # TRPO's, as in sb3-contrib
 
 @dataclass(frozen=True)
 class Row:
-    agent: Literal["ppo", "trpo", "pqn", "dqn", "ddpg", "td3", "sac"]
+    agent: Literal[
+        "ppo", "trpo", "a2c", "impala", "pqn", "dqn", "ddpg", "td3", "sac", "hiro", "cem", "cma-es"
+    ]
     env: str
     num_envs: int
     rollout_length: int
@@ -22,14 +24,14 @@ class Row:
     peer_rollouts: int  # 0: no peer has the agent
     epochs: int = 1
     steps_per_update: int = 1  # from replay, after a warm-up of one rollout
-    # The Nature CNN, or else networks of 64x64 tanh (PPO, TRPO) or 256x256 ReLU units.
+    # The Nature CNN, or else the agent's default network.
     pixels: bool = False
 
     @property
     def peers(self) -> dict[str, str]:
         """The module that holds each peer's version of the agent."""
-        if self.agent == "trpo":
-            return {"sb3": "sb3_contrib"}
+        if self.agent in ("trpo", "a2c"):
+            return {"sb3": "sb3_contrib" if self.agent == "trpo" else "stable_baselines3"}
         return {"sb3": "stable_baselines3", "sbx": "sbx"} if self.peer_rollouts else {}
 
     @property
@@ -43,9 +45,14 @@ ROWS = {
     "ppo-halfcheetah-1": Row("ppo", "HalfCheetah-v5", 1, 2048, 64, 10, 1, epochs=10),
     "ppo-halfcheetah-64": Row("ppo", "HalfCheetah-v5", 64, 64, 1024, 15, 6, epochs=4),
     "trpo-halfcheetah": Row("trpo", "HalfCheetah-v5", 1, 2048, 128, 10, 1, epochs=10),
+    "a2c-cartpole": Row("a2c", "CartPole-v1", 16, 16, 256, 800, 200),
+    "impala-pong": Row("impala", "Pong-v5", 16, 20, 320, 8, 0, pixels=True),
     "pqn-pong": Row("pqn", "Pong-v5", 32, 32, 64, 2, 0, epochs=2, pixels=True),
     "dqn-pong": Row("dqn", "Pong-v5", 1, 32, 32, 12, 8, steps_per_update=4, pixels=True),
     "ddpg-halfcheetah": Row("ddpg", "HalfCheetah-v5", 1, 32, 256, 20, 12),
     "td3-halfcheetah": Row("td3", "HalfCheetah-v5", 1, 32, 256, 20, 12),
     "sac-halfcheetah": Row("sac", "HalfCheetah-v5", 1, 32, 256, 16, 10),
+    "hiro-pointmaze": Row("hiro", "PointMaze_UMaze-v3", 16, 50, 128, 8, 0, steps_per_update=32),
+    "cem-swimmer": Row("cem", "Swimmer-v5", 40, 1000, 0, 2, 0),
+    "cma-es-swimmer": Row("cma-es", "Swimmer-v5", 40, 1000, 0, 2, 0),
 }

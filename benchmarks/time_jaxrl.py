@@ -8,9 +8,13 @@ from typing import Any
 from benchmarks.rows import CAPACITY, CG_ITERATIONS, EPSILON, LEARNING_RATE, TARGET_PERIOD, Row
 from experiments import ppo_atari
 from jaxrl import Config, train_seeds
+from jaxrl.agents.a2c import A2CConfig, IMPALAConfig
+from jaxrl.agents.cem import CEMConfig
+from jaxrl.agents.cma_es import CMAESConfig
 from jaxrl.agents.ddpg import DDPGConfig
 from jaxrl.agents.dqn import DQNConfig
 from jaxrl.agents.epsilon import EpsilonConfig
+from jaxrl.agents.hiro import HIROConfig
 from jaxrl.agents.ppo import PPOConfig
 from jaxrl.agents.pqn import PQNConfig
 from jaxrl.agents.sac import SACConfig
@@ -24,6 +28,12 @@ from jaxrl.testing.trial import logged_metrics
 def _agent(row: Row) -> AgentConfig:
     shared: dict[str, Any] = {"rollout_length": row.rollout_length, "learning_rate": LEARNING_RATE}
     cnn = NetworkConfig("nature", (512,), "relu")
+    if row.agent in ("cem", "cma-es"):
+        return (CEMConfig if row.agent == "cem" else CMAESConfig)(rollout_length=row.rollout_length)
+    if row.agent == "a2c":
+        return A2CConfig(**shared)
+    if row.agent == "impala":
+        return IMPALAConfig(**shared, shared_torso=True, network=cnn)
     if row.agent in ("ppo", "trpo", "pqn"):
         shared |= {"epochs": row.epochs, "num_minibatches": row.rollout_size // row.batch_size}
         if row.agent == "pqn":
@@ -36,6 +46,8 @@ def _agent(row: Row) -> AgentConfig:
     shared["replay"] = ReplayConfig(
         CAPACITY, row.batch_size, row.rollout_size, row.steps_per_update
     )
+    if row.agent == "hiro":
+        return HIROConfig(row.rollout_length, replay=shared["replay"])
     if row.agent == "dqn":  # the peers' DQN has none of the extensions
         return DQNConfig(
             **shared,
@@ -50,7 +62,7 @@ def _agent(row: Row) -> AgentConfig:
 
 
 def config_for(row: Row, **settings: Any) -> Config[Any]:
-    if (row.agent, row.pixels) == ("ppo", True):
+    if row.pixels and row.agent == "ppo":
         settings.setdefault("cpu_devices", ppo_atari.DEFAULTS.cpu_devices)
     return Config(env=row.env, num_envs=row.num_envs, agent=_agent(row), **settings)
 

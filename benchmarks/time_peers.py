@@ -74,13 +74,16 @@ class Clock(BaseCallback):  # type: ignore[misc]
 
 
 def _settings(row: Row) -> dict[str, Any]:
+    if row.agent == "a2c":
+        return {"n_steps": row.rollout_length}
+    on_policy = {"n_steps": row.rollout_length, "batch_size": row.batch_size}
     if row.agent == "ppo":
-        return {"n_steps": row.rollout_length, "n_epochs": row.epochs}
+        return on_policy | {"n_epochs": row.epochs}
     if row.agent == "trpo":
-        fit = {"n_critic_updates": row.epochs, "cg_max_steps": CG_ITERATIONS}
-        return fit | {"n_steps": row.rollout_length}
+        return on_policy | {"n_critic_updates": row.epochs, "cg_max_steps": CG_ITERATIONS}
     # Rounds of several updates let SBX compile them into one call, as jaxrl does.
     replay = {
+        "batch_size": row.batch_size,
         "buffer_size": CAPACITY,
         "learning_starts": row.rollout_size,
         "train_freq": row.rollout_length,
@@ -102,9 +105,8 @@ def interval_ends(library: str, row: Row, intervals: int, threads: int) -> list[
         "CnnPolicy" if row.pixels else "MlpPolicy",
         PoolAsVecEnv(row),
         learning_rate=LEARNING_RATE,
-        batch_size=row.batch_size,
         # Their own advice is to keep PPO's small networks on the CPU.
-        device="cpu" if row.agent in ("ppo", "trpo") and not row.pixels else "auto",
+        device="cpu" if row.agent in ("ppo", "trpo", "a2c") and not row.pixels else "auto",
         **_settings(row),
     )
     if row.pixels and library == "stable_baselines3":
