@@ -1,6 +1,7 @@
 """A run folder's config.json, and its lock."""
 
 import fcntl
+import os
 import platform
 import subprocess
 import time
@@ -83,7 +84,10 @@ def as_json(value: Any) -> bytes:
 
 def write_atomically(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content)
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
     partial.replace(path)
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -49,7 +50,9 @@ class Logs:
 
     def __init__(self, run_dir: Path, step: int) -> None:
         episodes, metrics = run_dir / "episodes.csv", run_dir / "metrics.jsonl"
-        _cut_back(episodes, EPISODES_HEADER, lambda line: int(line.split(",")[0]) <= step)
+        self.episodes_kept = _cut_back(
+            episodes, EPISODES_HEADER, lambda line: int(line.split(",")[0]) <= step
+        )
         _cut_back(metrics, "", lambda line: json.loads(line)["step"] <= step)
         self._evaluations = run_dir / "evaluations.jsonl"
         if self._evaluations.exists():  # step 0 is scored again by each start from there
@@ -71,12 +74,17 @@ class Logs:
         with self._evaluations.open("a") as file:
             file.write(json.dumps({"step": step} | scores) + "\n")
 
+    def flush_to_disk(self) -> None:
+        for log in self._episodes, self._metrics:
+            os.fsync(log.fileno())
+
     def close(self) -> None:
         self._episodes.close()
         self._metrics.close()
 
 
-def _cut_back(path: Path, header: str, keep: Callable[[str], bool]) -> None:
+def _cut_back(path: Path, header: str, keep: Callable[[str], bool]) -> int:
+    """Returns the number of rows that are left."""
     try:
         text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
         # What follows the last newline is a row that a kill cut short.
@@ -85,3 +93,4 @@ def _cut_back(path: Path, header: str, keep: Callable[[str], bool]) -> None:
     except (ValueError, KeyError, TypeError) as error:
         raise damaged(path, error) from error
     write_atomically(path, (header + kept).encode())
+    return kept.count("\n")

@@ -32,7 +32,7 @@ class Operation:
     device: DeviceName = "auto"
     """Auto takes an accelerator if JAX finds one."""
     devices: int | None = None
-    """How many of each host's devices share the learner's batch. None is all that do not act."""
+    """How many of each host's devices learn. None is all that do not act, or one for many seeds."""
     actor_devices: int = 0
     """How many of them only act. With 0 the actors use the learner's."""
     hosts: HostsConfig = HostsConfig()

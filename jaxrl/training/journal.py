@@ -56,6 +56,8 @@ class Journal:
         self.games = GameTally(config.num_envs, plan.restarts)
         self._metrics = MetricTally(actions.space, actions.first)
         self._logs = run_dir and stack.enter_context(closing(Logs(run_dir, record.step)))
+        if self._logs and (lost := record.episodes - self._logs.episodes_kept) > 0:
+            say(f"Warning: {run_dir}/episodes.csv has lost {lost:,} rows. Restore it from a copy.")
         self._trackers: list[Tracker] = []
         if run_dir and config.tensorboard:
             self._trackers.append(stack.enter_context(closing(TensorBoard(run_dir, record.step))))
@@ -155,5 +157,7 @@ class Journal:
 
     def take_checkpoint(self) -> Record:
         """The record to save. The intervals start again."""
+        if self._logs:
+            self._logs.flush_to_disk()
         self._saved = self.record
         return self.record

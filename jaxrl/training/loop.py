@@ -17,6 +17,7 @@ from jaxrl.core import Agent, PyTree, State
 from jaxrl.envs import ids
 from jaxrl.errors import RunError, require
 from jaxrl.hosts import joined
+from jaxrl.runs.folder import CONFIG_FILE
 from jaxrl.runs.trees import Bookmark, flatten
 from jaxrl.training import stored
 from jaxrl.training.config import Config, config_type
@@ -26,7 +27,7 @@ from jaxrl.training.display import Display
 from jaxrl.training.hooks import Callback, Progress
 from jaxrl.training.job import Job
 from jaxrl.training.journal import Journal, is_finished, spent
-from jaxrl.training.resume import Footing, take_up
+from jaxrl.training.resume import Footing, obstacle_for, take_up
 from jaxrl.training.run import Run, TrainingResult
 from jaxrl.training.seed_axis import SeedAxis
 from jaxrl.training.signals import StopRequest, stop_requests
@@ -63,19 +64,29 @@ def train(
         stop = stack.enter_context(stop_requests())
         if config.debug:
             stack.enter_context(debugging())
-        for group in _in_step(runs):
+        for group in _in_step(job, runs):
             if not stop.signal:
                 _train_together(job, group, callbacks, stop)
         return [run.result(stop.signal) for run in runs]
 
 
 def _for_seed(config: Config[Any], seed: int, one_of_many: bool) -> Config[Any]:
-    if one_of_many and config.run_dir:
-        config = replace(config, run_dir=str(Path(config.run_dir, f"seed{seed}")))
+    if config.run_dir:
+        folder = Path(config.run_dir).expanduser()
+        own = folder / f"seed{seed}"
+        require(
+            not (one_of_many and (folder / CONFIG_FILE).exists()),
+            f"{folder} is one run's folder. Give a --run-dir that holds each seed's.",
+        )
+        require(
+            one_of_many or (folder / CONFIG_FILE).exists() or not (own / CONFIG_FILE).exists(),
+            f"{folder} holds the folders of several seeds. For one alone, use --run-dir {own}.",
+        )
+        config = replace(config, run_dir=str(own)) if one_of_many else config
     return stored.checked(replace(config, seed=seed), config_type(type(config.agent)))
 
 
-def _in_step(runs: Sequence[Run]) -> list[list[Run]]:
+def _in_step(job: Job, runs: Sequence[Run]) -> list[list[Run]]:
     """The unfinished runs, in groups that can share a pool and its updates."""
     groups: dict[object, list[Run]] = {}
     for run in runs:
@@ -86,7 +97,9 @@ def _in_step(runs: Sequence[Run]) -> list[list[Run]]:
             )
         else:
             origin = record.actions and record.actions.origin
-            groups.setdefault((record.step, origin, run.config.schedule_steps), []).append(run)
+            afresh = len(runs) > 1 and bool(obstacle_for(job, run))
+            place = record.step, origin, afresh, run.config.schedule_steps
+            groups.setdefault(place, []).append(run)
     return list(groups.values())
 
 

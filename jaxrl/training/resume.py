@@ -20,7 +20,7 @@ from jaxrl.training.job import Job
 from jaxrl.training.run import Run
 from jaxrl.training.signals import StopRequest
 
-ESTIMATE_SECONDS = 3  # of replay, after which its whole duration is judged
+ESTIMATE_SECONDS = 3  # of replay, after which the time that is left is judged
 
 _OBSTACLES = (
     "",
@@ -47,15 +47,16 @@ def take_up(
     step, seeds = runs[0].record.step, [run.config.seed for run in runs]
     marks = [run.record.actions for run in runs if run.record.actions]
     bookmarks = [x for run in runs if (x := run.checkpoints.load_bookmark(step))]
-    [obstacle] = job.hosts.highest(_obstacle(job, runs, bookmarks))
+    [obstacle] = job.hosts.highest(max(obstacle_for(job, run) for run in runs))
     if not obstacle:
         with ExitStack() as attempt:
             crew = Crew(job, seeds, policy, marks[0].origin, attempt)
             obstacle = _retrace(job, runs, marks, crew, policy, stop)
             if not (obstacle or stop.signal or crew.go_to(bookmarks, policy)):
                 obstacle = _DIVERGED
-            obstacle, stop.signal = job.hosts.highest(obstacle, stop.signal)
-            if stop.signal:
+            obstacle, signal = job.hosts.highest(obstacle, stop.signal)
+            if signal:
+                stop.signal = stop.signal or signal
                 return None
             if not obstacle:
                 stack.push(attempt.pop_all())
@@ -63,7 +64,7 @@ def take_up(
                     run.note(
                         "resumed exactly",
                         f"Resuming from step {step:,} exactly: the replay of "
-                        f"{step - marks[0].origin:,} steps is verified.",
+                        f"{step - marks[0].origin:,} steps is verified.{run.rounding_warning}",
                     )
                 return Footing(crew, marks, bookmarks)
     for run in runs:
@@ -78,14 +79,14 @@ def take_up(
     return Footing(Crew(job, seeds, policy, step, stack), [Mark(step)] * len(runs), [])
 
 
-def _obstacle(job: Job, runs: Sequence[Run], bookmarks: Sequence[Bookmark]) -> int:
-    for run in runs:
-        if run.record.hosts != job.hosts.count:
-            return _OTHER_HOSTS
-        if not run.record.actions or len(bookmarks) < len(runs):
-            return _NOT_KEPT
-        if not action_log.is_intact(run.folder, run.record.actions):
-            return _DAMAGED
+def obstacle_for(job: Job, run: Run) -> int:
+    """What is known to rule out a replay before it begins, or 0."""
+    if run.record.hosts != job.hosts.count:
+        return _OTHER_HOSTS
+    if not (run.record.actions and run.checkpoints.load_bookmark(run.record.step)):
+        return _NOT_KEPT
+    if not action_log.is_intact(run.folder, run.record.actions):
+        return _DAMAGED
     return _NONE if job.config.exact_resume_seconds else _TOO_SLOW
 
 
@@ -119,6 +120,6 @@ def _retrace(
             display.update((done + 1) * job.rollout_steps, None, done * job.rollout_steps / seconds)
             if stop.signal:
                 break
-            if seconds > min(ESTIMATE_SECONDS, limit) and seconds * total / done > limit:
+            if seconds > min(ESTIMATE_SECONDS, limit) and seconds * (total - done) / done > limit:
                 return _TOO_SLOW
     return _NONE

@@ -11,7 +11,7 @@ from jaxrl.errors import require
 from jaxrl.runs.action_log import ActionLog, Mark
 from jaxrl.runs.checkpoints import Checkpoints, Record
 from jaxrl.runs.events import Event, EventKind, add_event
-from jaxrl.runs.folder import claim, read_manifest
+from jaxrl.runs.folder import Manifest, claim, package_versions, read_manifest
 from jaxrl.runs.logs import has_rows
 from jaxrl.runs.replay_files import ReplayState
 from jaxrl.runs.trees import Bookmark
@@ -36,6 +36,16 @@ def folder_for(config: Config[Any]) -> Path:
     return Path(config.run_dir or default).expanduser()
 
 
+def _rounding_warning(last_start: Manifest, device: str) -> str:
+    before = last_start.versions | {"the device": last_start.device}
+    changes = [
+        f"{name} was {before[name]} and is {now}"
+        for name, now in (package_versions() | {"the device": device}).items()
+        if before.get(name, now) != now
+    ]
+    return f" From here the rounding may differ: {'; '.join(changes)}." if changes else ""
+
+
 class Run:
     """Every host reads the folder. Beside their parts of a checkpoint, only the chief writes."""
 
@@ -45,6 +55,7 @@ class Run:
         self.folder = folder_for(config)
         self.checkpoints = Checkpoints(self.folder, hosts)
         self.record = Record()  # of the latest checkpoint
+        self.rounding_warning = ""
         if hosts.is_chief:
             stack.enter_context(claim(self.folder))
         hosts.wait()
@@ -56,7 +67,9 @@ class Run:
         self._resuming = any(self.checkpoints.steps()) or has_rows(self.folder)
         if self._resuming:
             self.config = stored.continued(self.folder, config, job.spec, job.inputs)
-            self._inputs = read_manifest(self.folder).inputs
+            manifest = read_manifest(self.folder)
+            self._inputs = manifest.inputs
+            self.rounding_warning = _rounding_warning(manifest, str(job.layout))
         else:
             self.config = replace(
                 config, schedule_steps=config.schedule_steps or config.total_steps
@@ -72,7 +85,8 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
-        return is_finished(self.config, self.record)
+        unscored = self.config.evaluate_every and self.record.evaluation is None  # by a signal
+        return is_finished(self.config, self.record) and not unscored
 
     def load_state(self) -> State:
         if self._resuming:

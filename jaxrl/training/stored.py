@@ -52,7 +52,8 @@ def continued(
     for flag, fingerprint in inputs.items():
         require(
             manifest.inputs.get(flag) == fingerprint,
-            f"{run_dir} holds a run that started from another --{flag}. Choose another --run-dir.",
+            f"{run_dir} holds a run that started from another --{flag}. Choose another --run-dir"
+            + (", or leave the flag out to resume." if flag == "init-from" else "."),
         )
     return config
 

@@ -26,6 +26,11 @@ def initial_policy(
         "--init-from is for agents that keep no targets, critics or covariance beside their "
         "policy, such as PPO.",
     )
+    require(
+        source.exists(),
+        f"--init-from {source} is not a run folder. Correct it, or leave the flag out to resume a "
+        "run that started from it.",
+    )
     manifest, checkpoints = folder.read_manifest(source), Checkpoints(source)
     require(
         manifest.spec == stored.spec_as_json(spec),

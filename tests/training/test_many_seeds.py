@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import chex
@@ -73,3 +74,16 @@ def test_a_nan_names_its_seed_s_folder(tmp_path):
     task = {"env": probe("Const"), "env_option": ("nan_from=3",), "run_dir": tmp_path}
     with pytest.raises(RunError, match=r"reward of environment 0.*seed5"):
         train_seeds(replace(BASE, agent=RandomConfig(16), **task), [5, 6])
+
+
+def test_one_seed_s_lost_actions_leave_the_other_exact_and_folders_are_not_mixed_up(tmp_path):
+    config = replace(BASE, agent=RandomConfig(16), run_dir=tmp_path)
+    train_seeds(config, [1, 2])
+    shutil.rmtree(tmp_path / "seed2/actions")
+    train_seeds(replace(config, total_steps=320), [1, 2])
+    kinds = [read_events(tmp_path / name)[-2].kind for name in ("seed1", "seed2")]
+    assert kinds == ["resumed exactly", "resumed afresh"]
+    with pytest.raises(InputError, match=r"use --run-dir .*seed1"):
+        train(config)
+    with pytest.raises(InputError, match="is one run's folder"):
+        train_seeds(replace(config, run_dir=tmp_path / "seed1"), [1, 2])

@@ -1,5 +1,6 @@
 import errno
 import os
+import re
 import signal
 import time
 from dataclasses import dataclass
@@ -160,7 +161,8 @@ def test_a_damaged_checkpoint_falls_back_and_the_result_is_the_same(run, capsys,
     assert logged_episodes(run_dir)[: len(episodes)] == episodes
 
 
-def test_a_signal_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(run, monkeypatch):
+@pytest.mark.parametrize("scored", [(0, 128, 192), (0, 128)], ids=["on-the-way", "the-last"])
+def test_a_signal_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(run, monkeypatch, scored):
     score = Periodic._score
 
     def endless(self, progress):
@@ -170,7 +172,12 @@ def test_a_signal_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(run, m
         time.sleep(60)
         raise AssertionError("The signal did not end the evaluation.")
 
-    settings = {"agent": RANDOM, "evaluate_every": 128, "evaluate_episodes": 1, "total_steps": 192}
+    settings = {
+        "agent": RANDOM,
+        "evaluate_every": 128,
+        "evaluate_episodes": 1,
+        "total_steps": scored[-1],
+    }
     with monkeypatch.context() as patch:
         patch.setattr(Periodic, "_score", endless)
         run_dir = run(**settings)
@@ -178,7 +185,8 @@ def test_a_signal_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(run, m
     assert kinds(run_dir) == ["started", "stopped"]
     run(**settings)
     rows = (run_dir / "evaluations.jsonl").read_text().splitlines()
-    assert [row.split(",")[0] for row in rows] == [f'{{"step": {x}' for x in (0, 128, 192)]
+    assert [row.split(",")[0] for row in rows] == [f'{{"step": {x}' for x in scored]
+    assert Checkpoints(run_dir).record(scored[-1]).evaluation > 0
 
 
 def test_a_signal_during_the_replay_leaves_the_run_as_it_was(run, monkeypatch):
@@ -208,3 +216,15 @@ def test_a_full_disk_is_an_error_and_the_run_resumes(run, tmp_path, monkeypatch)
         assert kinds(run_dir)[-1] == "failed"
     unbroken = run(agent=RANDOM, total_steps=256, run_dir=tmp_path / "unbroken")
     assert logged_episodes(run(agent=RANDOM, total_steps=256)) == logged_episodes(unbroken)
+
+
+def test_a_resume_names_lost_rows_and_what_may_change_the_rounding(run, capsys):
+    run_dir = run(agent=RANDOM, max_episode_steps=7)
+    config, log = run_dir / "config.json", run_dir / "episodes.csv"
+    config.write_text(re.sub('"jax": ".*"', '"jax": "0.1"', config.read_text()))
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[:-3]))
+    for steps in 192, 256:
+        run(agent=RANDOM, max_episode_steps=7, total_steps=steps)
+    assert "episodes.csv has lost 3 rows" in capsys.readouterr().err
+    changed, same = (event.detail for event in read_events(run_dir)[2::2])
+    assert f"jax was 0.1 and is {jax.__version__}" in changed and same.endswith("verified.")
