@@ -23,7 +23,7 @@ DQN = (
     "experiments.dqn_control "
     "--total-steps 50000 --num-envs 8 --agent.n-steps 20 --agent.learning-rate 3e-3 "
     "--agent.network.hidden-sizes 64 64 --agent.replay.steps-per-update 16 "
-    "--agent.replay.batch-size 128"
+    "--agent.replay.batch-size 128 --agent.normalise.observations"
 )
 
 
