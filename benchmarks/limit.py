@@ -18,6 +18,7 @@ from jaxrl.envs import ids
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.task import Task
 from jaxrl.machine import available_cpus
+from jaxrl.training.devices import find_device
 
 SECONDS = 0.7  # for each way of stepping or multiplying
 
@@ -96,7 +97,11 @@ def product_rates() -> dict[str, float]:
 
 
 def bare_cost(row: Row) -> tuple[float, float]:
-    """Steps per second with random actions and no agent, and the row's operations per step."""
+    """Steps per second with random actions and no agent, and the row's operations per step.
+
+    It needs a process of its own, in which XLA has one thread and can share the pool's core.
+    """
+    find_device("auto", cpu_threads=1)
     task, rates = ids.resolve(Task(env=row.env)), []
     length = max((200 if row.pixels else 2000) // row.num_envs, 8)
     for threads in {1, min(available_cpus(), row.num_envs)}:

@@ -48,10 +48,13 @@ def draw_scores(out: Path) -> Path:
     with drawing(out, 13, 2.7 * rows) as figure:
         for place, env in enumerate(envs, 1):
             axes = figure.add_subplot(rows, 4, place, title=env, xlabel="million steps")
-            for colour, score in enumerate(x for x in scores if x.env == env):
+            own = [score for score in scores if score.env == env]
+            experiments = list(dict.fromkeys(score.experiment for score in own))
+            for score in own:
+                colour = experiments.index(score.experiment)
                 for seed in score.seeds:
                     log = read_episodes(RESULTS / score.folder / f"seed{seed}")
-                    label = score.experiment if seed == score.seeds[0] else None
+                    label = score.experiment if seed == 1 else None
                     curve = log["step"] / 1e6, moving_average(log["return"], 20)
                     axes.plot(*curve, f"C{colour}", linewidth=0.8, label=label)
             axes.legend(fontsize="x-small", loc="lower right")

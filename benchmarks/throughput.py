@@ -43,7 +43,7 @@ def _limit(row: Row) -> dict[str, float]:
     """The rate of products is taken anew for each row, since a shared machine drifts."""
     from benchmarks.limit import bare_cost, product_rates
 
-    (bare, flops), products = bare_cost(row), max(product_rates().values())
+    (bare, flops), products = apart(bare_cost, row), max(apart(product_rates).values())
     return {
         "steps_per_second": 1 / (1 / bare + flops / products),
         "bare_steps_per_second": bare,
@@ -61,7 +61,7 @@ def _time_row(name: str, peers: list[str], intervals: int, machine: dict[str, An
         tries = [apart(time_library, library, row, intervals, threads) for threads in choices]
         timings[library] = max(tries, key=lambda timing: timing.steps_per_second)
         print(f"{name:20} {library:6} {timings[library]}", flush=True)
-    limit, ours = apart(_limit, row), timings["jaxrl"]
+    limit, ours = _limit(row), timings["jaxrl"]
     collecting = ours.collect_share or 0.0
     stepping = min(ours.steps_per_second / limit["bare_steps_per_second"], collecting)
     split = {"environment": stepping, "acting": collecting - stepping, "learning": 1 - collecting}
