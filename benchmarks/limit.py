@@ -1,9 +1,10 @@
 """A row's limit: its fastest bare stepping, plus its networks' products at the best rate."""
 
 import importlib.util
+import os
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -11,14 +12,13 @@ import jax
 import numpy as np
 
 from benchmarks.rows import CG_ITERATIONS, Row
-from jaxrl.affinity import SharedCore
+from jaxrl.affinity import thread_ids
 from jaxrl.agents.hiro import HIROConfig
 from jaxrl.core import Discrete
 from jaxrl.envs import ids
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.task import Task
 from jaxrl.machine import available_cpus
-from jaxrl.training.devices import find_device
 
 SECONDS = 0.7  # for each way of stepping or multiplying
 
@@ -99,12 +99,14 @@ def product_rates() -> dict[str, float]:
 def bare_cost(row: Row) -> tuple[float, float]:
     """Steps per second with random actions and no agent, and the row's operations per step.
 
-    It needs a process of its own, in which XLA has one thread and can share the pool's core.
+    It needs a process of its own, which it ends by confining to one core.
     """
-    find_device("auto", cpu_threads=1)
     task, rates = ids.resolve(Task(env=row.env)), []
     length = max((200 if row.pixels else 2000) // row.num_envs, 8)
-    for threads in {1, min(available_cpus(), row.num_envs)}:
+    for threads, one_core in (min(available_cpus(), row.num_envs), False), (1, False), (1, True):
+        for thread in thread_ids() if one_core else ():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread, {max(os.sched_getaffinity(0))})
         with closing(make_pool(task, range(row.num_envs), threads=threads)) as pool:
             rates += _stepping_rates(pool, length)
             inputs = sum(space.size for space in jax.tree.leaves(pool.observations.space))
@@ -120,7 +122,7 @@ def _stepping_rates(pool: Any, length: int) -> list[float]:
     else:
         actions = rng.uniform(-1, 1, (*shape, space.size)).astype(np.float32)
     pool.reset()
-    (handle, step), core = pool.traced(), SharedCore(pool.stepping_thread)
+    handle, step = pool.traced()
 
     @jax.jit
     def compiled(handle: Any, actions: Any) -> Any:
@@ -133,4 +135,4 @@ def _stepping_rates(pool: Any, length: int) -> list[float]:
     def in_one_call() -> None:
         compiled(handle, actions).block_until_ready()
 
-    return [best_rate(from_python), best_rate(in_one_call), best_rate(core.held()(in_one_call))]
+    return [best_rate(from_python), best_rate(in_one_call)]
