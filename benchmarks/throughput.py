@@ -107,7 +107,7 @@ def _points(sweep: str, machine: dict[str, Any]) -> Iterator[tuple[int, Row, dic
             yield (
                 count,
                 ROWS["ppo-cartpole"],
-                {"threads": 1 if count == 1 else cpus, "seeds": count},
+                {"threads": 1, "seeds": count},
             )
 
 

@@ -18,6 +18,8 @@ if jax.__version__.startswith("0.10."):  # three times quicker; later releases l
     flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
 
+jax.devices()  # now no test can split the CPU for the tests after it
+
 gc.set_threshold(100_000, 20, 100)  # tracing makes objects by the million
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)

@@ -32,7 +32,9 @@ class Job:
             self._require_seeds_suit()
         if config.actor_devices:
             devices = None
-        learners = config.devices or (1 if seeds > 1 or plan.restarts else devices)
+        learners = config.devices or (
+            1 if plan.restarts or (seeds > 1 and not devices) else devices
+        )
         self.layout = Layout(device, learners, config.actor_devices, hosts)
         if hosts.count > 1:
             self._require_hosts_suit()

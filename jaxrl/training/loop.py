@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import errno
+import math
 import shlex
 import time
 from collections.abc import Callable, Sequence
@@ -45,8 +46,12 @@ def train(
     config.wandb.check()
     with ExitStack() as stack:
         hosts = stack.enter_context(joined(config.hosts))
-        splits = hosts.count == len(seeds) == 1 and not config.debug
-        cores = split_cpu(config.cpu_devices if splits else 1, config.xla_threads)
+        if hosts.count > 1 or config.debug:
+            cores = split_cpu(1, None)
+        elif len(seeds) > 1:  # they exchange nothing, so even small networks gain
+            cores = split_cpu(math.gcd(len(seeds), 64), None)
+        else:
+            cores = split_cpu(config.cpu_devices, config.xla_threads)
         device = find_device(config.device, config.xla_threads)
         config = ids.resolve(config)
         configs = [_for_seed(config, seed, len(seeds) > 1) for seed in seeds]

@@ -1,14 +1,15 @@
 """The agent's updates as one compiled call, with a guard against values that are not finite."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
-from jaxrl.core import Agent, Array, Metrics, PyTree, State, Trajectory
+from jaxrl.core import BATCH_AXIS, Agent, Array, Metrics, PyTree, State, Trajectory
 from jaxrl.runs.trees import Bookmark
 from jaxrl.training.actor import Report
 from jaxrl.training.layout import Layout
@@ -45,7 +46,7 @@ class Updater:
         self._metric_names: list[str] = []
 
         def learn_once(state: State, key: Array, rollout: Trajectory, progress: Array) -> PyTree:
-            learn = axis.map(self._learn_once, (0, 0, 0, None))
+            learn = self._for_each_seed(self._learn_once, (0, 0, 0, None))
             return learn(state, key, axis.split_rollout(rollout), progress)
 
         def test(state: State, key: Array, batch: Trajectory, progress: Array) -> Metrics:
@@ -53,7 +54,8 @@ class Updater:
 
         jit = partial(jax.jit, out_shardings=self.layout.replicated)
         self._once = jit(learn_once, donate_argnums=(0, 1))
-        self._many = jit(axis.map(self._learn_many, (0, 0, 0, None, None)), donate_argnums=(0, 1))
+        learn_many = self._for_each_seed(self._learn_many, (0, 0, 0, None, None))
+        self._many = jit(learn_many, donate_argnums=(0, 1))
         self._test = jit(test)
 
     def once(self, state: State, rollout: Trajectory, progress: float) -> tuple[State, Pending]:
@@ -64,7 +66,9 @@ class Updater:
 
     def send(self, batches: Trajectory) -> Trajectory:
         """Starts this host's share of [K, ...] batches on its way to the devices."""
-        return self.layout.shard(batches, 1) if self.layout.mesh else jax.device_put(batches)
+        if self.layout.mesh and self.axis.size == 1:
+            return self.layout.shard(batches, 1)
+        return self.layout.replicate(batches)
 
     def many(
         self, state: State, batches: Trajectory, count: int, progress: float
@@ -98,6 +102,16 @@ class Updater:
     def go_to(self, bookmarks: Sequence[Bookmark]) -> None:
         keys = self.axis.stack([bookmark["learning_key"] for bookmark in bookmarks])
         self._key = self.layout.replicate(jnp.array(keys))
+
+    def _for_each_seed(self, learn: Callable[..., PyTree], in_axes: tuple[int | None, ...]) -> Any:
+        """On several devices, each takes its share of the seeds, or else all of them."""
+        mapped, mesh = self.axis.map(learn, in_axes), self.layout.mesh
+        if not mesh or self.axis.size == 1:
+            return mapped
+        whole = PartitionSpec()
+        share = whole if self.axis.size % mesh.size else PartitionSpec(BATCH_AXIS)
+        specs = tuple(whole if axis is None else share for axis in in_axes)
+        return jax.shard_map(mapped, mesh=mesh, in_specs=specs, out_specs=share, check_vma=False)
 
     def _learn_once(self, state: State, key: Array, batch: Trajectory, progress: Array) -> PyTree:
         key, learn_key = jax.random.split(jax.random.wrap_key_data(key))

@@ -10,8 +10,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl import InputError, evaluate
+from jaxrl import Config, InputError, evaluate, train_seeds
 from jaxrl.core import Box, Discrete, Spec
+from jaxrl.machine import available_cpus
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.runs.events import read_events
 from jaxrl.runs.folder import read_manifest
@@ -138,3 +139,25 @@ def test_a_run_splits_the_cpu_by_its_threads_and_the_next_need_not_follow(tmp_pa
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         assert process.submit(devices_of_runs, tmp_path, 8, 1).result() == ["2 x cpu", "cpu"]
+
+
+def trained_together(candidate, folder):
+    trial = Trial(candidate, folder)
+    config = Config(**trial.pooled(), agent=candidate.agent, num_envs=2, run_dir=folder)
+    for steps in 192, 256:
+        train_seeds(
+            replace(config, total_steps=steps, schedule_steps=256, checkpoint_every=999), [1, 2]
+        )
+
+
+@pytest.mark.parametrize("name", [pytest.param("ppo", marks=pytest.mark.thorough), "dqn"])
+def test_seeds_on_a_split_cpu_learn_what_they_do_on_one_device(tmp_path, name):
+    if available_cpus() == 1 or jax.default_backend() != "cpu":
+        pytest.skip("It needs several CPUs, and no accelerator.")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(trained_together, CANDIDATES[name], tmp_path / "split").result()
+    trained_together(CANDIDATES[name], tmp_path / "whole")
+    split, whole = tmp_path / "split/seed2", tmp_path / "whole/seed2"
+    assert read_manifest(split).device == "2 x cpu"
+    assert read_events(split)[-2].kind == "resumed exactly"
+    chex.assert_trees_all_close(saved_state(split), saved_state(whole), rtol=2e-3, atol=2e-4)
