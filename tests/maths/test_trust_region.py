@@ -5,7 +5,7 @@ import pytest
 
 from jaxrl.maths import trust_region
 from jaxrl.maths.distributions import Categorical, Gaussian
-from jaxrl.networks.convolution import matmul_convolution, native_convolution
+from jaxrl.networks.convolution import convolve, convolve_on_cpu
 
 RNG = np.random.default_rng(0)
 
@@ -15,12 +15,12 @@ def test_the_fisher_product_is_the_hessian_of_the_mean_kl_through_a_convolution(
     images, mask = RNG.normal(size=(6, 4, 4, 1)).astype("f"), np.arange(6) != 2
     params, vector = RNG.normal(size=(2, 4)).astype("f")
 
-    def policy(params, convolve=matmul_convolution):
+    def policy(params, convolve=convolve_on_cpu):
         x = jnp.tanh(convolve(images, params.reshape(2, 2, 1, 1), 2)).reshape(6, 4)
         return Categorical(x) if kind == "categorical" else Gaussian(x[:, :2], x[:, 2:])
 
     def mean_kl(new):
-        return policy(params).kl(policy(new, native_convolution))[mask].mean()
+        return policy(params).kl(policy(new, convolve))[mask].mean()
 
     found = jax.jit(lambda v: trust_region.fisher_product(policy, params, mask)(v))(vector)
     np.testing.assert_allclose(found, jax.jit(jax.hessian(mean_kl))(params) @ vector, atol=1e-5)
