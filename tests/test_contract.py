@@ -6,7 +6,7 @@ from tests.candidates import CANDIDATES
 # These checks are mostly about the loop, so by default one agent for each of its paths takes them.
 ABOUT_THE_LOOP = (
     *("a_new_process", "another_config", "both_rollout", "budgets_", "dict_key", "episodes_are"),
-    *("evaluation_does", "intervals_", "nan_stops", "nothing_recompiles"),
+    *("evaluation_does", "intervals_", "nan_stops", "nothing_recompiles", "resume_is"),
 )
 ONE_FOR_EACH_PATH = "ppo", "dqn", "impala", "cem"
 
