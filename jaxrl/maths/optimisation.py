@@ -86,6 +86,13 @@ def shuffled_epochs(key: Array, size: int, count: int, epochs: int) -> Array:
     return jnp.concatenate(jax.vmap(shuffle)(jax.random.split(key, epochs)))
 
 
+def equal_parts(tree: PyTree, most: int) -> PyTree:
+    """[B, ...] -> [parts, B / parts, ...], in the fewest parts of at most that many rows."""
+    size = len(jax.tree.leaves(tree)[0])
+    rows = max(n for n in range(1, most + 1) if size % n == 0)
+    return jax.tree.map(lambda x: x.reshape(-1, rows, *x.shape[1:]), tree)
+
+
 def mean_gradient(
     loss: SampleLoss, params: PyTree, samples: PyTree, mask: Array
 ) -> tuple[PyTree, Metrics]:
@@ -118,11 +125,9 @@ def mean_gradient(
 def _sum_over_micro_batches(
     function: Callable[[PyTree, PyTree], PyTree], most: int, params: PyTree, batch: PyTree
 ) -> PyTree:
-    size = len(jax.tree.leaves(batch)[0])
-    micro = max(n for n in range(1, most + 1) if size % n == 0)
-    if micro == size:
+    parts = equal_parts(batch, most)
+    if len(jax.tree.leaves(parts)[0]) == 1:
         return function(params, batch)
-    parts = jax.tree.map(lambda x: x.reshape(-1, micro, *x.shape[1:]), batch)
     shapes = jax.eval_shape(function, params, jax.tree.map(lambda x: x[0], parts))
     return jax.lax.scan(
         lambda total, part: (optax.tree.add(total, function(params, part)), None),

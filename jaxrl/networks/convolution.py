@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Array, PyTree, batch_devices, on_cpu
+from jaxrl.maths.optimisation import equal_parts
 
 CHUNK_BYTES = 1_000_000  # of images at a time, which then stay in cache
 
@@ -93,9 +94,7 @@ def _input_gradient(kernel: Array, dy: Array, stride: int) -> Array:
 def _in_chunks(tree: PyTree, bytes_each: int) -> PyTree:
     """[B, ...] -> [chunks, B / chunks, ...]. XLA cannot split a loop among devices."""
     size = len(jax.tree.leaves(tree)[0])
-    most = max(CHUNK_BYTES // bytes_each, 1) if batch_devices() == 1 else size
-    count = max(n for n in range(1, most + 1) if size % n == 0)
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, count, *leaf.shape[1:]), tree)
+    return equal_parts(tree, max(CHUNK_BYTES // bytes_each, 1) if batch_devices() == 1 else size)
 
 
 class Convolution(nn.Module):

@@ -190,12 +190,15 @@ class Checkpoints:
         except (OSError, ValueError, KeyError) as error:
             raise self._replay_is_lost(error) from error
 
-    def load_bookmark(self, step: int) -> Bookmark | None:
-        path = self._root / str(step) / _of_host("bookmark", self._hosts.rank) / "arrays.npz"
-        if not path.exists():
-            return None
-        with np.load(path) as arrays:
+    def has_bookmark(self, step: int) -> bool:
+        return self._bookmark_file(step).exists()
+
+    def load_bookmark(self, step: int) -> Bookmark:
+        with np.load(self._bookmark_file(step)) as arrays:
             return Bookmark(arrays)
+
+    def _bookmark_file(self, step: int) -> Path:
+        return self._root / str(step) / _of_host("bookmark", self._hosts.rank) / "arrays.npz"
 
     def _hosts_items(self, step: int, name: str) -> list[Path]:
         ranks = range(self.record(step).hosts)

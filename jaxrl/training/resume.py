@@ -46,9 +46,9 @@ def take_up(
     """The runs stand at one step, and share the outcome. None if a signal came first."""
     step, seeds = runs[0].record.step, [run.config.seed for run in runs]
     marks = [run.record.actions for run in runs if run.record.actions]
-    bookmarks = [x for run in runs if (x := run.checkpoints.load_bookmark(step))]
     [obstacle] = job.hosts.highest(max(obstacle_for(job, run) for run in runs))
     if not obstacle:
+        bookmarks = [run.checkpoints.load_bookmark(step) for run in runs]
         with ExitStack() as attempt:
             crew = Crew(job, seeds, policy, marks[0].origin, attempt)
             obstacle = _retrace(job, runs, marks, crew, policy, stop)
@@ -83,7 +83,7 @@ def obstacle_for(job: Job, run: Run) -> int:
     """What is known to rule out a replay before it begins, or 0."""
     if run.record.hosts != job.hosts.count:
         return _OTHER_HOSTS
-    if not (run.record.actions and run.checkpoints.load_bookmark(run.record.step)):
+    if not (run.record.actions and run.checkpoints.has_bookmark(run.record.step)):
         return _NOT_KEPT
     if not action_log.is_intact(run.folder, run.record.actions):
         return _DAMAGED
