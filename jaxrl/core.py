@@ -1,6 +1,7 @@
 """The data types and the agent protocol that every other module speaks."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -158,6 +159,10 @@ class AgentConfig(Protocol):
     """A frozen dataclass of JSON values."""
 
     def build(self, spec: Spec) -> Agent: ...
+
+
+# The identity, across which XLA neither fuses nor rearranges.
+barrier: Callable[[PyTree], PyTree] = jax.lax.optimization_barrier
 
 
 def on_cpu() -> bool:

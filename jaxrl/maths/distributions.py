@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array
+from jaxrl.core import Array, barrier
 
 
 class Categorical(NamedTuple):
@@ -67,7 +67,7 @@ class SquashedGaussian(NamedTuple):
     def sample_with_log_prob(self, key: Array) -> tuple[Array, Array]:
         """Both are differentiable in the fields (Haarnoja et al. 2018, appendix C)."""
         # Without the barrier, XLA draws the noise anew for each use of it.
-        noise = jax.lax.optimization_barrier(jax.random.normal(key, self.mean.shape))
+        noise = barrier(jax.random.normal(key, self.mean.shape))
         x = self.mean + jnp.exp(self.log_std) * noise
         log_slope = 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))  # log(1 - tanh(x)^2), stably
         log_density = -0.5 * noise**2 - self.log_std - 0.5 * math.log(2 * math.pi)

@@ -1,5 +1,6 @@
 """Minibatches, gradients and optimiser steps."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
 
-from jaxrl.core import BATCH_AXIS, Array, Metrics, PyTree, batch_devices, on_cpu, spread
+from jaxrl.core import BATCH_AXIS, Array, Metrics, PyTree, barrier, batch_devices, on_cpu, spread
 from jaxrl.errors import require
 
 # (params, samples) -> the loss and the metrics of each step, [N] or in sequences [N, L].
@@ -44,7 +45,7 @@ def _after_clipping(
 
     def update(gradient: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState]:
         # Without the barrier, XLA repeats a gradient's transposition in each use of it.
-        return suited(gradient).update(jax.lax.optimization_barrier(gradient), state)
+        return suited(gradient).update(barrier(gradient), state)
 
     return optax.GradientTransformation(lambda params: suited(params).init(params), update)
 
@@ -77,7 +78,20 @@ def require_whole_sequences(num_envs: int, count: int) -> None:
 
 def shuffled_minibatches(key: Array, size: int, count: int) -> Array:
     """Indices [count, size / count] that name every sample once."""
-    return jax.random.permutation(key, size).reshape(count, -1)
+    return (_permutation if on_cpu() else jax.random.permutation)(key, size).reshape(count, -1)
+
+
+def _permutation(key: Array, size: int) -> Array:
+    """The result of `jax.random.permutation`. A CPU sorts one array much faster than two."""
+    order = jnp.arange(size)
+    for _ in range(math.ceil(3 * math.log2(size) / 32)):  # until ties are unlikely to last
+        key, round_key = jax.random.split(key)
+        ranks = jax.random.bits(round_key, (size,), jnp.uint32)
+        with jax.enable_x64(True):
+            packed = ranks.astype(jnp.uint64) << 32 | jnp.arange(size, dtype=jnp.uint64)
+            places = jnp.sort(packed, stable=False).astype(jnp.uint32)
+        order = order[places]
+    return order
 
 
 def shuffled_epochs(key: Array, size: int, count: int, epochs: int) -> Array:

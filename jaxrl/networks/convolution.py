@@ -4,7 +4,6 @@ XLA's CPU convolution is fast in one layout only. Outside loops it rewrites a gr
 layout, but inside them it does not, and the gradient takes tens of times longer.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,12 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import Array, PyTree, batch_devices, on_cpu
+from jaxrl.core import Array, PyTree, barrier, batch_devices, on_cpu
 from jaxrl.maths.optimisation import equal_parts
 
 CHUNK_BYTES = 1_000_000  # of images at a time, which then stay in cache
-
-_barrier: Callable[[PyTree], PyTree] = jax.lax.optimization_barrier  # keeps a layout as written
 
 
 def convolve(x: Array, kernel: Array, stride: int, dilation: tuple[int, int] = (1, 1)) -> Array:
@@ -32,7 +29,7 @@ def convolve(x: Array, kernel: Array, stride: int, dilation: tuple[int, int] = (
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def convolve_on_cpu(x: Array, kernel: Array, stride: int) -> Array:
     """The same result and gradients, for a stride that divides K, H and W."""
-    x, kernel = _barrier((_in_chunks(x, x[0].nbytes), kernel))
+    x, kernel = barrier((_in_chunks(x, x[0].nbytes), kernel))
     return jax.lax.collapse(jax.lax.map(lambda x: convolve(x, kernel, stride), x), 0, 2)
 
 
@@ -42,11 +39,11 @@ def _kernel_gradient(x: Array, dy: Array, stride: int) -> Array:
     _, height, width, channels = x.shape
 
     def add(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
-        x, dy = _barrier(chunk)
-        x, dy = _barrier((x.reshape(len(x), -1).T, dy.transpose(1, 2, 0, 3)))
+        x, dy = barrier(chunk)
+        x, dy = barrier((x.reshape(len(x), -1).T, dy.transpose(1, 2, 0, 3)))
         image = x.reshape(1, height, width * channels, -1)
         part = convolve(image, dy, 1, dilation=(stride, stride * channels))
-        return total + _barrier(part).reshape(total.shape), None
+        return total + barrier(part).reshape(total.shape), None
 
     size = height - (dy.shape[1] - 1) * stride
     zeros = jnp.zeros((size, size, channels, dy.shape[3]), x.dtype)
@@ -74,7 +71,7 @@ def _input_gradient(kernel: Array, dy: Array, stride: int) -> Array:
     """One product gives each output's share of its patch, in tiles of stride x stride pixels."""
     tiles, (_, height, width, features) = len(kernel) // stride, dy.shape
     by_tile = kernel.reshape(tiles, stride, tiles, -1, features).swapaxes(1, 2)
-    matrix = _barrier(by_tile.reshape(-1, features).T)
+    matrix = barrier(by_tile.reshape(-1, features).T)
 
     def add_up(dy: Array) -> Array:
         shares = (dy.reshape(-1, features) @ matrix).reshape(*dy.shape[:3], tiles, tiles, -1)
@@ -83,7 +80,7 @@ def _input_gradient(kernel: Array, dy: Array, stride: int) -> Array:
             jnp.pad(shares[:, :, :, i, j], ((0, 0), (i, last - i), (j, last - j), (0, 0)))
             for i, j in np.ndindex(tiles, tiles)
         ]
-        total = _barrier(sum(moved))
+        total = barrier(sum(moved))
         return total.reshape(*total.shape[:3], stride, -1).swapaxes(2, 3)
 
     sides = [(side + tiles - 1) * stride for side in (height, width)]

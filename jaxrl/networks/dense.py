@@ -4,20 +4,17 @@ A CPU product copies its right side first, which for a large kernel and a few ro
 the arithmetic. Such products are rearranged, and barriers stop XLA from undoing that.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array, batch_devices, on_cpu
+from jaxrl.core import Array, barrier, batch_devices, on_cpu
 
 LARGE_KERNEL = 2**19  # elements; such a kernel does not fit in a core's own cache
 TINY_BATCH, SMALL_BATCH = 16, 64  # rows
 STRIP = 64  # rows of a kernel
-
-_barrier: Callable[[Array], Array] = jax.lax.optimization_barrier
 
 
 def dense(features: int, gain: float, dtype: str = "float32", name: str | None = None) -> nn.Dense:
@@ -32,7 +29,7 @@ def _dot(x: Array, kernel: Array, *args: Any, **kwargs: Any) -> Array:
         return _strip_by_strip(x, kernel)
     if 1 < len(x) <= TINY_BATCH:
         # A rollout transposes the kernel once, outside its loop.
-        return _barrier(_barrier(kernel.T) @ x.T).T
+        return barrier(barrier(kernel.T) @ x.T).T
     return _few_rows_dot(x, kernel)
 
 
@@ -44,12 +41,12 @@ def _strip_by_strip(x: Array, kernel: Array) -> Array:
 
 
 def _forward(x: Array, kernel: Array) -> Array:
-    return jnp.einsum("ib,io->bo", _barrier(x.T), kernel)
+    return jnp.einsum("ib,io->bo", barrier(x.T), kernel)
 
 
 def _backward(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     x, kernel = inputs
-    return _barrier(kernel @ _barrier(dy.T)).T, _barrier(x.T) @ dy
+    return barrier(kernel @ barrier(dy.T)).T, barrier(x.T) @ dy
 
 
 _few_rows_dot = jax.custom_vjp(_forward)

@@ -60,6 +60,13 @@ def test_minibatches_hold_every_sample_once():
     assert sorted(rows.ravel()) == list(range(24)) != list(rows.ravel())
 
 
+@pytest.mark.parametrize("size", [1, 1024, 2048, 300_000], ids="{} samples".format)
+def test_the_shuffle_is_that_of_jax_even_where_its_draws_tie(size):
+    keys = jax.random.split(jax.random.key(3), 2)
+    ours = jax.jit(jax.vmap(lambda key: shuffled_minibatches(key, size, 1)[0]))(keys)
+    np.testing.assert_array_equal(ours, [jax.random.permutation(key, size) for key in keys])
+
+
 @pytest.mark.parametrize(
     ("rate", "kl", "expected"),
     [(3, 0.03, 2), (3, 0.01, 3), (3, 0.004, 4.5), (9, 0.0, 10), (0.012, 1.0, 0.01)],
