@@ -1,5 +1,6 @@
 """Episode boundaries and return estimators. Time is the leading axis."""
 
+import operator
 from typing import NamedTuple
 
 import chex
@@ -90,9 +91,10 @@ def n_step_lookahead(steps: TimeStep, discount: float) -> Lookahead:
     taken = jnp.cumsum(~moves.valid, axis=0) == 0
     discounts = jnp.cumprod(jnp.where(taken, moves.discount, 1.0), axis=0)
     weights = jnp.vstack([jnp.ones_like(discounts[:1]), discounts[:-1]])
-    row, column = jnp.sum(taken, axis=0), jnp.arange(taken.shape[1])
+    # Mapped over the batch, so that devices need not exchange their observations.
+    at_end = jax.vmap(operator.getitem, in_axes=(1, 0))
     return Lookahead(
         reward=jnp.sum(weights * moves.reward, axis=0, where=taken),
         discount=discounts[-1],
-        obs=jax.tree.map(lambda x: x[row, column], steps.obs),
+        obs=jax.tree.map(lambda x: at_end(x, jnp.sum(taken, axis=0)), steps.obs),
     )

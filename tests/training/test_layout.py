@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from jaxrl import Config, InputError, evaluate, train_seeds
-from jaxrl.core import Box, Discrete, Spec
+from jaxrl.core import Box, Discrete, Spec, TimeStep, Trajectory
 from jaxrl.machine import available_cpus
+from jaxrl.maths.returns import n_step_lookahead
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.runs.events import read_events
 from jaxrl.runs.folder import read_manifest
@@ -105,6 +106,17 @@ def test_devices_share_the_work_of_a_shuffled_batch_of_images(on_four_devices):
     )
     chex.assert_trees_all_close(shared, alone, rtol=1e-3, atol=1e-6)
     assert work_of_each < 0.45 * all_work
+
+
+def program_that_looks_ahead():
+    layout, flags = Layout(jax.devices()[0], 4), np.zeros((4, 8), bool)
+    steps = TimeStep(np.zeros((4, 8, 5), np.uint8), np.zeros((4, 8), "f"), flags, flags, flags)
+    batch = layout.shard(Trajectory(steps, None, None, None, np.ones(8, "f")))
+    return jax.jit(n_step_lookahead).lower(batch.steps, 0.9).compile().as_text()
+
+
+def test_devices_exchange_no_replayed_observations(on_four_devices):
+    assert not re.search("all-(gather|reduce|to-all)", on_four_devices(program_that_looks_ahead))
 
 
 def test_actors_on_their_own_devices_collect_the_same_and_resume_on_fewer(
