@@ -12,9 +12,10 @@ import numpy as np
 from jaxrl.errors import require
 from jaxrl.evaluation.episodes import Episode
 from jaxrl.evaluation.result import CurvePoint
-from jaxrl.evaluation.trajectories import by_name, step_arrays, vector_columns
+from jaxrl.evaluation.trajectories import step_arrays, vector_columns
 from jaxrl.runs import folder
 from jaxrl.runs.logs import read_episodes
+from jaxrl.runs.trees import by_name
 from jaxrl.spaces import as_image, image_axes
 
 MAX_LINES, MAX_LEGEND, MAX_POINTS = 32, 8, 5000

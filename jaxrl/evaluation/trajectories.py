@@ -17,6 +17,7 @@ from jaxrl.evaluation.drivers import Driver, FunctionDriver, Pilot
 from jaxrl.evaluation.episodes import Arena, Episode
 from jaxrl.evaluation.loaded import Policy, load
 from jaxrl.runs.folder import FORMAT_VERSION
+from jaxrl.runs.trees import by_name
 from jaxrl.training import stored
 
 MAX_COLUMNS = 1024  # of one entry in a CSV file
@@ -134,13 +135,6 @@ def _joined(episodes: Sequence[Episode], discount: float, flatten: bool) -> Epis
         lengths=lengths,
         returns=np.array([episode.score for episode in episodes]),
     )
-
-
-def by_name(tree: PyTree) -> dict[str, np.ndarray]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
 
 
 def vector_columns(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -4,14 +4,12 @@ Each host adds its replay and its bookmark. All items are flat mappings of host 
 open on any number of devices.
 """
 
-import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import jax
 import msgspec
@@ -22,13 +20,13 @@ from jaxrl.errors import InputError, RunError, require
 from jaxrl.hosts import ALONE, Hosts
 from jaxrl.runs import action_log
 from jaxrl.runs.durable import CHECKSUMS, checksum, flush_to_disk, verify_checksums, write_checksums
-from jaxrl.runs.folder import as_json, damaged, write_atomically
+from jaxrl.runs.folder import RESTORE_ADVICE, as_json, damaged, write_atomically
+from jaxrl.runs.orbax_items import load_item, save_item
 from jaxrl.runs.replay_files import ReplayFiles, ReplayState
-from jaxrl.runs.trees import Bookmark, by_path, flatten, unflatten
+from jaxrl.runs.trees import Bookmark
 
 CheckpointName: TypeAlias = int | Literal["latest", "best"]
 
-_RESTORE = "Restore it from a copy, or train a new run."
 RESUMABLE = 2  # this many of the latest keep learner and replay; older ones keep the policy only
 
 
@@ -95,7 +93,7 @@ class Checkpoints:
         for step in self.steps()[::-1][: RESUMABLE if to_resume else None]:
             try:
                 self._verify(step, to_resume)
-                return step, str(first_error or "").removesuffix(f" {_RESTORE}")
+                return step, str(first_error or "").removesuffix(f" {RESTORE_ADVICE}")
             except InputError as error:
                 first_error = first_error or error
         raise first_error or AssertionError
@@ -125,12 +123,9 @@ class Checkpoints:
         with self._saving(record.step):
             items = []
             for name, tree in state._asdict().items():
-                if hosts.is_chief and (arrays := flatten(tree)):
+                if hosts.is_chief and jax.tree.leaves(tree):
                     items.append(item := partial / name)
-                    _checkpointer().save(item, arrays)
-                    # Orbax's marker would name this machine's path, in a folder that gets shared.
-                    (item / "commit_success.txt").write_text("")
-                    write_checksums(item)
+                    save_item(item, tree)
             if replay:
                 items.append(item := partial / _of_host("replay", hosts.rank))
                 self._replay.save(replay, item)
@@ -163,19 +158,10 @@ class Checkpoints:
         return State(*(self.load(step, item, tree) for item, tree in template._asdict().items()))
 
     def load(self, step: int, item: str, template: PyTree) -> PyTree:
-        """`template` gives the structure, and the shapes that the stored arrays must have."""
-        expected, path = by_path(template), self._root / str(step) / item
-        if not expected:
+        if not jax.tree.leaves(template):
             return template
-        self._verify_item(path)
-        stored = _checkpointer().restore(path)
-        if missing := expected.keys() - stored.keys():
-            raise damaged(path, f"{min(missing)} is missing, which the config needs")
-        tree = unflatten(stored, template)
-        for name, leaf in by_path(tree).items():
-            if leaf.shape != (needed := expected[name].shape):
-                raise damaged(path, f"{name} is {leaf.shape}, where the config needs {needed}")
-        return jax.device_put(tree)
+        self._verify_item(path := self._root / str(step) / item)
+        return load_item(path, template)
 
     def names(self, step: int, item: str) -> set[str]:
         return {path.name for path in (self._root / str(step) / item).glob("*") if path.is_dir()}
@@ -267,17 +253,3 @@ class Checkpoints:
 
 def _of_host(item: str, rank: int) -> str:
     return f"{item}{rank or ''}"
-
-
-@cache
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # takes a second, which --help should not
-
-    # OCDBT finds its parts by a glob, and silently loses them under a path such as "runs/[old]".
-    # Without it, Orbax warns at every save that there are no parts to merge.
-    logging.getLogger("absl").addFilter(lambda log: "merge of OCDBT" not in str(log.msg))
-    # One host saves, and each loads by itself, so Orbax must not wait for the others.
-    own = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
-    handler = ocp.StandardCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)

@@ -21,6 +21,7 @@ T = TypeVar("T")
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
 LOCK_FILE = ".lock"
+RESTORE_ADVICE = "Restore it from a copy, or train a new run."
 _PACKAGES = ["jaxrl", "jax", "flax", "optax", "envpool", "gymnasium", "orbax-checkpoint", "numpy"]
 
 
@@ -101,9 +102,7 @@ def write_output(path: Path, content: bytes, replace: bool = False) -> None:
         raise InputError(f"Cannot write {path} ({error}). Choose another place.") from error
 
 
-def damaged(
-    path: Path, cause: object, fix: str = "Restore it from a copy, or train a new run."
-) -> InputError:
+def damaged(path: Path, cause: object, fix: str = RESTORE_ADVICE) -> InputError:
     return InputError(f"{path} is damaged ({cause}). {fix}")
 
 

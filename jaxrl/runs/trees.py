@@ -10,11 +10,16 @@ import numpy as np
 from jaxrl.core import PyTree
 
 
-def by_path(tree: PyTree) -> dict[str, Any]:
+def by_name(tree: PyTree) -> dict[str, Any]:
     return {
-        jax.tree_util.keystr(path, simple=True, separator=".").replace("/", ".") or "value": leaf
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
+
+
+def by_path(tree: PyTree) -> dict[str, Any]:
+    """Each name can also be a file's."""
+    return {name.replace("/", ".") or "value": leaf for name, leaf in by_name(tree).items()}
 
 
 def flatten(tree: PyTree) -> dict[str, np.ndarray]:

@@ -1,0 +1,46 @@
+"""One tree of arrays as an Orbax folder."""
+
+import logging
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxrl.core import PyTree
+from jaxrl.runs.durable import write_checksums
+from jaxrl.runs.folder import damaged
+from jaxrl.runs.trees import by_path, flatten, unflatten
+
+
+def save_item(path: Path, tree: PyTree) -> None:
+    _checkpointer().save(path, flatten(tree))
+    # Orbax's marker would name this machine's path, in a folder that gets shared.
+    (path / "commit_success.txt").write_text("")
+    write_checksums(path)
+
+
+def load_item(path: Path, template: PyTree) -> PyTree:
+    """`template` gives the structure, and the shapes that the stored arrays must have."""
+    expected, stored = by_path(template), _checkpointer().restore(path)
+    if missing := expected.keys() - stored.keys():
+        raise damaged(path, f"{min(missing)} is missing, which the config needs")
+    tree = unflatten(stored, template)
+    for name, leaf in by_path(tree).items():
+        if leaf.shape != (needed := expected[name].shape):
+            raise damaged(path, f"{name} is {leaf.shape}, where the config needs {needed}")
+    return jax.device_put(tree)
+
+
+@cache
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # takes a second, which --help should not
+
+    # OCDBT finds its parts by a glob, and silently loses them under a path such as "runs/[old]".
+    # Without it, Orbax warns at every save that there are no parts to merge.
+    logging.getLogger("absl").addFilter(lambda log: "merge of OCDBT" not in str(log.msg))
+    # One host saves, and each loads by itself, so Orbax must not wait for the others.
+    own = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    handler = ocp.StandardCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
