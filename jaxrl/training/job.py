@@ -20,9 +20,8 @@ from jaxrl.training.warm_start import initial_policy
 
 class Job:
     def __init__(
-        self, config: Config[Any], seeds: int, device: Any, hosts: Hosts, devices: int | None = None
+        self, config: Config[Any], seeds: int, device: Any, hosts: Hosts, learners: int | None
     ) -> None:
-        """`devices` learn unless the config says how many. None is all."""
         self.config, self.hosts = config, hosts
         self.spec = find_spec(config, config.num_envs)
         self.agent = config.agent.build(self.spec)
@@ -30,11 +29,7 @@ class Job:
         self._require_crew_suits()
         if seeds > 1:
             self._require_seeds_suit()
-        if config.actor_devices:
-            devices = None
-        learners = config.devices or (
-            1 if plan.restarts or (seeds > 1 and not devices) else devices
-        )
+        learners = config.devices or (1 if plan.restarts else learners)
         self.layout = Layout(device, learners, config.actor_devices, hosts)
         if hosts.count > 1:
             self._require_hosts_suit()

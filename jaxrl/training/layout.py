@@ -4,6 +4,7 @@ On several devices the state is replicated and the batch is sharded, along one m
 device there is no mesh, and nothing is moved between devices.
 """
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,7 +15,22 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxrl.core import BATCH_AXIS, PyTree, Trajectory
 from jaxrl.errors import require
 from jaxrl.hosts import ALONE, Hosts
-from jaxrl.training.devices import describe_device
+from jaxrl.training.config import Config
+from jaxrl.training.devices import describe_device, find_device, split_cpu
+
+
+def choose_devices(config: Config[Any], seeds: int, hosts: Hosts) -> tuple[Any, int | None]:
+    """The first device, and how many learn unless the config says. None is all that do not act."""
+    if hosts.count > 1 or config.debug:
+        cores = split_cpu(1, None)
+    elif seeds > 1:  # they exchange nothing, so even small networks gain
+        cores = split_cpu(math.gcd(seeds, 64), None)
+    else:
+        cores = split_cpu(config.cpu_devices, config.xla_threads)
+    device = find_device(config.device, config.xla_threads)
+    if cores and device.platform == "cpu" and not config.actor_devices:
+        return device, cores
+    return device, 1 if seeds > 1 else None
 
 
 class Layout:

@@ -1,7 +1,6 @@
 """The one training loop."""
 
 import errno
-import math
 import shlex
 import time
 from collections.abc import Callable, Sequence
@@ -22,12 +21,13 @@ from jaxrl.runs.folder import CONFIG_FILE
 from jaxrl.runs.trees import Bookmark, flatten
 from jaxrl.training import stored
 from jaxrl.training.config import Config, config_type
-from jaxrl.training.devices import find_device, split_cpu, use_compilation_cache
+from jaxrl.training.devices import use_compilation_cache
 from jaxrl.training.diagnosis import Profile, debugging
 from jaxrl.training.display import Display
 from jaxrl.training.hooks import Callback, Progress
 from jaxrl.training.job import Job
 from jaxrl.training.journal import Journal, is_finished, spent
+from jaxrl.training.layout import choose_devices
 from jaxrl.training.resume import Footing, obstacle_for, take_up
 from jaxrl.training.run import Run, TrainingResult
 from jaxrl.training.seed_axis import SeedAxis
@@ -46,21 +46,13 @@ def train(
     config.wandb.check()
     with ExitStack() as stack:
         hosts = stack.enter_context(joined(config.hosts))
-        if hosts.count > 1 or config.debug:
-            cores = split_cpu(1, None)
-        elif len(seeds) > 1:  # they exchange nothing, so even small networks gain
-            cores = split_cpu(math.gcd(len(seeds), 64), None)
-        else:
-            cores = split_cpu(config.cpu_devices, config.xla_threads)
-        device = find_device(config.device, config.xla_threads)
+        device, learners = choose_devices(config, len(seeds), hosts)
         config = ids.resolve(config)
         configs = [_for_seed(config, seed, len(seeds) > 1) for seed in seeds]
         use_compilation_cache()
         # Whatever can be refused is refused before a folder is touched.
         with jax.default_device(device):
-            job = Job(
-                config, len(seeds), device, hosts, cores if device.platform == "cpu" else None
-            )
+            job = Job(config, len(seeds), device, hosts, learners)
         stack.enter_context(jax.default_device(job.layout.home))
         callbacks = {
             x.seed: make_callbacks(x, job.agent) if hosts.is_chief else [] for x in configs

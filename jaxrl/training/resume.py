@@ -85,7 +85,7 @@ def obstacle_for(job: Job, run: Run) -> int:
         return _OTHER_HOSTS
     if not (run.record.actions and run.checkpoints.has_bookmark(run.record.step)):
         return _NOT_KEPT
-    if not action_log.is_intact(run.folder, run.record.actions):
+    if not run.actions_are_intact:
         return _DAMAGED
     return _NONE if job.config.exact_resume_seconds else _TOO_SLOW
 

@@ -2,13 +2,14 @@
 
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jaxrl.core import State
 from jaxrl.envs import ids
 from jaxrl.errors import require
-from jaxrl.runs.action_log import ActionLog, Mark
+from jaxrl.runs.action_log import ActionLog, Mark, is_intact
 from jaxrl.runs.checkpoints import Checkpoints, Record
 from jaxrl.runs.events import Event, EventKind, add_event
 from jaxrl.runs.folder import Manifest, claim, package_versions, read_manifest
@@ -87,6 +88,10 @@ class Run:
     def is_finished(self) -> bool:
         unscored = self.config.evaluate_every and self.record.evaluation is None  # by a signal
         return is_finished(self.config, self.record) and not unscored
+
+    @cached_property
+    def actions_are_intact(self) -> bool:
+        return self.record.actions is not None and is_intact(self.folder, self.record.actions)
 
     def load_state(self) -> State:
         if self._resuming:
