@@ -49,6 +49,9 @@ def flops_per_step(row: Row, inputs: int, actions: int) -> float:
         return net.forward + row.epochs * net.gradient
     if row.agent in ("cem", "cma-es"):
         return _mlp(inputs, actions).forward
+    if row.agent == "bc":
+        policy = _mlp(inputs, 64, 64, actions)
+        return policy.forward + row.batch_size / row.steps_per_update * policy.gradient
     if row.agent in ("ppo", "trpo", "a2c"):
         policy, value = _mlp(inputs, 64, 64, actions), _mlp(inputs, 64, 64, 1)
         shared = policy.forward + value.forward + row.epochs * value.gradient

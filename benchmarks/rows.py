@@ -1,7 +1,6 @@
 """The throughput rows: one task and one set of hyperparameters for all libraries."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 LEARNING_RATE = 3e-4
 CAPACITY = 20_000
@@ -12,9 +11,7 @@ CG_ITERATIONS = 15  # TRPO's, as in sb3-contrib
 
 @dataclass(frozen=True)
 class Row:
-    agent: Literal[
-        "ppo", "trpo", "a2c", "impala", "pqn", "dqn", "ddpg", "td3", "sac", "hiro", "cem", "cma-es"
-    ]
+    agent: str
     env: str
     num_envs: int
     rollout_length: int
@@ -23,7 +20,7 @@ class Row:
     jaxrl_rollouts: int
     peer_rollouts: int  # 0: no peer has the agent
     epochs: int = 1
-    steps_per_update: int = 1  # from replay, after a warm-up of one rollout
+    steps_per_update: int = 1  # from recordings, or from replay after a warm-up of one rollout
     # The Nature CNN, or else the agent's default network.
     pixels: bool = False
 
@@ -55,4 +52,5 @@ ROWS = {
     "hiro-pointmaze": Row("hiro", "PointMaze_UMaze-v3", 16, 50, 128, 8, 0, steps_per_update=32),
     "cem-swimmer": Row("cem", "Swimmer-v5", 40, 1000, 0, 2, 0),
     "cma-es-swimmer": Row("cma-es", "Swimmer-v5", 40, 1000, 0, 2, 0),
+    "bc-halfcheetah": Row("bc", "HalfCheetah-v5", 2, 125, 256, 60, 0, steps_per_update=5),
 }

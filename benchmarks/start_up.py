@@ -11,13 +11,17 @@ from pathlib import Path
 import tyro
 
 IMPORTS = "import chex, envpool, flax.linen, jax, optax, orbax.checkpoint, tensorboardX, tyro"
-# The command itself, which reports its peak memory at each rollout.
+# The command itself. At each rollout it reports its peak memory in kB, and resets that peak, which
+# would otherwise hide growth below the start-up's.
 COMMAND = """
-import resource, runpy
+import runpy
+from pathlib import Path
 from jaxrl.training.crew import Crew
 
 def collect(crew, policy, collect=Crew.collect):
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, file=out, flush=True)
+    peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    print(peak, file=out, flush=True)
+    Path("/proc/self/clear_refs").write_text("5")
     return collect(crew, policy)
 
 out, Crew.collect = open(1, "w"), collect
@@ -45,7 +49,7 @@ def main(tries: int = 5, rollouts: int = 5, out: Path = Path("runs/start_up.json
 
     Args:
         tries: Of each, after one that warms the caches.
-        rollouts: The peak memory is read after this many, and after ten times as many.
+        rollouts: The peak memory is that of this many, early and late in ten times as many.
         out: The results as JSON.
     """
     turns = [
@@ -53,12 +57,13 @@ def main(tries: int = 5, rollouts: int = 5, out: Path = Path("runs/start_up.json
         for _ in range(tries + 1)
     ]
     imports, first_step = map(statistics.median, zip(*turns[1:], strict=True))
-    _, peaks = _lines(COMMAND, 10 * rollouts + 1, "--checkpoint-every", 4096)
+    _, lines = _lines(COMMAND, 10 * rollouts + 2, "--checkpoint-every", 4096)
+    peaks = [int(line) * 1024 / 1e9 for line in lines[2:]]  # the first two include compiling
     results = {
         "python": sys.version.split()[0],
         "import_seconds": imports,
         "first_step_seconds": first_step,
-        "peak_memory_gb": {count: int(peaks[count]) / 1e9 for count in (rollouts, 10 * rollouts)},
+        "peak_memory_gb": {"early": max(peaks[:rollouts]), "late": max(peaks[-rollouts:])},
     }
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(json.dumps(results, indent=2) + "\n")

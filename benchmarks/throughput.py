@@ -104,11 +104,7 @@ def _points(sweep: str, machine: dict[str, Any]) -> Iterator[tuple[int, Row, dic
                 yield count, row, {"threads": cpus, "devices": count}
     else:
         for count in 1, 8:
-            yield (
-                count,
-                ROWS["ppo-cartpole"],
-                {"threads": 1, "seeds": count},
-            )
+            yield count, ROWS["ppo-cartpole"], {"threads": 1, "seeds": count}
 
 
 def _time_sweep(sweep: str, intervals: int, machine: dict[str, Any]) -> dict[int, Any]:

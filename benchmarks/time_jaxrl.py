@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.rows import CAPACITY, CG_ITERATIONS, EPSILON, LEARNING_RATE, TARGET_PERIOD, Row
-from experiments import ppo_atari
-from jaxrl import Config, train_seeds
+from experiments import ppo_atari, random_agent
+from jaxrl import Config, evaluate, train, train_seeds
 from jaxrl.agents.a2c import A2CConfig, IMPALAConfig
+from jaxrl.agents.bc import BCConfig
 from jaxrl.agents.cem import CEMConfig
 from jaxrl.agents.cma_es import CMAESConfig
 from jaxrl.agents.ddpg import DDPGConfig
@@ -20,7 +21,7 @@ from jaxrl.agents.pqn import PQNConfig
 from jaxrl.agents.sac import SACConfig
 from jaxrl.agents.td3 import TD3Config
 from jaxrl.agents.trpo import TRPOConfig
-from jaxrl.core import AgentConfig, ReplayConfig
+from jaxrl.core import AgentConfig, CloningConfig, ReplayConfig
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.testing.trial import logged_metrics
 
@@ -32,6 +33,9 @@ def _agent(row: Row) -> AgentConfig:
         return (CEMConfig if row.agent == "cem" else CMAESConfig)(rollout_length=row.rollout_length)
     if row.agent == "a2c":
         return A2CConfig(**shared)
+    if row.agent == "bc":
+        cloning = CloningConfig(row.batch_size, row.rollout_size // row.steps_per_update)
+        return BCConfig(**shared, cloning=cloning)
     if row.agent == "impala":
         return IMPALAConfig(**shared, shared_torso=True, network=cnn)
     if row.agent in ("ppo", "trpo", "pqn"):
@@ -65,6 +69,13 @@ def config_for(row: Row, **settings: Any) -> Config[Any]:
     if row.pixels and row.agent == "ppo":
         settings.setdefault("cpu_devices", ppo_atari.DEFAULTS.cpu_devices)
     return Config(env=row.env, num_envs=row.num_envs, agent=_agent(row), **settings)
+
+
+def record_random_play(env: str, folder: str) -> str:
+    """Gives the demonstrations' folder. Their quality does not change the speed of cloning."""
+    run = train(replace(random_agent.DEFAULTS, env=env, total_steps=1, run_dir=f"{folder}/run"))
+    evaluate(run.run_dir, episodes=20, record=f"{folder}/demonstrations")
+    return f"{folder}/demonstrations"
 
 
 def log_of(config: Config[Any], interval: int, count: int, seeds: int) -> list[dict[str, float]]:

@@ -62,8 +62,12 @@ def time_library(
         from benchmarks import time_jaxrl
 
         interval = row.jaxrl_rollouts * row.rollout_size
-        with tempfile.TemporaryDirectory() as cache:
-            jax.config.update("jax_compilation_cache_dir", cache)
+        with tempfile.TemporaryDirectory() as scratch:
+            if row.agent == "bc":
+                paused = time.perf_counter()
+                settings["demonstrations"] = apart(time_jaxrl.record_random_play, row.env, scratch)
+                began += time.perf_counter() - paused
+            jax.config.update("jax_compilation_cache_dir", f"{scratch}/cache")
             config = time_jaxrl.config_for(row, xla_threads=threads, **settings)
             log = time_jaxrl.log_of(config, interval, intervals + 1, seeds)
         ends, steps = [line["seconds"] for line in log], interval * seeds
