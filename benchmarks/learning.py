@@ -106,6 +106,7 @@ SCORES = [
     # These runs stop at their target, part of the way through the default budget's schedules.
     Score("ppo_atari", "Pong", 241_664, (2,), "--schedule-steps 1.5e6 --xla-threads 1"),
     Score("ppo_atari", "Pong", 315_392, (3,), "--schedule-steps 1.5e6 --xla-threads 1"),
+    Score("ppo_atari", "Breakout", 2_000_000, (1,)),
     Score("pqn_atari", "Pong", 488_448, (1,), "--schedule-steps 2e6"),
     Score("impala_atari", "Pong", 224_640, (1,), "--schedule-steps 2.5e6"),
     Score("dqn_atari", "Pong", 149_760, (1,), "--schedule-steps 1e6"),
