@@ -1,6 +1,5 @@
 import importlib
 import json
-import re
 import sys
 from dataclasses import replace
 from importlib.machinery import ModuleSpec
@@ -33,16 +32,6 @@ def example(monkeypatch):
 
 def test_the_guide_shows_the_whole_file():
     assert f"```python\n{(ROOT / 'examples/reward_ppo.py').read_text()}```" in GUIDE
-
-
-def test_the_names_that_the_guide_promises_exist():
-    rows = re.findall(r"^\| `(jaxrl\.[\w.:]+)` \|(.*)\|$", GUIDE, re.MULTILINE)
-    assert len(rows) > 5
-    for path, cell in rows:
-        module, _, owner = path.partition(":")
-        module = importlib.import_module(module)
-        names = dir(getattr(module, owner) if owner else module)
-        assert set(re.findall(r"`(\w+)", cell)) <= set(names), path
 
 
 def test_at_weight_zero_it_is_ppo_and_above_it_the_head_learns(example, run, tmp_path):

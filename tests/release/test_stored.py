@@ -1,0 +1,98 @@
+"""What each release stored opens, scores and goes on as it did there. See store.py."""
+
+import importlib
+import json
+import tarfile
+from dataclasses import replace
+from pathlib import Path
+
+import chex
+import pytest
+
+from jaxrl import Config, run_experiment, train
+from jaxrl.agents.bc import BCConfig
+from jaxrl.cli.main import main
+from jaxrl.core import CloningConfig
+from jaxrl.networks.torsos import NetworkConfig
+from jaxrl.ops.packing import unpack
+from jaxrl.runs.events import read_events
+from jaxrl.testing.trial import logged_metrics, saved_state
+
+RUNS = "ppo-cnn", "ppo-lstm", "dqn", "sac", "cma-es"
+TIMINGS = "seconds", "steps_per_second", "collect_share"
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda x: x.name[:7])
+def expected(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("expected.json").read_text())
+
+
+def status(function, *arguments):
+    with pytest.raises(SystemExit) as exit_:
+        function(*arguments)
+    return exit_.value.code
+
+
+def returns(source, expected, capsys):
+    assert status(main, ["evaluate", source, *expected["scoring"].split(), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)["returns"]
+
+
+def retuned(config):
+    """The experiment as a later release might have it."""
+    agent = replace(config.agent, discount=0.5, normalise=replace(config.agent.normalise, clip=1))
+    return replace(config, num_envs=3 * config.num_envs, agent=agent)
+
+
+def resume(stored, name, change=retuned, more=""):
+    module, *flags = f"{stored['command']} --total-steps {2 * stored['steps']} {more}".split()
+    experiment = importlib.import_module(module)
+    presets = {"paper": experiment.PAPER} if hasattr(experiment, "PAPER") else {}
+    return status(run_experiment, change(experiment.DEFAULTS), presets, [*flags, "--run-dir", name])
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_scores_and_resumes_as_it_did_though_its_defaults_change(name, expected, capsys):
+    stored = expected["runs"][name]
+    assert returns(name, expected, capsys) == pytest.approx(stored["returns"], rel=1e-3)
+
+    assert resume(stored, name) == 0
+    assert "--agent.discount: " in capsys.readouterr().err
+    assert read_events(Path(name))[-2].kind == "resumed exactly"
+    later = {key: x for key, x in stored["later_metrics"].items() if key not in TIMINGS}
+    found = logged_metrics(Path(name))[-1]
+    assert {key: found[key] for key in later} == pytest.approx(later, rel=2e-3, abs=2e-7)
+    logs = Path(name, "episodes.csv").read_text(), stored["later_episodes"]
+    found, later = ([row.rpartition(",")[0] for row in log.splitlines()] for log in logs)
+    assert found == later
+    # The folder now has today's format, and still keeps its values.
+    assert resume(stored, name) == 0 and "is complete" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("more", ["--agent.discount 0.7", "--preset paper"])
+def test_another_command_is_refused(expected, capsys, more):
+    assert resume(expected["runs"]["sac"], "sac", lambda same: same, more) == 2
+    assert "learns something else" in capsys.readouterr().err
+
+
+def test_the_optimiser_s_state_is_the_same_however_it_is_packed(expected, monkeypatch):
+    packed = saved_state(Path("sac"))
+    monkeypatch.setattr("jaxrl.ops.packing.MOST", 0)
+    by_leaf = saved_state(Path("sac"))
+    chex.assert_trees_all_equal(unpack(packed), by_leaf)
+    assert by_leaf.learner.optimiser[1].nu["params"]["Dense_0"]["kernel"].all()
+
+
+def test_the_export_plays_as_it_did(expected, capsys):
+    assert returns("policy.zip", expected, capsys) == expected["exported_returns"]
+
+
+def test_the_demonstrations_are_cloned(expected):
+    network, cloning = NetworkConfig(hidden_sizes=(8,)), CloningConfig(16, 20, held_out=0)
+    agent = BCConfig(rollout_length=4, learning_rate=0.05, network=network, cloning=cloning)
+    settings = {"demonstrations": "demonstrations", "total_steps": 24, "run_dir": "clone"}
+    train(Config(env="CartPole", agent=agent, num_envs=2, **settings))
+    assert logged_metrics(Path("clone"))[-1]["accuracy"] > 0.8
