@@ -1,5 +1,6 @@
 """Reinforcement learning with EnvPool's environments and compiled JAX agents."""
 
+from jaxrl import user_code  # noqa: F401  # before any dependency is imported
 from jaxrl.cli.experiment import run_experiment
 from jaxrl.envs.task import AtariProtocol, Task, TransformConfig
 from jaxrl.errors import InputError, RunError

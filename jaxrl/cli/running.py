@@ -5,7 +5,6 @@ import gc
 import sys
 from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
-from pathlib import Path
 from typing import Any, NoReturn
 
 import tyro
@@ -54,9 +53,6 @@ def take_env_options(args: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
 
 def exit_with(command: Callable[[], int]) -> NoReturn:
     """Status 2 and one message for bad input, 1 for a failed run, else the command's own."""
-    # As under `python -m`, so that the jaxrl script finds a user's modules in this folder too.
-    # Last on the path: a downloaded run folder cannot stand in for an installed package.
-    sys.path.append(str(Path.cwd()))
     gc.set_threshold(100_000, 20, 100)  # importing and tracing make objects by the million
     try:
         sys.exit(command())

@@ -18,6 +18,7 @@ from jaxrl.envs.registry import is_atari
 from jaxrl.envs.spaces import Actions, Observations
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
+from jaxrl.user_code import allow_current_folder
 
 
 def _one_number(reward: Any) -> float | None:
@@ -132,6 +133,8 @@ def _make(task: Task, setup: Setup) -> gymnasium.Env[Any, Any]:
     render = setup.render is not None
     options = task.options | for_constructor(setup.parameters)
     options |= {"render_mode": "rgb_array"} if render else {}
+    if ":" in task.env:
+        allow_current_folder()
     try:
         if is_atari(task.env):
             return make_atari(task, options)
@@ -153,6 +156,7 @@ def _make(task: Task, setup: Setup) -> gymnasium.Env[Any, Any]:
 def _wrap(env: gymnasium.Env[Any, Any], wrapper: str | None) -> gymnasium.Env[Any, Any]:
     if wrapper is None:
         return env
+    allow_current_folder()
     try:
         function = pkgutil.resolve_name(wrapper)
     except (ImportError, AttributeError, ValueError) as error:

@@ -8,6 +8,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from jaxrl.errors import InputError, require
+from jaxrl.user_code import allow_current_folder
 
 # Strings, because no module on this side of the package imports an agent.
 BUILT_IN = {
@@ -41,6 +42,8 @@ def class_named(name: str) -> type:
     module_name, _, class_name = BUILT_IN.get(name, name).partition(":")
     if module_name == name_of_main():  # importing the running script would run it again
         module_name = "__main__"
+    if name not in BUILT_IN:
+        allow_current_folder()
     try:
         config_class = attrgetter(class_name)(importlib.import_module(module_name))
     except (ImportError, AttributeError, TypeError, ValueError) as error:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import experiments
 from jaxrl.errors import InputError, near_matches, require
+from jaxrl.user_code import allow_current_folder
 
 MAX_RUNS = 100_000
 _SET_BY_SWEEP = {"env": "--env", "seed": "--seeds", "run-dir": "--dir", "experiment": "--dir"}
@@ -24,10 +25,12 @@ class Experiment:
     name: str
     module: str | None = None
     file: Path | None = None
+    folder: Path | None = None  # of the user's code, from which it imports
 
     @property
     def command(self) -> list[str]:
-        return [sys.executable, *(["-m", self.module] if self.module else [str(self.file)])]
+        python = [sys.executable] if self.folder else [sys.executable, "-P"]
+        return [*python, *(["-m", self.module] if self.module else [str(self.file)])]
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,16 @@ def find_experiment(typed: str) -> Experiment:
     if typed.endswith(".py"):
         file = Path(typed).expanduser().absolute()
         require(file.is_file(), f"There is no file {file}.")
-        return Experiment(file.stem, file=file)
+        return Experiment(file.stem, file=file, folder=file.parent)
     built_in = [module.name for module in pkgutil.iter_modules(experiments.__path__)]
     module = f"experiments.{typed}" if typed in built_in else typed
+    # A built-in experiment needs nothing from the current folder, which may be a stranger's.
+    own = module.removeprefix("experiments.") not in built_in
+    if own:
+        allow_current_folder()
     with suppress(ImportError, ValueError):
         if importlib.util.find_spec(module):
-            return Experiment(module.rpartition(".")[2], module)
+            return Experiment(module.rpartition(".")[2], module, folder=Path.cwd() if own else None)
     raise InputError(
         f"There is no experiment {typed!r}.{near_matches(typed, built_in)} Name a built-in one "
         "such as ppo_control, a module or a .py file."

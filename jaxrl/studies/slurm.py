@@ -2,9 +2,11 @@
 
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -43,7 +45,7 @@ def submit(
     require(shutil.which("sbatch"), "There is no sbatch here. Use a login node, or drop --slurm.")
     folder = root.absolute() / "slurm"
     require("%" not in str(folder), f"SLURM reads the % in {folder}. Choose another --dir.")
-    executor = submitit.SlurmExecutor(folder)
+    executor = submitit.SlurmExecutor(folder, python=shlex.join([sys.executable, "-P"]))
     executor.update_parameters(
         job_name="jaxrl",
         time=None,  # the partition's own, and not submitit's five minutes
