@@ -14,7 +14,6 @@ DEFAULTS = Config(
     env="Pong",
     total_steps=1_500_000,
     num_envs=32,
-    cpu_devices=8,
     agent=PPOConfig(
         rollout_length=64,
         epochs=4,

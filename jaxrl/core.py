@@ -1,7 +1,6 @@
 """The data types and the agent protocol that every other module speaks."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -12,8 +11,6 @@ from jaxrl.errors import require_range
 Array: TypeAlias = jax.Array
 PyTree: TypeAlias = Any
 Metrics: TypeAlias = dict[str, Array]
-
-BATCH_AXIS = "batch"  # the one axis of a mesh of devices
 
 
 @dataclass(frozen=True)
@@ -159,29 +156,3 @@ class AgentConfig(Protocol):
     """A frozen dataclass of JSON values."""
 
     def build(self, spec: Spec) -> Agent: ...
-
-
-# The identity, across which XLA neither fuses nor rearranges.
-barrier: Callable[[PyTree], PyTree] = jax.lax.optimization_barrier
-
-
-def on_cpu() -> bool:
-    """Whether the code being traced will run on a CPU, where other formulations are faster."""
-    device = jax.config.values["jax_default_device"] or jax.devices()[0]
-    return bool(getattr(device, "platform", device) == "cpu")
-
-
-def batch_devices() -> int:
-    """How many devices share the update that is being traced."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return int(mesh.shape[BATCH_AXIS]) if BATCH_AXIS in mesh.auto_axes else 1
-
-
-def spread(tree: PyTree) -> PyTree:
-    """Deals the rows out to those devices. After a shuffle, each would otherwise compute all."""
-    count, rows = batch_devices(), jax.sharding.PartitionSpec(BATCH_AXIS)
-
-    def deal(x: Array) -> Array:
-        return x if len(x) % count else jax.lax.with_sharding_constraint(x, rows)
-
-    return tree if count == 1 else jax.tree.map(deal, tree)

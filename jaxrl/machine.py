@@ -21,6 +21,11 @@ def available_bytes() -> int:
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_numbers("memory.max")])
 
 
+def cache_folder() -> Path:
+    """Where compiled programs are kept between runs."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
+
+
 def _numbers(control: str) -> list[int]:
     """Of a control group's file, where the word max stands for no limit."""
     path = _CGROUP / control

@@ -6,6 +6,7 @@ from typing import Any
 from jaxrl.errors import require
 from jaxrl.evaluation.periodic import Periodic
 from jaxrl.training import loop
+from jaxrl.training.command import Command
 from jaxrl.training.config import Config
 from jaxrl.training.hooks import Callback
 from jaxrl.training.run import TrainingResult
@@ -28,4 +29,16 @@ def train_seeds(
     """
     own = [callbacks] if callable(callbacks) else list(callbacks)
     require(all(map(callable, own)), "Each callback must be a function of the run's progress.")
-    return loop.train(config, list(seeds), lambda config, agent: [Periodic(config, agent), *own])
+    return train_with(config, seeds, own)
+
+
+def train_with(
+    config: Config[Any],
+    seeds: Sequence[int],
+    callbacks: Sequence[Callback] = (),
+    command: Command | None = None,
+) -> list[TrainingResult]:
+    """`train_seeds`, for a config that may come from a command line."""
+    return loop.train(
+        config, list(seeds), lambda own, agent: [Periodic(own, agent), *callbacks], command=command
+    )

@@ -32,6 +32,11 @@ def image_axes(shape: tuple[int, ...]) -> tuple[int, int] | None:
     return (height, height + 1) if min(shape[height : height + 2]) >= 5 else None
 
 
+def is_planar(shape: tuple[int, ...]) -> bool:
+    """Whether an image of this shape is whole planes of [H, W], one after another."""
+    return image_axes(shape) == (1, 2) and shape[3:] in ((), (1,))
+
+
 def as_image(x: Array) -> Array | None:
     """A batch as [B, H, W, C], or None if it does not hold images."""
     if not (axes := image_axes(x.shape[1:])):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -32,8 +33,7 @@ def test_acting_and_learning_export_for_cuda_and_tpu(name, monkeypatch):
     obs = GOALS if candidate.goals else Box((4, 36, 36), "uint8") if pixels else Box((3,))
     spec = Spec(obs, Box((2,)) if candidate.box else Discrete(3), candidate.num_envs)
     agent, key = candidate.agent.build(spec), jax.random.key(0)
-    for module in "networks.convolution", "networks.dense", "maths.optimisation":
-        monkeypatch.setattr(f"jaxrl.{module}.on_cpu", lambda: False)
+    monkeypatch.setattr("jaxrl.ops.switch.on_cpu", lambda: False)
     state = jax.eval_shape(agent.init, key)
     example = example_rollout(agent, state.policy, spec)
     length = agent.plan.window if agent.plan.replay else agent.plan.rollout_length
@@ -55,6 +55,7 @@ def test_acting_and_learning_export_for_cuda_and_tpu(name, monkeypatch):
     text = exported.mlir_module()
     convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
     assert "xf64>" not in text and bool(convolutions) == pixels
+    assert "optimization_barrier" not in text and "jaxrl_" not in re.sub(r"loc\(.*", "", text)
     assert all("bf16" in line for line in convolutions)
 
 

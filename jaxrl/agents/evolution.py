@@ -29,8 +29,8 @@ from jaxrl.core import (
 )
 from jaxrl.errors import require, require_range
 from jaxrl.maths.returns import first_episode_returns
-from jaxrl.networks.dense import dense
 from jaxrl.networks.inputs import Prepare, example_inputs
+from jaxrl.networks.layers import Dense
 from jaxrl.networks.torsos import NetworkConfig, Torso
 
 
@@ -109,7 +109,7 @@ class Network(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: PyTree) -> Array:
-        return dense(self.outputs, 0.0, name="policy")(Torso(self.config, name="torso")(inputs))
+        return Dense(self.outputs, 0.0, name="policy")(Torso(self.config, name="torso")(inputs))
 
 
 class Carry(NamedTuple):

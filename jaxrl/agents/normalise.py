@@ -27,7 +27,7 @@ from jaxrl.core import (
 )
 from jaxrl.errors import require_range
 from jaxrl.maths.statistics import Moments
-from jaxrl.networks.inputs import Prepare, to_floats
+from jaxrl.networks.inputs import Prepare, input_scale, to_floats
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,12 @@ class NormaliseConfig:
     """Divide rewards by the standard deviation of the discounted return."""
     clip: float = 10.0
     """Normalised observations and rewards are clipped to this size."""
+    min_std: float = 0.0
+    """No element of an observation is divided by less. Pixels lie between 0 and 1."""
 
     def __post_init__(self) -> None:
         require_range(self, "clip", 1e-6)
+        require_range(self, "min_std", 0)
 
 
 class Policy(NamedTuple):
@@ -103,10 +106,11 @@ class Normalised:
             returns = self.discount * returns[0] + rewards[1]
         else:  # the last row is the next rollout's first, and is counted there
             rows, counted = len(returns), ~steps.first[:-1]
-        seen = to_floats(self.spec, jax.tree.map(lambda x: x[:rows], steps.obs))
-        observations = jax.tree.map(
-            lambda x, moments: moments and moments.update(x), seen, policy.observations
-        )
+
+        def updated(space: Box, x: Array, moments: Moments | None) -> Moments | None:
+            return moments and moments.update(x[:rows], scale=input_scale(space))
+
+        observations = jax.tree.map(updated, self.spec.obs, steps.obs, policy.observations)
         policy = Policy(state.policy, observations, policy.returns.update(returns, counted))
         return State(policy, state.learner), metrics, priority
 
@@ -115,7 +119,7 @@ class Normalised:
 
     def _prepare(self, observations: PyTree, obs: PyTree) -> PyTree:
         def normalise(x: Array, moments: Moments | None) -> Array:
-            return x if moments is None else self._clip(moments.normalise(x))
+            return x if moments is None else self._clip(moments.normalise(x, self.config.min_std))
 
         return jax.tree.map(normalise, to_floats(self.spec, obs), observations)
 

@@ -12,8 +12,9 @@ from typing import Any, NoReturn, TypeVar
 from jaxrl.cli.running import exit_with, parse, take_env_options, whole_number
 from jaxrl.core import AgentConfig
 from jaxrl.errors import InputError, require
-from jaxrl.runner import train_seeds
+from jaxrl.runner import train_with
 from jaxrl.runs.agent_names import name_of_main
+from jaxrl.training.command import Command
 from jaxrl.training.config import Config, config_type
 from jaxrl.training.display import say
 
@@ -71,27 +72,29 @@ def _run(
         not {"--total-steps", "--total-episodes"} <= flags,
         "Give --total-steps or --total-episodes, not both.",
     )
-    config = parse(
-        config_type(type(agent)),
-        args,
-        default=replace(base, agent=agent, experiment=base.experiment + suffix),
-        prog=f"python -m {name_of_main()}",
-        description=(
-            f"Train an agent; the same command again resumes the run. --preset NAME starts from "
-            f"other defaults ({', '.join(presets) or 'none'}). "
-            + (
-                f"--algorithm NAME picks the agent ({', '.join(algorithms)}). "
-                if algorithms
-                else ""
-            )
-            + "--seed 1 2 3 trains several seeds together. "
-            "--json prints the result as one JSON object."
-        ),
+    description = (
+        f"Train an agent; the same command again resumes the run. --preset NAME starts from "
+        f"other defaults ({', '.join(presets) or 'none'}). "
+        + (f"--algorithm NAME picks the agent ({', '.join(algorithms)}). " if algorithms else "")
+        + "--seed 1 2 3 trains several seeds together. "
+        "--json prints the result as one JSON object."
     )
-    config = replace(config, env_option=(*config.env_option, *env_option))
 
+    def apply_flags(default: Config[Any]) -> Config[Any]:
+        prog, shape = f"python -m {name_of_main()}", config_type(type(agent))
+        config = parse(shape, args, default=default, prog=prog, description=description)
+        return replace(config, env_option=(*config.env_option, *env_option))
+
+    bases = defaults, *presets.values()
+    command = Command(
+        " ".join(filter(None, [base.experiment + suffix, early.preset])),
+        replace(base, agent=agent, experiment=base.experiment + suffix),
+        [replace(x, agent=one) for x in bases for one in (x.agent, *algorithms.values())],
+        apply_flags,
+    )
+    config = apply_flags(command.defaults)
     with redirect_stdout(sys.stderr):  # whatever an environment prints
-        results = train_seeds(config, seeds or [config.seed])
+        results = train_with(config, seeds or [config.seed], command=command)
     if early.json:
         runs = [asdict(result) for result in results]
         print(json.dumps(runs[0] if len(runs) == 1 else {"runs": runs}))

@@ -28,7 +28,7 @@ from jaxrl.evaluation.trajectories import save_trajectory
 from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.runs.folder import as_json, is_training, read_manifest
 from jaxrl.training import stored
-from jaxrl.training.devices import describe_device, find_device, use_compilation_cache
+from jaxrl.training.devices import arithmetic, describe_device, find_device, use_compilation_cache
 from jaxrl.training.display import say
 
 POLL_SECONDS, START_SECONDS = 1, 120
@@ -49,7 +49,7 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
     if options.follow:
         _wait_for_a_checkpoint(source)
     use_compilation_cache()
-    with jax.default_device(device):
+    with jax.default_device(device), arithmetic(device, options.cpu_kernel):
         first = "latest" if options.checkpoint == "all" else options.checkpoint
         controller = open_controller(source, first, options.actions, options.trust)
         scorer = _Scorer(controller, options)

@@ -15,6 +15,7 @@ from jaxrl.envs.make import find_spec, raw_spaces
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError
 from jaxrl.evaluation.controller import Controller
+from jaxrl.ops.switch import without_kernel
 from jaxrl.runs import folder
 from jaxrl.spaces import placeholders
 from jaxrl.training import stored
@@ -44,7 +45,7 @@ def write_export(controller: Controller, path: Path) -> None:
         return controller.function(controller.policy, obs, memory)
 
     # A lowered program otherwise names the file and the line of each operation.
-    with jax_option("jax_traceback_in_locations_limit", 0):
+    with jax_option("jax_traceback_in_locations_limit", 0), without_kernel("of an export"):
         program = jax.export.export(jax.jit(policy), platforms=["cpu"])(obs, memory)
     about = About(
         task=controller.task,

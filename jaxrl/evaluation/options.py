@@ -82,6 +82,8 @@ class EvaluationOptions(VideoOptions, PolicyOptions):
     """A new or empty folder for the result; None makes one under RUN_DIR/evaluation."""
     device: DeviceName = "auto"
     """Auto takes an accelerator if JAX finds one, but with --follow leaves it to the run."""
+    cpu_kernel: bool = True
+    """A CPU computes layers with jaxrl's C++ kernel, built on first use, instead of with XLA."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,7 +9,7 @@ from typing import Any
 from jaxrl.evaluation.controller import Controller
 from jaxrl.evaluation.episodes import Arena, Episode
 from jaxrl.evaluation.human_scores import human_normalised
-from jaxrl.runs.folder import FORMAT_VERSION
+from jaxrl.runs.folder import RESULT_VERSION
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class CurvePoint:
 class EvaluationResult:
     """The content of result.json, where the paths are relative to that file."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = RESULT_VERSION
     env: str
     step: int
     seed: int

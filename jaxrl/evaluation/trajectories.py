@@ -16,7 +16,7 @@ from jaxrl.errors import require, require_range
 from jaxrl.evaluation.drivers import Driver, FunctionDriver, Pilot
 from jaxrl.evaluation.episodes import Arena, Episode
 from jaxrl.evaluation.loaded import Policy, load
-from jaxrl.runs.folder import FORMAT_VERSION
+from jaxrl.runs.folder import RESULT_VERSION
 from jaxrl.runs.trees import by_name
 from jaxrl.training import stored
 
@@ -150,7 +150,7 @@ def vector_columns(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 def save_trajectory(episode: Episode, stem: Path) -> None:
     arrays: dict[str, Any] = by_name(step_arrays(episode))
     final: dict[str, Any] = by_name({"final_observation": _final_observation(episode)})
-    np.savez_compressed(f"{stem}.npz", format_version=FORMAT_VERSION, **arrays, **final)
+    np.savez_compressed(f"{stem}.npz", format_version=RESULT_VERSION, **arrays, **final)
     columns = {"step": np.arange(len(episode.actions))} | vector_columns(arrays)
     with stem.with_suffix(".csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([list(columns), *zip(*columns.values(), strict=True)])

@@ -12,7 +12,7 @@ from jaxrl.errors import RunError, require
 from jaxrl.evaluation.episodes import Arena, Episode
 from jaxrl.evaluation.frames import replay, tiled
 from jaxrl.evaluation.options import VideoOptions
-from jaxrl.runs.folder import FORMAT_VERSION, as_json
+from jaxrl.runs.folder import RESULT_VERSION, as_json
 
 MAX_GRID = 36  # episodes, each with a pool of its own
 MAX_SIDE = 8192  # pixels
@@ -68,7 +68,7 @@ def write_video(takes: Sequence[Take], stem: Path, fps: float, options: VideoOpt
         )
         for arena, episode, step in takes
     ]
-    about = {"format_version": FORMAT_VERSION, "fps": fps, **vars(shown[0]), "others": shown[1:]}
+    about = {"format_version": RESULT_VERSION, "fps": fps, **vars(shown[0]), "others": shown[1:]}
     stem.with_suffix(".json").write_bytes(as_json(about))
     return path
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array, barrier
+from jaxrl.core import Array
+from jaxrl.ops.fusion import computed_once
 
 
 class Categorical(NamedTuple):
@@ -66,8 +67,7 @@ class SquashedGaussian(NamedTuple):
 
     def sample_with_log_prob(self, key: Array) -> tuple[Array, Array]:
         """Both are differentiable in the fields (Haarnoja et al. 2018, appendix C)."""
-        # Without the barrier, XLA draws the noise anew for each use of it.
-        noise = barrier(jax.random.normal(key, self.mean.shape))
+        noise = computed_once(jax.random.normal(key, self.mean.shape))
         x = self.mean + jnp.exp(self.log_std) * noise
         log_slope = 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))  # log(1 - tanh(x)^2), stably
         log_density = -0.5 * noise**2 - self.log_std - 0.5 * math.log(2 * math.pi)

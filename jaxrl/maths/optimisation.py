@@ -1,6 +1,5 @@
 """Minibatches, gradients and optimiser steps."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
@@ -8,17 +7,16 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import PartitionSpec
 
-from jaxrl.core import BATCH_AXIS, Array, Metrics, PyTree, barrier, batch_devices, on_cpu, spread
+from jaxrl.core import Array, Metrics, PyTree
 from jaxrl.errors import require
+from jaxrl.ops.fusion import computed_once
+from jaxrl.ops.packing import pack_if_small, unpack
+from jaxrl.ops.sharding import spread
+from jaxrl.ops.shuffle import permutation
 
 # (params, samples) -> the loss and the metrics of each step, [N] or in sequences [N, L].
 SampleLoss: TypeAlias = Callable[[PyTree, PyTree], tuple[Array, Metrics]]
-
-FLAT_SIZE = 2**14  # parameters
-IMAGE_SIZE = 4096  # steps with this many elements go through a CPU in micro-batches
-MICRO_BATCH = 64  # their activations then stay in cache
 
 
 def adam(max_gradient_norm: float | None, epsilon: float) -> optax.GradientTransformation:
@@ -36,18 +34,15 @@ def rmsprop(
 def _after_clipping(
     max_norm: float | None, scale: optax.GradientTransformation
 ) -> optax.GradientTransformation:
-    """The direction to descend. A small network goes as one flat vector, in fewer operations."""
+    """The direction to descend."""
     clip = optax.clip_by_global_norm(max_norm) if max_norm else optax.identity()
-    by_leaf = optax.chain(clip, scale)
-
-    def suited(tree: PyTree) -> optax.GradientTransformation:
-        return optax.flatten(by_leaf) if optax.tree.size(tree) <= FLAT_SIZE else by_leaf
+    chain = optax.chain(clip, scale)
 
     def update(gradient: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState]:
-        # Without the barrier, XLA repeats a gradient's transposition in each use of it.
-        return suited(gradient).update(barrier(gradient), state)
+        direction, state = chain.update(pack_if_small(computed_once(gradient)), state)
+        return unpack(direction), state
 
-    return optax.GradientTransformation(lambda params: suited(params).init(params), update)
+    return optax.GradientTransformation(lambda params: chain.init(pack_if_small(params)), update)
 
 
 def descend(params: PyTree, direction: PyTree, rate: Array | float) -> PyTree:
@@ -78,20 +73,7 @@ def require_whole_sequences(num_envs: int, count: int) -> None:
 
 def shuffled_minibatches(key: Array, size: int, count: int) -> Array:
     """Indices [count, size / count] that name every sample once."""
-    return (_permutation if on_cpu() else jax.random.permutation)(key, size).reshape(count, -1)
-
-
-def _permutation(key: Array, size: int) -> Array:
-    """The result of `jax.random.permutation`. A CPU sorts one array much faster than two."""
-    order = jnp.arange(size)
-    for _ in range(math.ceil(3 * math.log2(size) / 32)):  # until ties are unlikely to last
-        key, round_key = jax.random.split(key)
-        ranks = jax.random.bits(round_key, (size,), jnp.uint32)
-        with jax.enable_x64(True):
-            packed = ranks.astype(jnp.uint64) << 32 | jnp.arange(size, dtype=jnp.uint64)
-            places = jnp.sort(packed, stable=False).astype(jnp.uint32)
-        order = order[places]
-    return order
+    return permutation(key, size).reshape(count, -1)
 
 
 def shuffled_epochs(key: Array, size: int, count: int, epochs: int) -> Array:
@@ -100,51 +82,13 @@ def shuffled_epochs(key: Array, size: int, count: int, epochs: int) -> Array:
     return jnp.concatenate(jax.vmap(shuffle)(jax.random.split(key, epochs)))
 
 
-def equal_parts(tree: PyTree, most: int) -> PyTree:
-    """[B, ...] -> [parts, B / parts, ...], in the fewest parts of at most that many rows."""
-    size = len(jax.tree.leaves(tree)[0])
-    rows = max(n for n in range(1, most + 1) if size % n == 0)
-    return jax.tree.map(lambda x: x.reshape(-1, rows, *x.shape[1:]), tree)
-
-
 def mean_gradient(
     loss: SampleLoss, params: PyTree, samples: PyTree, mask: Array
 ) -> tuple[PyTree, Metrics]:
     """The gradient of the mean loss, and the mean metrics, over the samples where `mask` holds."""
-    weights = mask / jnp.maximum(jnp.sum(mask), 1)
+    samples, weights = spread((samples, mask / jnp.maximum(jnp.sum(mask), 1)))
 
-    def gradient(params: PyTree, part: tuple[PyTree, Array]) -> tuple[PyTree, Metrics]:
-        part_samples, part_weights = part
+    def total(params: PyTree) -> tuple[Array, Metrics]:
+        return jax.tree.map(lambda x: jnp.sum(x * weights), loss(params, samples))
 
-        def total(params: PyTree) -> tuple[Array, Metrics]:
-            return jax.tree.map(lambda x: jnp.sum(x * part_weights), loss(params, part_samples))
-
-        return jax.grad(total, has_aux=True)(params)
-
-    images = optax.tree.size(samples) >= IMAGE_SIZE * mask.size
-    if not (on_cpu() and images) or len(mask) % batch_devices():
-        return gradient(params, spread((samples, weights)))
-    most = max(MICRO_BATCH * len(mask) // mask.size, 1)
-    in_parts = partial(_sum_over_micro_batches, gradient, most)
-    if batch_devices() == 1:
-        return in_parts(params, (samples, weights))
-    return jax.shard_map(  # XLA cannot split a loop among devices
-        lambda *own: jax.lax.psum(in_parts(*own), BATCH_AXIS),
-        in_specs=(PartitionSpec(), PartitionSpec(BATCH_AXIS)),
-        out_specs=PartitionSpec(),
-        check_vma=False,
-    )(params, (samples, weights))
-
-
-def _sum_over_micro_batches(
-    function: Callable[[PyTree, PyTree], PyTree], most: int, params: PyTree, batch: PyTree
-) -> PyTree:
-    parts = equal_parts(batch, most)
-    if len(jax.tree.leaves(parts)[0]) == 1:
-        return function(params, batch)
-    shapes = jax.eval_shape(function, params, jax.tree.map(lambda x: x[0], parts))
-    return jax.lax.scan(
-        lambda total, part: (optax.tree.add(total, function(params, part)), None),
-        optax.tree.zeros_like(shapes),
-        parts,
-    )[0]
+    return jax.grad(total, has_aux=True)(params)

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 
 from jaxrl.core import Array
+from jaxrl.ops.sums import sum_rows
 
 EPSILON = 1e-8
 
@@ -37,21 +38,23 @@ class Moments(NamedTuple):
     def std(self) -> Array:
         return jnp.sqrt(self.variance + EPSILON)
 
-    def normalise(self, x: Array) -> Array:
-        mean, scale = (jnp.broadcast_to(a, x.shape) for a in (self.mean, 1 / self.std))
+    def normalise(self, x: Array, min_std: float = 0.0) -> Array:
+        std = jnp.maximum(self.std, min_std)
+        mean, scale = (jnp.broadcast_to(a, x.shape) for a in (self.mean, 1 / std))
         return (x - mean) * scale
 
     def denormalise(self, x: Array) -> Array:
         return x * self.std + self.mean
 
-    def update(self, x: Array, mask: Array | None = None) -> "Moments":
-        """Merge in `x`, whose extra leading axes are samples (Chan et al. 1979)."""
+    def update(self, x: Array, mask: Array | None = None, scale: float = 1.0) -> "Moments":
+        """Merge in `scale * x`, whose extra leading axes are samples (Chan et al. 1979)."""
         x = x.reshape(-1, *self.mean.shape)
-        mask = jnp.ones(len(x), bool) if mask is None else mask
-        mask = mask.reshape(-1, *[1] * self.mean.ndim)
+        mask = jnp.ones(len(x), bool) if mask is None else mask.ravel()
         added = jnp.sum(mask)
-        mean = jnp.sum(x, axis=0, where=mask) / jnp.maximum(added, 1)
-        variance = jnp.sum((x - mean[None]) ** 2, axis=0, where=mask) / jnp.maximum(added, 1)
+        # Scaled last: pixels stay bytes, whose sums are exact.
+        centre = sum_rows(lambda row: row.astype(jnp.float32), x, mask) / jnp.maximum(added, 1)
+        spread = sum_rows(lambda row: (row - centre) ** 2, x, mask) / jnp.maximum(added, 1)
+        mean, variance = scale * centre, scale**2 * spread
         share = added / jnp.maximum(self.count + added, 1)
         shift = mean - self.mean
         return Moments(

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from jaxrl.core import Array, Discrete, PyTree, Space, Spec, TimeStep
 from jaxrl.maths.distributions import Categorical, Distribution, Gaussian
-from jaxrl.networks.dense import dense
 from jaxrl.networks.inputs import Prepare, example_inputs
+from jaxrl.networks.layers import Dense
 from jaxrl.networks.memory import LSTM, Cell
 from jaxrl.networks.torsos import NetworkConfig, Torso
 
@@ -112,11 +112,11 @@ class ActorCritic(nn.Module):
 
         x = features("")
         # A small gain starts the policy near uniform, or near the middle of the bounds.
-        output = dense(self.action.size, 0.01, name="policy")(x).reshape(*shape, -1)
+        output = Dense(self.action.size, 0.01, name="policy")(x).reshape(*shape, -1)
         value = jnp.zeros(shape)
         if self.critic != "none":
             value_x = features("value_") if self.critic == "separate" else x
-            value = dense(1, 1.0, name="value")(value_x).reshape(shape)
+            value = Dense(1, 1.0, name="value")(value_x).reshape(shape)
         return Output(self._distribution(output), value, memory), x.reshape(*shape, -1)
 
     @nn.nowrap

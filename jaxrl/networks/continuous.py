@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 
 from jaxrl.core import Array, PyTree
-from jaxrl.networks.dense import dense
+from jaxrl.networks.layers import Dense
 from jaxrl.networks.torsos import NetworkConfig, Torso
 
 IMAGE_FEATURES = 64
@@ -22,7 +22,7 @@ class Encoder(nn.Module):
         features = Torso(self.config.split()[0], name="torso")(inputs)
         if self.config.torso == "mlp":
             return features
-        return nn.tanh(nn.LayerNorm()(dense(IMAGE_FEATURES, 1.0)(features)))
+        return nn.tanh(nn.LayerNorm()(Dense(IMAGE_FEATURES, 1.0)(features)))
 
 
 class Head(nn.Module):
@@ -32,7 +32,7 @@ class Head(nn.Module):
 
     @nn.compact
     def __call__(self, features: Array) -> Array:
-        return dense(self.outputs, self.gain)(Torso(self.config.split()[1], name="torso")(features))
+        return Dense(self.outputs, self.gain)(Torso(self.config.split()[1], name="torso")(features))
 
 
 class QEnsemble(nn.Module):

@@ -6,12 +6,17 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array, Discrete, PyTree, Space, Spec
+from jaxrl.core import Array, Box, Discrete, PyTree, Space, Spec
 from jaxrl.spaces import image_axes
 
-# Raw observations -> float32 arrays in the same tree. Agents call it on each micro-batch, so
+# Raw observations -> float32 arrays in the same tree. Agents call it on each minibatch, so
 # that rollouts keep their pixels as bytes.
 Prepare: TypeAlias = Callable[[PyTree], PyTree]
+
+
+def input_scale(space: Box) -> float:
+    """What `to_floats` multiplies by."""
+    return 1 / 255 if space.dtype == "uint8" else 1.0
 
 
 def to_floats(spec: Spec, obs: PyTree) -> PyTree:
@@ -20,7 +25,7 @@ def to_floats(spec: Spec, obs: PyTree) -> PyTree:
     def convert(space: Space, x: Array) -> Array:
         if isinstance(space, Discrete):
             return jax.nn.one_hot(x, space.size)
-        return x.astype(jnp.float32) * (1 / 255 if space.dtype == "uint8" else 1.0)
+        return x.astype(jnp.float32) * input_scale(space)
 
     return jax.tree.map(convert, spec.obs, obs)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import Array
-from jaxrl.networks.dense import dense
+from jaxrl.networks.layers import Dense
 
 
 class Cell(NamedTuple):
@@ -31,7 +31,7 @@ class LSTM(nn.Module):
         width, ones, zeros = 4 * self.size, nn.initializers.ones, nn.initializers.zeros
         kernel = self.param("recurrent", nn.initializers.orthogonal(), (self.size, width))
         # What does not depend on the past is one large product, outside the loop.
-        drive = dense(width, 1.0, name="input")(jax.lax.collapse(x, 0, 2))
+        drive = Dense(width, 1.0, name="input")(jax.lax.collapse(x, 0, 2))
         if self.layer_norm:
             drive = nn.LayerNorm(epsilon=1e-5, name="input_norm")(drive)
             # A small gain keeps the gradient through many steps from exploding.

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 
 from jaxrl.core import Array, PyTree
-from jaxrl.networks.dense import dense
+from jaxrl.networks.layers import Dense
 from jaxrl.networks.torsos import NetworkConfig, Torso
 
 
@@ -17,9 +17,9 @@ class QHead(nn.Module):
     def __call__(self, features: Array) -> Array:
         features = Torso(self.config, name="torso")(features)
         # A small gain keeps the first targets free of the maximum of random values.
-        q = dense(self.num_actions, 0.1, name="q")(features)
+        q = Dense(self.num_actions, 0.1, name="q")(features)
         if self.dueling:  # Wang et al. 2016, eq. 9
-            q += dense(1, 0.1, name="value")(features) - jnp.mean(q, axis=-1, keepdims=True)
+            q += Dense(1, 0.1, name="value")(features) - jnp.mean(q, axis=-1, keepdims=True)
         return q
 
 

@@ -1,6 +1,5 @@
 """Torsos: from a tree of float observations to one feature vector."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -9,13 +8,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array, PyTree, spread
+from jaxrl.core import Array, PyTree
 from jaxrl.errors import require, require_range
-from jaxrl.networks.convolution import Convolution
-from jaxrl.networks.dense import dense
-from jaxrl.spaces import as_image
-
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": nn.tanh, "relu": nn.relu, "elu": nn.elu}
+from jaxrl.networks.layers import Convolution, Dense
+from jaxrl.ops.layers import ACTIVATIONS
+from jaxrl.ops.sharding import spread
+from jaxrl.spaces import as_image, is_planar
 
 
 @dataclass(frozen=True)
@@ -70,10 +68,18 @@ def _activate(module: nn.Module, config: NetworkConfig, x: Array) -> Array:
     return ACTIVATIONS[config.activation](x)
 
 
+def _activated(module: nn.Module, config: NetworkConfig, layer: nn.Module, x: Array) -> Array:
+    """A layer and what follows it. With no normalisation in between, it is one operation."""
+    if config.norm == "none":
+        return layer(x, config.activation)
+    return _activate(module, config, layer(x))
+
+
 class NatureCNN(nn.Module):
     """The convolutions of Mnih et al. 2015."""
 
     config: NetworkConfig
+    planar: bool = False  # the observations have their channels first
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -82,9 +88,10 @@ class NatureCNN(nn.Module):
             f"The nature torso needs images of at least 36x36, not {x.shape[1]}x{x.shape[2]}. "
             "Use --agent.network.torso impala or mlp.",
         )
-        for features, size, stride in (32, 8, 4), (64, 4, 2), (64, 3, 1):
-            x = Convolution(features, size, stride, dtype=self.config.dtype)(x)
-            x = _activate(self, self.config, x)
+        convolution = partial(Convolution, dtype=self.config.dtype)
+        first = convolution(32, 8, 4, planar=self.planar)
+        for layer in first, convolution(64, 4, 2), convolution(64, 3, 1):
+            x = _activated(self, self.config, layer, x)
         return x
 
 
@@ -96,14 +103,12 @@ class ImpalaResNet(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         activate = partial(_activate, self, self.config)
-
-        def convolve(x: Array, features: int) -> Array:
-            return Convolution(features, 3, padding=1, dtype=self.config.dtype)(x)
-
         for features in 16, 32, 32:
-            x = nn.max_pool(convolve(x, features), (3, 3), strides=(2, 2), padding="SAME")
+            convolution = partial(Convolution, features, 3, padding=1, dtype=self.config.dtype)
+            x = nn.max_pool(convolution()(x), (3, 3), strides=(2, 2), padding="SAME")
             for _ in range(2):
-                x += convolve(activate(convolve(activate(x), features)), features)
+                first, second = convolution(), convolution()
+                x += second(_activated(self, self.config, first, activate(x)))
         return activate(x)
 
 
@@ -124,12 +129,17 @@ class Torso(nn.Module):
                 f"{', '.join(str(part.shape[1:]) for part in parts)}. "
                 "Use --agent.network.torso mlp, or an experiment for vector observations.",
             )
-            encoder = NatureCNN if config.torso == "nature" else ImpalaResNet
+
+            def encoder(part: Array) -> nn.Module:
+                if config.torso == "nature":
+                    return NatureCNN(config, is_planar(part.shape[1:]))
+                return ImpalaResNet(config)
+
             parts = [
-                part if image is None else encoder(config)(image)
+                part if image is None else encoder(part)(image)
                 for part, image in zip(parts, images, strict=True)
             ]
         x = jnp.concatenate([part.reshape(len(part), -1) for part in parts], axis=-1)
         for size in config.hidden_sizes:
-            x = _activate(self, config, dense(size, 2**0.5, config.dtype)(x))
+            x = _activated(self, config, Dense(size, dtype=config.dtype), x)
         return x.astype(jnp.float32)

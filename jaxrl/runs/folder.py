@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -18,11 +18,20 @@ from jaxrl.errors import InputError, require
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+RESULT_VERSION = 1  # of what an evaluation writes
 CONFIG_FILE = "config.json"
 LOCK_FILE = ".lock"
 RESTORE_ADVICE = "Restore it from a copy, or train a new run."
 _PACKAGES = ["jaxrl", "jax", "flax", "optax", "envpool", "gymnasium", "orbax-checkpoint", "numpy"]
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """The experiment's defaults that a run's command line was applied to."""
+
+    name: str | None  # of the experiment, its preset and its algorithm; None if it is unknown
+    config: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +41,10 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     agent: str
     config: dict[str, Any]
+    defaults: Defaults | None = None  # None: a program gave the whole config
     spec: dict[str, Any]
     device: str
+    cpu_kernel: bool = False  # whether the latest start computed with it
     versions: dict[str, str]
     git_commit: str | None
     inputs: dict[str, str] = field(default_factory=dict)  # fingerprints of files that it reads
@@ -70,9 +81,12 @@ def read_manifest(run_dir: Path) -> Manifest:
     )
     try:
         text = path.read_text(encoding="utf-8-sig")
-        return decode_versioned(text, Manifest, FORMAT_VERSION, run_dir)
+        manifest = decode_versioned(text, Manifest, FORMAT_VERSION, run_dir)
     except (msgspec.DecodeError, UnicodeError, OSError) as error:
         raise damaged(path, error) from error
+    if manifest.format_version == 1:  # it does not say which values were typed
+        return replace(manifest, defaults=Defaults(None, manifest.config))
+    return manifest
 
 
 def write_manifest(run_dir: Path, manifest: Manifest) -> None:

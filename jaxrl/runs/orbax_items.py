@@ -8,13 +8,15 @@ from typing import Any
 import jax
 
 from jaxrl.core import PyTree
+from jaxrl.ops.packing import pack_like, unpack
 from jaxrl.runs.durable import write_checksums
 from jaxrl.runs.folder import damaged
+from jaxrl.runs.migrations import split_optimiser_vectors
 from jaxrl.runs.trees import by_path, flatten, unflatten
 
 
 def save_item(path: Path, tree: PyTree) -> None:
-    _checkpointer().save(path, flatten(tree))
+    _checkpointer().save(path, flatten(unpack(jax.device_get(tree))))
     # Orbax's marker would name this machine's path, in a folder that gets shared.
     (path / "commit_success.txt").write_text("")
     write_checksums(path)
@@ -22,14 +24,15 @@ def save_item(path: Path, tree: PyTree) -> None:
 
 def load_item(path: Path, template: PyTree) -> PyTree:
     """`template` gives the structure, and the shapes that the stored arrays must have."""
-    expected, stored = by_path(template), _checkpointer().restore(path)
+    expected = by_path(by_leaf := jax.eval_shape(unpack, template))
+    stored = split_optimiser_vectors(_checkpointer().restore(path), expected)
     if missing := expected.keys() - stored.keys():
         raise damaged(path, f"{min(missing)} is missing, which the config needs")
-    tree = unflatten(stored, template)
+    tree = unflatten(stored, by_leaf)
     for name, leaf in by_path(tree).items():
         if leaf.shape != (needed := expected[name].shape):
             raise damaged(path, f"{name} is {leaf.shape}, where the config needs {needed}")
-    return jax.device_put(tree)
+    return jax.device_put(pack_like(template, tree))
 
 
 @cache

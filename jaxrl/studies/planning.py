@@ -20,6 +20,7 @@ from jaxrl.studies.grid import MAX_RUNS, Method
 from jaxrl.studies.jobs import Job, lone_environment
 from jaxrl.studies.progress import Budget, latest_record
 from jaxrl.training import loop, stored
+from jaxrl.training.command import Command
 from jaxrl.training.config import Config
 from jaxrl.training.devices import jax_option
 
@@ -53,21 +54,27 @@ def plan(
 
 
 def _rehearse(
-    method: Method, flags: list[str], make_jobs: Callable[[Config[Any]], list[Job]]
+    method: Method, flags: list[str], make_jobs: Callable[[Config[Any], Command | None], list[Job]]
 ) -> list[Job]:
     """Runs the experiment's own file up to its training, since only it knows its flags."""
-    module, file = method.experiment.module, method.experiment.file
+    module, file, folder = (
+        method.experiment.module,
+        method.experiment.file,
+        method.experiment.folder,
+    )
     shown = shlex.join([method.experiment.name, *flags])
 
-    def instead_of_training(config: Config[Any], *_: object, **__: object) -> NoReturn:
+    def instead_of_training(
+        config: Config[Any], *_: object, command: Command | None = None
+    ) -> NoReturn:
         require(config.env == flags[-1], "It ignores --env. It must call jaxrl.run_experiment.")
-        raise _Planned(make_jobs(config))
+        raise _Planned(make_jobs(config, command))
 
     try:
         with (
             patch.object(loop, "train", instead_of_training),
             patch.object(sys, "argv", ["", *flags]),
-            patch.object(sys, "path", [str(file.parent if file else Path.cwd()), *sys.path]),
+            patch.object(sys, "path", [str(folder), *sys.path] if folder else list(sys.path)),
             patch.dict(os.environ, lone_environment(), clear=True),
             jax_option("jax_platforms", "cpu"),  # the GPUs are for the runs
             redirect_stdout(sys.stderr),
@@ -92,13 +99,14 @@ def _jobs(
     root: Path,
     episodes: int | None,
     config: Config[Any],
+    command: Command | None,
 ) -> list[Job]:
     config.wandb.check()
     config = ids.resolve(config)
     spec = find_spec(config, config.num_envs)
     config.agent.build(spec)  # refuses spaces that do not suit it
 
-    scorer = [sys.executable, "-m", "jaxrl", "evaluate", "--trust", "--device", config.device]
+    scorer = [sys.executable, "-P", "-m", "jaxrl", "evaluate", "--trust", "--device", config.device]
     if episodes:
         scorer += ["--episodes", str(episodes)]
     if file := method.experiment.file:  # the scorer imports a fork's agent by its module's name
@@ -110,7 +118,9 @@ def _jobs(
         run_dir = root / method.name / ids.folder_name(config) / f"seed{seed}"
         if (run_dir / CONFIG_FILE).exists() and latest_record(run_dir).step:
             try:
-                stored.continued(run_dir, replace(config, seed=seed), spec, {})
+                asked = ids.resolve(command.config_for(run_dir)) if command else config
+                spaces = spec if asked == config else find_spec(asked, asked.num_envs)
+                stored.continued(run_dir, replace(asked, seed=seed), spaces, {})
             except InputError as error:
                 raise InputError(str(error).replace("--run-dir", "--dir")) from error
         own = [f"--seed={seed}", f"--experiment={method.name}", f"--run-dir={run_dir}"]

@@ -40,6 +40,8 @@ class Operation:
     """XLA's CPU threads. None is one per CPU; 1 is faster for small networks and batches."""
     cpu_devices: int = 1
     """Without --devices, a CPU learns as up to this many, each with a thread. For large batches."""
+    cpu_kernel: bool = True
+    """A CPU computes layers with jaxrl's C++ kernel, built on first use, instead of with XLA."""
     env_threads: int | None = None
     """EnvPool's threads. None is one per CPU, or one in all for the cheapest environments."""
     compile_rollout: bool = True

@@ -4,13 +4,15 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import jax
 
 from jaxrl.errors import InputError
-from jaxrl.machine import available_cpus
+from jaxrl.hosts import ALONE, Hosts
+from jaxrl.machine import available_cpus, cache_folder
+from jaxrl.ops import switch
+from jaxrl.training.display import say
 
 DeviceName: TypeAlias = Literal["auto", "cpu", "gpu", "tpu"]
 
@@ -62,11 +64,23 @@ def describe_device(device: Any) -> str:
     return platform if kind == platform else f"{platform} ({kind})"
 
 
+@contextmanager
+def arithmetic(device: Any, cpu_kernel: bool, hosts: Hosts = ALONE) -> Iterator[None]:
+    """Sets whether a CPU uses the kernel within it, and says why if it does not."""
+    reason = None
+    if device.platform == "cpu":
+        reason = switch.kernel_obstacle() if cpu_kernel else "of --no-cpu-kernel"
+        if hosts.highest(bool(reason))[0]:  # all must trace the same program
+            reason = reason or "another host does without it"
+            say(f"Layers run on XLA and not on the CPU kernel, because {reason}.")
+    with switch.without_kernel(reason):
+        yield
+
+
 def use_compilation_cache() -> None:
     """Keep compiled programs between runs, where JAX_COMPILATION_CACHE_DIR says if it is set."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "jaxrl"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
     jax.config.update(_CACHE_THRESHOLD, 0.1)
 
 

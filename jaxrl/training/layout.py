@@ -12,9 +12,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxrl.core import BATCH_AXIS, PyTree, Trajectory
+from jaxrl.core import PyTree, Trajectory
 from jaxrl.errors import require
 from jaxrl.hosts import ALONE, Hosts
+from jaxrl.ops.sharding import BATCH_AXIS
 from jaxrl.training.config import Config
 from jaxrl.training.devices import describe_device, find_device, split_cpu
 

@@ -20,16 +20,17 @@ from jaxrl.hosts import joined
 from jaxrl.runs.folder import CONFIG_FILE
 from jaxrl.runs.trees import Bookmark, flatten
 from jaxrl.training import stored
+from jaxrl.training.command import Command
 from jaxrl.training.config import Config, config_type
-from jaxrl.training.devices import use_compilation_cache
+from jaxrl.training.devices import arithmetic, use_compilation_cache
 from jaxrl.training.diagnosis import Profile, debugging
-from jaxrl.training.display import Display
+from jaxrl.training.display import Display, say
 from jaxrl.training.hooks import Callback, Progress
 from jaxrl.training.job import Job
 from jaxrl.training.journal import Journal, is_finished, spent
 from jaxrl.training.layout import choose_devices
 from jaxrl.training.resume import Footing, obstacle_for, take_up
-from jaxrl.training.run import Run, TrainingResult
+from jaxrl.training.run import Run, TrainingResult, folder_for, has_progress
 from jaxrl.training.seed_axis import SeedAxis
 from jaxrl.training.signals import StopRequest, stop_requests
 from jaxrl.training.sources import Source, make_source
@@ -40,6 +41,8 @@ def train(
     config: Config[Any],
     seeds: Sequence[int],
     make_callbacks: Callable[[Config[Any], Agent], Sequence[Callback]],
+    *,
+    command: Command | None = None,
 ) -> list[TrainingResult]:
     require(len(set(seeds)) == len(seeds) > 0, f"Give each seed once, not {list(seeds)}.")
     config = stored.checked(config, config_type(type(config.agent)))
@@ -48,8 +51,11 @@ def train(
         hosts = stack.enter_context(joined(config.hosts))
         device, learners = choose_devices(config, len(seeds), hosts)
         config = ids.resolve(config)
+        if command:
+            config = _as_it_began(config, command, seeds)
         configs = [_for_seed(config, seed, len(seeds) > 1) for seed in seeds]
         use_compilation_cache()
+        stack.enter_context(arithmetic(device, config.cpu_kernel, hosts))
         # Whatever can be refused is refused before a folder is touched.
         with jax.default_device(device):
             job = Job(config, len(seeds), device, hosts, learners)
@@ -57,7 +63,7 @@ def train(
         callbacks = {
             x.seed: make_callbacks(x, job.agent) if hosts.is_chief else [] for x in configs
         }
-        runs = [Run(job, config, stack) for config in configs]
+        runs = [Run(job, config, command and command.record, stack) for config in configs]
         stop = stack.enter_context(stop_requests())
         if config.debug:
             stack.enter_context(debugging())
@@ -65,6 +71,18 @@ def train(
             if not stop.signal:
                 _train_together(job, group, callbacks, stop)
         return [run.result(stop.signal) for run in runs]
+
+
+def _as_it_began(config: Config[Any], command: Command, seeds: Sequence[int]) -> Config[Any]:
+    """`config`, with the defaults of the first of its runs that has begun."""
+    folders = (folder_for(_for_seed(config, seed, len(seeds) > 1)) for seed in seeds)
+    if not (begun := next(filter(has_progress, folders), None)):
+        return config
+    earlier = ids.resolve(command.config_for(begun))
+    schedule = earlier.schedule_steps  # which a resume takes from the folder in any case
+    if kept := stored.learning_changes(earlier, replace(config, schedule_steps=schedule)):
+        say(f"{begun} keeps the values with which it began:{''.join(kept)}")
+    return earlier
 
 
 def _for_seed(config: Config[Any], seed: int, one_of_many: bool) -> Config[Any]:

@@ -9,10 +9,11 @@ from typing import Any
 from jaxrl.core import State
 from jaxrl.envs import ids
 from jaxrl.errors import require
+from jaxrl.ops import switch
 from jaxrl.runs.action_log import ActionLog, Mark, is_intact
 from jaxrl.runs.checkpoints import Checkpoints, Record
 from jaxrl.runs.events import Event, EventKind, add_event
-from jaxrl.runs.folder import Manifest, claim, package_versions, read_manifest
+from jaxrl.runs.folder import Defaults, Manifest, claim, package_versions, read_manifest
 from jaxrl.runs.logs import has_rows
 from jaxrl.runs.replay_files import ReplayState
 from jaxrl.runs.trees import Bookmark
@@ -37,11 +38,19 @@ def folder_for(config: Config[Any]) -> Path:
     return Path(config.run_dir or default).expanduser()
 
 
+def has_progress(folder: Path) -> bool:
+    """Whether there is a run to resume. A start that failed before it logged anything is none."""
+    return any(Checkpoints(folder).steps()) or has_rows(folder)
+
+
 def _rounding_warning(last_start: Manifest, device: str) -> str:
-    before = last_start.versions | {"the device": last_start.device}
+    def machine(device: str, cpu_kernel: bool) -> dict[str, str]:
+        return {"the device": device, "the CPU kernel": "on" if cpu_kernel else "off"}
+
+    before = last_start.versions | machine(last_start.device, last_start.cpu_kernel)
     changes = [
         f"{name} was {before[name]} and is {now}"
-        for name, now in (package_versions() | {"the device": device}).items()
+        for name, now in (package_versions() | machine(device, switch.uses_kernel())).items()
         if before.get(name, now) != now
     ]
     return f" From here the rounding may differ: {'; '.join(changes)}." if changes else ""
@@ -50,7 +59,10 @@ def _rounding_warning(last_start: Manifest, device: str) -> str:
 class Run:
     """Every host reads the folder. Beside their parts of a checkpoint, only the chief writes."""
 
-    def __init__(self, job: Job, config: Config[Any], stack: ExitStack) -> None:
+    def __init__(
+        self, job: Job, config: Config[Any], defaults: Defaults | None, stack: ExitStack
+    ) -> None:
+        self._defaults = defaults
         self._job, self._inputs, hosts = job, job.inputs, job.hosts
         self._actions: ActionLog | None = None
         self.folder = folder_for(config)
@@ -64,12 +76,11 @@ class Run:
             self.folder.is_dir(),
             f"Host {hosts.rank} cannot see {self.folder}. Choose a --run-dir that all hosts share.",
         )
-        # A start that failed before it logged anything has nothing to lose.
-        self._resuming = any(self.checkpoints.steps()) or has_rows(self.folder)
+        self._resuming = has_progress(self.folder)
         if self._resuming:
             self.config = stored.continued(self.folder, config, job.spec, job.inputs)
             manifest = read_manifest(self.folder)
-            self._inputs = manifest.inputs
+            self._inputs, self._defaults = manifest.inputs, manifest.defaults
             self.rounding_warning = _rounding_warning(manifest, str(job.layout))
         else:
             self.config = replace(
@@ -102,7 +113,9 @@ class Run:
         job = self._job
         self.say(f"Run folder: {self.folder}")
         if job.hosts.is_chief:
-            stored.write_config(self.folder, self.config, job.spec, str(job.layout), self._inputs)
+            stored.write_config(
+                self.folder, self.config, job.spec, str(job.layout), self._inputs, self._defaults
+            )
         if not self._resuming:
             self.checkpoints.save(self.record, state, self.config.keep_checkpoints)
 

@@ -12,6 +12,7 @@ import numpy as np
 from jaxrl.core import Spec
 from jaxrl.errors import InputError, require
 from jaxrl.hosts import HostsConfig
+from jaxrl.ops import switch
 from jaxrl.runs import agent_names, folder
 from jaxrl.training.config import Config, Operation, config_type
 
@@ -41,7 +42,7 @@ def continued(
         f"{run_dir} holds a run of the agent {manifest.agent}, not {agent}. "
         "Choose another --run-dir.",
     )
-    stored = _stored_config(run_dir, manifest, type(config.agent))
+    stored = config_from(run_dir, manifest.config, type(config.agent))
     config = replace(
         config,
         schedule_steps=config.schedule_steps or stored.schedule_steps,
@@ -59,7 +60,12 @@ def continued(
 
 
 def write_config(
-    run_dir: Path, config: Config[Any], spec: Spec, device: str, inputs: dict[str, str]
+    run_dir: Path,
+    config: Config[Any],
+    spec: Spec,
+    device: str,
+    inputs: dict[str, str],
+    defaults: folder.Defaults | None,
 ) -> None:
     """It holds no path or address, so that the folder can be moved and shared."""
     folder.write_manifest(
@@ -67,8 +73,10 @@ def write_config(
         folder.Manifest(
             agent=agent_names.name_of(type(config.agent)),
             config=asdict(_portable(config)),
+            defaults=defaults,
             spec=spec_as_json(spec),
             device=device,
+            cpu_kernel=switch.uses_kernel(),
             versions=folder.package_versions(),
             git_commit=folder.git_commit(),
             inputs=inputs,
@@ -88,7 +96,7 @@ def _portable(config: Config[Any]) -> Config[Any]:
 def load_config(run_dir: Path, trust: bool) -> Config[Any]:
     manifest = folder.read_manifest(run_dir)
     require_trust(run_dir, trust, *_named_code(manifest))
-    return _stored_config(run_dir, manifest, agent_names.class_named(manifest.agent))
+    return config_from(run_dir, manifest.config, agent_names.class_named(manifest.agent))
 
 
 def needs_trust(run_dir: Path) -> bool:
@@ -133,20 +141,16 @@ def spec_as_json(spec: Spec) -> dict[str, Any]:
     return dict(msgspec.json.decode(msgspec.json.encode(spaces)))
 
 
-def _stored_config(run_dir: Path, manifest: folder.Manifest, agent_class: type) -> Config[Any]:
+def config_from(run_dir: Path, values: dict[str, Any], agent_class: type) -> Config[Any]:
+    """Values from the folder's config.json as a config."""
     try:
-        return msgspec.convert(manifest.config, config_type(agent_class))
+        return msgspec.convert(values, config_type(agent_class))
     except (msgspec.ValidationError, InputError) as error:
         raise folder.damaged(run_dir / folder.CONFIG_FILE, error) from error
 
 
 def _require_same_learning(run_dir: Path, stored: Config[Any], asked: Config[Any]) -> None:
-    before, now = _learning_flags(stored), _learning_flags(asked)
-    changes = [
-        f"\n  --{flag}: {before[flag]} in the folder, {now[flag]} now"
-        for flag in now
-        if before[flag] != now[flag]
-    ]
+    changes = learning_changes(stored, asked)
     require(
         not changes,
         f"{run_dir} holds a run that learns something else:{''.join(changes)}\n"
@@ -154,9 +158,24 @@ def _require_same_learning(run_dir: Path, stored: Config[Any], asked: Config[Any
     )
 
 
-def _learning_flags(config: Config[Any]) -> dict[str, Any]:
+def learning_changes(stored: Config[Any], asked: Config[Any]) -> list[str]:
+    """A line for each flag that differs and that shapes what is learned."""
+    before, now = _learning_flags(stored), _learning_flags(asked)
+    return [
+        f"\n  --{flag}: {before.get(flag)} in the folder, {now.get(flag)} now"
+        for flag in now | before
+        if before.get(flag) != now.get(flag)
+    ]
+
+
+def learning_fields(config: dict[str, Any]) -> dict[str, Any]:
+    """All but those that may change when a run resumes."""
     operating = {field.name for field in fields(Operation)}
-    learning = {name: value for name, value in asdict(config).items() if name not in operating}
+    return {name: value for name, value in config.items() if name not in operating}
+
+
+def _learning_flags(config: Config[Any]) -> dict[str, Any]:
+    learning = learning_fields(asdict(config))
     learning["env_option"] = sorted(config.options.items())
     return by_flag(learning)
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxrl.core import BATCH_AXIS, Agent, Array, Metrics, PyTree, State, Trajectory
+from jaxrl.core import Agent, Array, Metrics, PyTree, State, Trajectory
+from jaxrl.ops.sharding import BATCH_AXIS
 from jaxrl.runs.trees import Bookmark
 from jaxrl.training.actor import Report
 from jaxrl.training.layout import Layout

@@ -6,12 +6,14 @@ import runpy
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import jax
 import pytest
 
 from experiments import ddpg_pixels, dqn_atari, ppo_atari, ppo_control, random_agent
+from jaxrl import run_experiment
 from jaxrl.cli.main import main
 from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.testing.trial import logged_metrics
@@ -180,6 +182,48 @@ def test_an_agent_in_a_script_is_stored_by_its_importable_name(call):
     assert json.loads(Path("run/config.json").read_text())["agent"] == "my_fork:Mine"
     assert call(None, "evaluate run --episodes 1")[0] == 2
     assert call(None, "evaluate run --episodes 1 --trust")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "jaxrl evaluate . --episodes 1",
+        "jaxrl watch .",
+        "-m jaxrl export .",
+        pytest.param("jaxrl plot .", marks=pytest.mark.thorough),
+        pytest.param("-m jaxrl compare . --score training", marks=pytest.mark.thorough),
+        pytest.param(
+            "jaxrl sweep random_agent --env CartPole --seeds 1 --dir new -- --total-steps 1",
+            marks=pytest.mark.thorough,
+        ),
+    ],
+)
+def test_no_file_of_a_stranger_s_run_folder_is_run(run, line):
+    folder = run(agent=random_agent.DEFAULTS.agent)
+    for name in "libtpu", "jax_plugins", "numpy", "tensorflow", "cv2", "IPython", "torch":
+        (folder / f"{name}.py").write_text(f"open({str(folder / 'ran')!r}, 'w').close()")
+    first, *rest = line.split()
+    start = [sys.executable, first] if first == "-m" else [Path(sys.executable).with_name(first)]
+    env = {name: x for name, x in os.environ.items() if name not in ("PYTHONPATH", "DISPLAY")}
+    done = subprocess.run([*start, *rest], cwd=folder, env=env, capture_output=True, text=True)
+    assert not (folder / "ran").exists()
+    assert done.returncode == 0 or "display" in done.stderr, done.stderr
+
+
+def test_a_run_keeps_its_defaults_but_not_a_flag_that_is_left_out(capsys):
+    def train(defaults, line):
+        with pytest.raises(SystemExit) as exit_:
+            run_experiment(defaults, {"two": replace(defaults, num_envs=2)}, line.split())
+        return exit_.value.code, capsys.readouterr().err
+
+    before = replace(random_agent.DEFAULTS, num_envs=3, total_steps=1)
+    after, line = replace(before, num_envs=5), "--agent.rollout-length 4"
+    assert train(before, line)[0] == 0
+    status, err = train(after, f"{line} --total-steps 24")
+    assert status == 0 and "--num-envs: 3 in the folder, 5 now" in err and "Done at step 24" in err
+    for other in "", f"{line} --num-envs 5", f"{line} --preset two":
+        status, err = train(after, other)
+        assert status == 2 and "learns something else" in err
 
 
 def test_help_imports_neither_envpool_nor_orbax():

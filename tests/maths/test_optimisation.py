@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from jaxrl.maths.optimisation import (
-    IMAGE_SIZE,
     adam,
     descend,
     mean_gradient,
@@ -14,14 +13,14 @@ from jaxrl.maths.optimisation import (
 from jaxrl.maths.schedules import adapt_to_kl
 
 
-@pytest.mark.parametrize("width", [3, IMAGE_SIZE], ids=["whole", "micro-batched"])
-@pytest.mark.parametrize("size", [8, 67, 192, 256])
-def test_the_gradient_is_that_of_the_masked_mean(size, width):
+@pytest.mark.parametrize(("size", "width"), [(8, 3), (67, 3), (192, 4096)])
+def test_the_gradient_is_that_of_the_masked_mean_and_the_loss_sees_every_row(size, width):
     rng = np.random.default_rng(0)
     x, w = rng.normal(size=(size, width)).astype("f"), rng.normal(size=width).astype("f") / width
     mask = np.arange(size) % 5 > np.arange(size) // 80
 
     def loss(w, x):
+        assert len(x) == size
         return (x @ w) ** 2, {"first": x[:, 0]}
 
     gradient, metrics = jax.jit(mean_gradient, static_argnums=0)(loss, w, x, mask)
@@ -31,7 +30,7 @@ def test_the_gradient_is_that_of_the_masked_mean(size, width):
 
 @pytest.mark.parametrize("flat_size", [0, 2], ids=["by leaf", "flat"])
 def test_adam_follows_the_paper_after_clipping_the_global_norm(flat_size, monkeypatch):
-    monkeypatch.setattr("jaxrl.maths.optimisation.FLAT_SIZE", flat_size)
+    monkeypatch.setattr("jaxrl.ops.packing.MOST", flat_size)
     params, expected = {"a": jnp.zeros(1), "b": jnp.zeros(1)}, np.zeros(2)
     optimiser, m, v = adam(max_gradient_norm=1.0, epsilon=1e-2), 0, 0
     state = optimiser.init(params)

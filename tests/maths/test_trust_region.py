@@ -5,22 +5,27 @@ import pytest
 
 from jaxrl.maths import trust_region
 from jaxrl.maths.distributions import Categorical, Gaussian
-from jaxrl.networks.convolution import convolve, convolve_on_cpu
+from jaxrl.ops import layers, xla_convolution
 
 RNG = np.random.default_rng(0)
 
 
+def with_the_kernel(x, kernel, stride):
+    return layers.convolution(x, kernel, jnp.zeros(1), stride)
+
+
+@pytest.mark.parametrize("ours", [with_the_kernel, xla_convolution.on_cpu])
 @pytest.mark.parametrize("kind", ["categorical", "gaussian"])
-def test_the_fisher_product_is_the_hessian_of_the_mean_kl_through_a_convolution(kind):
+def test_the_fisher_product_is_the_hessian_of_the_mean_kl_through_a_convolution(kind, ours):
     images, mask = RNG.normal(size=(6, 4, 4, 1)).astype("f"), np.arange(6) != 2
     params, vector = RNG.normal(size=(2, 4)).astype("f")
 
-    def policy(params, convolve=convolve_on_cpu):
+    def policy(params, convolve=ours):
         x = jnp.tanh(convolve(images, params.reshape(2, 2, 1, 1), 2)).reshape(6, 4)
         return Categorical(x) if kind == "categorical" else Gaussian(x[:, :2], x[:, 2:])
 
     def mean_kl(new):
-        return policy(params).kl(policy(new, convolve))[mask].mean()
+        return policy(params).kl(policy(new, xla_convolution.plain))[mask].mean()
 
     found = jax.jit(lambda v: trust_region.fisher_product(policy, params, mask)(v))(vector)
     np.testing.assert_allclose(found, jax.jit(jax.hessian(mean_kl))(params) @ vector, atol=1e-5)

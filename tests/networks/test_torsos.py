@@ -11,47 +11,17 @@ from jaxrl.core import Box, Discrete, Spec
 from jaxrl.errors import InputError
 from jaxrl.maths.distributions import Categorical
 from jaxrl.maths.trust_region import fisher_product
-from jaxrl.networks import convolution
-from jaxrl.networks.dense import dense
 from jaxrl.networks.inputs import random_shift, to_floats
 from jaxrl.networks.torsos import NetworkConfig, Torso
-from jaxrl.spaces import as_image
+from jaxrl.ops import switch
+from jaxrl.spaces import as_image, is_planar
 
 KEY = jax.random.key(0)
 
 
-@pytest.mark.parametrize(
-    ("height", "width", "size", "stride", "chunk_bytes"),
-    [(20, 20, 8, 4, 1), (23, 18, 8, 4, 10**9), (9, 12, 4, 2, 1), (7, 5, 3, 1, 10**9)],
-)
-def test_the_cpu_s_convolution_has_the_same_first_and_second_derivatives(
-    height, width, size, stride, chunk_bytes, monkeypatch
-):
-    monkeypatch.setattr(convolution, "CHUNK_BYTES", chunk_bytes)
-    rng = np.random.default_rng(0)
-    x, kernel = rng.normal(size=(4, height, width, 3)), rng.normal(size=(size, size, 3, 20)) / size
-
-    def layer(x, kernel):
-        params = {"kernel": kernel, "bias": jnp.zeros(20)}
-        return convolution.Convolution(20, size, stride).apply({"params": params}, x)
-
-    def results(on_cpu):
-        def derivatives(*inputs):
-            first = jax.grad(lambda *inputs: jnp.sin(layer(*inputs)).mean(0).sum(), (0, 1))
-            found, pull_back = jax.vjp(first, *inputs)
-            return layer(*inputs), found, pull_back(jax.tree.map(jnp.cos, found))
-
-        monkeypatch.setattr(convolution, "on_cpu", lambda: on_cpu)
-        return jax.jit(derivatives)(x.astype("f"), kernel.astype("f"))
-
-    found = results(True)
-    chex.assert_trees_all_close(found, results(False), atol=2e-3, rtol=1e-4)
-    window = x[1, stride : stride + size, :size]
-    np.testing.assert_allclose(found[0][1, 1, 0], np.tensordot(window, kernel, 3), atol=1e-4)
-
-
-def test_the_cpu_s_gradient_and_fisher_product_convolve_only_in_the_fast_layout(monkeypatch):
-    monkeypatch.setattr(convolution, "on_cpu", lambda: True)
+@switch.without_kernel("of this test")
+def test_without_the_kernel_a_cpu_s_fisher_product_convolves_only_in_the_fast_layout(monkeypatch):
+    monkeypatch.setattr(switch, "on_cpu", lambda: True)
     network, x = Torso(NetworkConfig("nature", (8,))), jnp.zeros((2, 4, 36, 36))
 
     def product(params):
@@ -82,14 +52,19 @@ def test_one_set_of_parameters_serves_cpu_accelerator_and_bfloat16(torso, monkey
 
     def apply(network):
         function = jax.jit(lambda params: network.apply(params, x))
-        return function(params), "optimization_barrier" not in function.lower(params).as_text()
+        text = function.lower(params).as_text()
+        return function(params), set(re.findall("optimization_barrier|jaxrl_forward", text))
 
-    monkeypatch.setattr(convolution, "on_cpu", lambda: True)
-    on_cpu, native = apply(network)
-    assert not native and on_cpu.any()
-    monkeypatch.setattr(convolution, "on_cpu", lambda: False)
-    on_accelerator, native = apply(network)
-    assert native
+    with jax.default_device("cpu"):
+        on_cpu, tuning = apply(network)
+        assert tuning == {"jaxrl_forward"} and on_cpu.any()
+        with switch.without_kernel("of this test"):
+            by_xla, tuning = apply(network)
+        assert tuning == {"optimization_barrier"}
+    np.testing.assert_allclose(by_xla, on_cpu, atol=1e-4 * on_cpu.max())
+    monkeypatch.setattr(switch, "on_cpu", lambda: False)
+    on_accelerator, tuning = apply(network)
+    assert not tuning
     np.testing.assert_allclose(on_accelerator, on_cpu, atol=1e-4 * on_cpu.max())
     rounded, _ = apply(half)
     assert rounded.dtype == jnp.float32 and (rounded != on_accelerator).any()
@@ -111,21 +86,7 @@ def test_one_set_of_parameters_serves_cpu_accelerator_and_bfloat16(torso, monkey
 def test_image_layouts(shape, image):
     found = as_image(jnp.zeros((2, *shape)))
     assert (None if found is None else found.shape[1:]) == image
-
-
-@pytest.mark.parametrize("rows", [1, 3, 32, 65])
-def test_a_large_dense_layer_has_the_same_result_and_gradients_for_any_number_of_rows(rows):
-    rng = np.random.default_rng(0)
-    x, kernel, dy = (
-        rng.normal(size=s).astype("f") / 8 for s in [(rows, 2048), (2048, 256), (rows, 256)]
-    )
-
-    def layer(x, kernel):
-        return dense(256, 1.0).apply({"params": {"kernel": kernel, "bias": jnp.ones(256)}}, x)
-
-    y, pull_back = jax.vjp(layer, x, kernel)
-    expected = x @ kernel + 1, dy @ kernel.T, x.T @ dy
-    chex.assert_trees_all_close((y, *pull_back(dy)), expected, atol=1e-4)
+    assert is_planar(shape) == (shape == (4, 84, 84))
 
 
 @pytest.mark.parametrize("shape", [(7, 9, 2), (2, 7, 9), (2, 7, 9, 1)])

@@ -1,5 +1,6 @@
 """JAX fixes its devices at start-up, so the simulated ones live in a process of their own."""
 
+import math
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
@@ -15,6 +16,8 @@ from jaxrl.core import Box, Discrete, Spec, TimeStep, Trajectory
 from jaxrl.machine import available_cpus
 from jaxrl.maths.returns import n_step_lookahead
 from jaxrl.networks.torsos import NetworkConfig
+from jaxrl.ops.packing import unpack
+from jaxrl.ops.switch import without_kernel
 from jaxrl.runs.events import read_events
 from jaxrl.runs.folder import read_manifest
 from jaxrl.testing import Trial
@@ -67,7 +70,7 @@ def test_an_update_on_1_2_and_4_devices_agrees(on_four_devices, tmp_path, name):
     assert evaluate(four, episodes=1).step > 0  # in this process, on one device
 
 
-def update_from_pixels(devices):
+def update_from_pixels(devices, kernel):
     """The next policy, and how much arithmetic each device does for it."""
     network = NetworkConfig(torso="nature", hidden_sizes=(8,))
     config = replace(CANDIDATES["ppo"].agent, epochs=1, num_minibatches=1, network=network)
@@ -95,14 +98,22 @@ def update_from_pixels(devices):
     )
     updater, state = Updater(agent, jax.random.key(1), layout), layout.replicate(state)
     arguments = state, updater._key, layout.shard(batch), np.float32(0)
-    with layout.scope():
+    with layout.scope(), without_kernel(None if kernel else "of this test"):
         program = updater._once.lower(*arguments).compile()
-    return jax.device_get(program(*arguments)[0].learner), program.cost_analysis()["flops"]
+    # XLA counts no operations for a custom call, so the kernel's are measured by its outputs.
+    outputs = re.findall(
+        r'= f32\[([\d,]+)\].*"jaxrl_(?:forward|input_gradient)"', program.as_text()
+    )
+    work = sum(math.prod(map(int, shape.split(","))) for shape in outputs)
+    assert bool(work) == kernel
+    learner = jax.device_get(unpack(program(*arguments)[0].learner))
+    return learner, work or program.cost_analysis()["flops"]
 
 
-def test_devices_share_the_work_of_a_shuffled_batch_of_images(on_four_devices):
+@pytest.mark.parametrize("kernel", [True, False], ids=["kernel", "XLA"])
+def test_devices_share_the_work_of_a_shuffled_batch_of_images(on_four_devices, kernel):
     (alone, all_work), (shared, work_of_each) = (
-        on_four_devices(update_from_pixels, n) for n in (1, 4)
+        on_four_devices(update_from_pixels, n, kernel) for n in (1, 4)
     )
     chex.assert_trees_all_close(shared, alone, rtol=1e-3, atol=1e-6)
     assert work_of_each < 0.45 * all_work

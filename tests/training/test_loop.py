@@ -25,7 +25,7 @@ def test_the_run_folder(run, tmp_path):
     run_dir = run(agent=RandomConfig(100), total_steps=4000, log_every=1000, tensorboard=True)
     text = (run_dir / "config.json").read_text()
     stored = json.loads(text)
-    assert (stored["format_version"], stored["agent"]) == (1, "random")
+    assert (stored["format_version"], stored["agent"]) == (2, "random")
     assert stored["config"]["schedule_steps"] == 4000
     assert stored["spec"]["action"] == {"type": "Discrete", "size": 2}
     assert stored["versions"]["jax"] == jax.__version__

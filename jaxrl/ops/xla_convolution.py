@@ -1,24 +1,24 @@
-"""One convolution layer, with a backward pass of its own for CPUs.
+"""Convolutions by XLA: as it comes, and for a CPU that does without the kernel.
 
 XLA's CPU convolution is fast in one layout only. Outside loops it rewrites a gradient into that
 layout, but inside them it does not, and the gradient takes tens of times longer.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import Array, PyTree, barrier, batch_devices, on_cpu
-from jaxrl.maths.optimisation import equal_parts
+from jaxrl.core import Array, PyTree
+from jaxrl.ops.sharding import batch_devices
 
+barrier: Callable[[PyTree], PyTree] = jax.lax.optimization_barrier
 CHUNK_BYTES = 1_000_000  # of images at a time, which then stay in cache
 
 
-def convolve(x: Array, kernel: Array, stride: int, dilation: tuple[int, int] = (1, 1)) -> Array:
+def plain(x: Array, kernel: Array, stride: int, dilation: tuple[int, int] = (1, 1)) -> Array:
     """Unpadded. `x` is [B, H, W, C] and `kernel` is [K, K, C, features]."""
     layout = "NHWC", "HWIO", "NHWC"
     return jax.lax.conv_general_dilated(
@@ -26,11 +26,19 @@ def convolve(x: Array, kernel: Array, stride: int, dilation: tuple[int, int] = (
     )
 
 
+def on_cpu(x: Array, kernel: Array, stride: int) -> Array:
+    """The same result and gradients, with a backward pass in the fast layout."""
+    if len(kernel) % stride:
+        return plain(x, kernel, stride)
+    height, width = (side - side % stride for side in x.shape[1:3])  # the rest is unread
+    return _convolve(x[:, :height, :width], kernel, stride)
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
-def convolve_on_cpu(x: Array, kernel: Array, stride: int) -> Array:
-    """The same result and gradients, for a stride that divides K, H and W."""
+def _convolve(x: Array, kernel: Array, stride: int) -> Array:
+    """For a stride that divides K, H and W."""
     x, kernel = barrier((_in_chunks(x, x[0].nbytes), kernel))
-    return jax.lax.collapse(jax.lax.map(lambda x: convolve(x, kernel, stride), x), 0, 2)
+    return jax.lax.collapse(jax.lax.map(lambda x: plain(x, kernel, stride), x), 0, 2)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -42,7 +50,7 @@ def _kernel_gradient(x: Array, dy: Array, stride: int) -> Array:
         x, dy = barrier(chunk)
         x, dy = barrier((x.reshape(len(x), -1).T, dy.transpose(1, 2, 0, 3)))
         image = x.reshape(1, height, width * channels, -1)
-        part = convolve(image, dy, 1, dilation=(stride, stride * channels))
+        part = plain(image, dy, 1, dilation=(stride, stride * channels))
         return total + barrier(part).reshape(total.shape), None
 
     size = height - (dy.shape[1] - 1) * stride
@@ -50,8 +58,8 @@ def _kernel_gradient(x: Array, dy: Array, stride: int) -> Array:
     return jax.lax.scan(add, zeros, _in_chunks((x, dy), x[0].nbytes // 2))[0]
 
 
-convolve_on_cpu.defvjp(
-    lambda x, kernel, stride: (convolve_on_cpu(x, kernel, stride), (x, kernel)),
+_convolve.defvjp(
+    lambda x, kernel, stride: (_convolve(x, kernel, stride), (x, kernel)),
     lambda stride, saved, dy: (
         _input_gradient(saved[1], dy, stride),
         _kernel_gradient(saved[0], dy, stride),
@@ -62,7 +70,7 @@ _kernel_gradient.defvjp(
     lambda x, dy, stride: (_kernel_gradient(x, dy, stride), (x, dy)),
     lambda stride, saved, change: (
         _input_gradient(change, saved[1], stride),
-        convolve_on_cpu(saved[0], change, stride),
+        _convolve(saved[0], change, stride),
     ),
 )
 
@@ -91,26 +99,6 @@ def _input_gradient(kernel: Array, dy: Array, stride: int) -> Array:
 def _in_chunks(tree: PyTree, bytes_each: int) -> PyTree:
     """[B, ...] -> [chunks, B / chunks, ...]. XLA cannot split a loop among devices."""
     size = len(jax.tree.leaves(tree)[0])
-    return equal_parts(tree, max(CHUNK_BYTES // bytes_each, 1) if batch_devices() == 1 else size)
-
-
-class Convolution(nn.Module):
-    """Has the parameters of `flax.linen.Conv` on every device."""
-
-    features: int
-    size: int
-    stride: int = 1
-    padding: int = 0
-    dtype: Any = jnp.float32
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        shape = (self.size, self.size, x.shape[-1], self.features)
-        kernel = self.param("kernel", nn.initializers.orthogonal(2**0.5), shape)
-        bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        x, kernel, bias = (array.astype(self.dtype) for array in (x, kernel, bias))
-        x = jnp.pad(x, ((0, 0), *[(self.padding, self.padding)] * 2, (0, 0)))
-        if not on_cpu() or self.size % self.stride:
-            return convolve(x, kernel, self.stride) + bias[None, None, None]
-        height, width = (side - side % self.stride for side in x.shape[1:3])  # the rest is unread
-        return convolve_on_cpu(x[:, :height, :width], kernel, self.stride) + bias[None, None, None]
+    most = max(CHUNK_BYTES // bytes_each, 1) if batch_devices() == 1 else size
+    rows = max(n for n in range(1, most + 1) if size % n == 0)
+    return jax.tree.map(lambda x: x.reshape(-1, rows, *x.shape[1:]), tree)

@@ -1,0 +1,49 @@
+"""Dense and convolutional layers with orthogonal weights, and an activation if one follows."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+
+from jaxrl.core import Array
+from jaxrl.ops import layers
+
+
+def _weights(layer: "Dense | Convolution", x: Array, *window: int) -> list[Array]:
+    """The input, the kernel and the bias, in the type of the layer's arithmetic."""
+    shape = *window, x.shape[-1], layer.features
+    kernel = layer.param("kernel", nn.initializers.orthogonal(layer.gain), shape, jnp.float32)
+    bias = layer.param("bias", nn.initializers.zeros, (layer.features,), jnp.float32)
+    return [array.astype(layer.dtype) for array in (x, kernel, bias)]
+
+
+class Dense(nn.Module):
+    """[B, inputs] -> [B, features], with the parameters of `flax.linen.Dense`."""
+
+    features: int
+    gain: float = 2**0.5
+    dtype: Any = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Array, activation: str | None = None) -> Array:
+        x, kernel, bias = _weights(self, x)
+        return layers.dense(x, kernel, bias, activation)
+
+
+class Convolution(nn.Module):
+    """[B, H, W, C] -> [B, H', W', features], with the parameters of `flax.linen.Conv`."""
+
+    features: int
+    size: int
+    stride: int = 1
+    padding: int = 0
+    gain: float = 2**0.5
+    dtype: Any = jnp.float32
+    planar: bool = False  # the observations have their channels first
+
+    @nn.compact
+    def __call__(self, x: Array, activation: str | None = None) -> Array:
+        x, kernel, bias = _weights(self, x, self.size, self.size)
+        if self.padding:
+            x = jnp.pad(x, ((0, 0), *[(self.padding, self.padding)] * 2, (0, 0)))
+        return layers.convolution(x, kernel, bias, self.stride, activation, self.planar)

@@ -1,0 +1,1 @@
+"""Arithmetic whose fastest form depends on the device. `switch` chooses the form."""

@@ -1,0 +1,151 @@
+"""The calls of kernel.cc as JAX primitives, which can be mapped and differentiated to any order.
+
+Each works on G independent layers at once: x is [G, B, H, W, C], the kernel [G, K, K, C, F] and y
+[G, B, H', W', F]. All three are bilinear, and the derivatives of each are the other two.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxrl.core import Array
+
+# In the order of kernel.cc's enum: each activation's slope, given its output.
+SLOPES: dict[str | None, Callable[[Array, Array], Array]] = {
+    None: lambda y, change: change,
+    "relu": lambda y, change: jnp.where(y > 0, change, 0),
+    "elu": lambda y, change: change * jnp.minimum(y + 1, 1),
+    "tanh": lambda y, change: change * ((1 - y) * (1 + y)),
+}
+
+
+class Geometry(NamedTuple):
+    """The shape of one layer."""
+
+    image: tuple[int, ...]  # H, W, C
+    kernel: tuple[int, ...]  # K, K, C, F
+    stride: int
+    planar: bool  # x is cheaper to read as [C, H, W]
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        sides = ((side - self.kernel[0]) // self.stride + 1 for side in self.image[:2])
+        return *sides, self.kernel[3]
+
+
+def layer(
+    x: Array, kernel: Array, bias: Array, stride: int, activation: str | None, planar: bool
+) -> Array:
+    """activation(x convolved with the kernel + bias), for one layer: without the axis G."""
+    geometry = Geometry(x.shape[1:], kernel.shape, stride, planar)
+    return _forward_p.bind(x[None], kernel[None], bias[None], at=geometry, activation=activation)[0]
+
+
+def _call(
+    name: str, shape: Sequence[int], *arrays: Array, at: Geometry, **attributes: Any
+) -> Array:
+    call = jax.ffi.ffi_call(f"jaxrl_{name}", jax.ShapeDtypeStruct(shape, jnp.float32))
+    return call(*arrays, stride=np.int64(at.stride), **attributes)
+
+
+def _as_stored(x: Array, at: Geometry) -> Array:
+    """XLA cancels this against the transposition that put the channels last."""
+    return jnp.moveaxis(x, -1, 2) if at.planar else x
+
+
+def _forward(x: Array, kernel: Array, bias: Array, at: Geometry, activation: str | None) -> Array:
+    shape, code = (*x.shape[:2], *at.output), np.int64(list(SLOPES).index(activation))
+    arrays = _as_stored(x, at), kernel, bias
+    return _call("forward", shape, *arrays, at=at, planar=at.planar, activation=code)
+
+
+def _input_gradient(dy: Array, kernel: Array, at: Geometry) -> Array:
+    return _call("input_gradient", (*dy.shape[:2], *at.image), dy, kernel, at=at)
+
+
+def _kernel_gradient(x: Array, dy: Array, at: Geometry) -> Array:
+    shape = len(x), *at.kernel
+    return _call("kernel_gradient", shape, _as_stored(x, at), dy, at=at, planar=at.planar)
+
+
+def _primitive(call: Callable[..., Array], shape: Callable[..., Any], by_row: bool) -> Primitive:
+    """`shape(first argument's shape, geometry)` is the result's. `by_row`: it keeps the axis B."""
+    primitive = Primitive(f"jaxrl{call.__name__}")
+
+    def result(first: Any, *_: Any, at: Geometry, **__: Any) -> Any:
+        return jax.core.ShapedArray(shape(first.shape, at), jnp.float32)
+
+    def mapped(arrays: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
+        size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
+        first, *rest = arrays
+        place = int(by_row and all(axis is None for axis in axes[1:]))
+
+        def merged(x: Array, axis: int | None) -> Array:
+            x = jnp.moveaxis(batching.bdim_at_front(x, axis, size), 0, place)
+            return jax.lax.collapse(x, place, place + 2)
+
+        # Under shared weights the mapped axis is more rows. Otherwise it is more layers.
+        found = primitive.bind(
+            merged(first, axes[0]), *(rest if place else map(merged, rest, axes[1:])), **params
+        )
+        return found.reshape(*found.shape[:place], size, -1, *found.shape[place + 1 :]), place
+
+    primitive.def_impl(call)
+    primitive.def_abstract_eval(result)
+    mlir.register_lowering(primitive, mlir.lower_fun(call, multiple_results=False), platform="cpu")
+    batching.primitive_batchers[primitive] = mapped
+    return primitive
+
+
+_forward_p = _primitive(_forward, lambda x, at: (*x[:2], *at.output), by_row=True)
+_dx_p = _primitive(_input_gradient, lambda dy, at: (*dy[:2], *at.image), by_row=True)
+_dw_p = _primitive(_kernel_gradient, lambda x, at: (x[0], *at.kernel), by_row=False)
+
+
+def _linear(x: Array, kernel: Array, at: Geometry) -> Array:
+    no_bias = np.zeros((len(kernel), at.kernel[3]), np.float32)
+    return _forward_p.bind(x, kernel, no_bias, at=at, activation=None)
+
+
+def _forward_jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], at: Geometry, activation: str | None
+) -> tuple[Array, Array]:
+    (x, kernel, _), y = primals, _forward_p.bind(*primals, at=at, activation=activation)
+    terms = (
+        lambda dx: _linear(dx, kernel, at),
+        lambda dw: _linear(x, dw, at),
+        lambda db: jnp.broadcast_to(db[:, None, None, None], y.shape),
+    )
+    first, *others = (
+        term(tangent)
+        for term, tangent in zip(terms, tangents, strict=True)
+        if not isinstance(tangent, ad.Zero)
+    )
+    return y, SLOPES[activation](y, sum(others, first))
+
+
+def _forward_transpose(dy: Any, x: Any, kernel: Any, _: Any, at: Geometry, **__: Any) -> Any:
+    """Only `_linear` is ever transposed."""
+    dy = ad.instantiate_zeros(dy)
+    if ad.is_undefined_primal(x):
+        return _dx_p.bind(dy, kernel, at=at), None, None
+    return None, _dw_p.bind(x, dy, at=at), None
+
+
+ad.primitive_jvps[_forward_p] = _forward_jvp
+ad.primitive_transposes[_forward_p] = _forward_transpose
+ad.defbilinear(
+    _dx_p,
+    lambda change, _, kernel, at: _linear(change, kernel, at),
+    lambda change, dy, _, at: _dw_p.bind(change, dy, at=at),
+)
+ad.defbilinear(
+    _dw_p,
+    lambda change, _, dy, at: _dx_p.bind(dy, change, at=at),
+    lambda change, x, _, at: _linear(x, change, at),
+)

@@ -1,0 +1,38 @@
+"""The one switch between the forms of an operation. It is read while a function is traced."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import jax
+
+from jaxrl.ops import build
+
+# Why the kernel is not wanted, if it is not. JAX traces a function anew when this changes.
+_refusal = jax.make_user_context(None)
+
+
+def on_cpu() -> bool:
+    """Whether the code being traced will run on a CPU."""
+    device = jax.config.values["jax_default_device"] or jax.devices()[0]
+    return bool(getattr(device, "platform", device) == "cpu")
+
+
+def uses_kernel() -> bool:
+    """Whether layers run on kernel.cc, which is built when this is first asked on a CPU."""
+    return on_cpu() and not kernel_obstacle()
+
+
+def kernel_obstacle() -> str | None:
+    """Why a CPU does without the kernel, or None if it has it."""
+    return _refusal.value or build.obstacle()
+
+
+@contextmanager
+def without_kernel(reason: str | None) -> Iterator[None]:
+    """Layers use XLA alone within it, on every thread. With no reason, it changes nothing."""
+    before = _refusal.get_global()
+    _refusal.set_global(before or reason)
+    try:
+        yield
+    finally:
+        _refusal.set_global(before)

@@ -1,0 +1,173 @@
+"""The kernel against XLA. docs/cpu-kernel.md says how to run these on other builds."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from jaxrl.ops import build, layers
+from jaxrl.ops.layers import ACTIVATIONS
+
+EXAMPLES = int(os.environ.get("JAXRL_KERNEL_EXAMPLES", 12))
+SIZES = st.sampled_from([1, 2, 3, 5, 7, 8, 15, 16, 17, 32, 33, 64, 65])
+activations = st.sampled_from(list(ACTIVATIONS))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def on_the_kernel():
+    assert build.obstacle() is None
+    with jax.default_device("cpu"):
+        yield
+
+
+def plain_convolution(x, kernel, bias, stride=1, activation=None, planar=False):
+    layout = "NHWC", "HWIO", "NHWC"
+    y = jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, "VALID", dimension_numbers=layout)
+    return ACTIVATIONS[activation](y + bias[None, None, None])
+
+
+def plain_dense(x, kernel, bias, activation=None):
+    return ACTIVATIONS[activation](jnp.dot(x, kernel) + bias[None])
+
+
+def arrays(x_shape, kernel_shape, mapped=(False,) * 3):
+    """The input, the kernel and the bias. Each sum of their products is exact in float32."""
+    rng = np.random.default_rng(0)
+    shapes = x_shape, kernel_shape, kernel_shape[-1:]
+    x, kernel, bias = (
+        rng.integers(-4, 5, (3,) * more + shape).astype("f") / 4
+        for shape, more in zip(shapes, mapped, strict=True)
+    )
+    # So rounding cannot move a ReLU across its kink, and the bias keeps it off the kink itself.
+    return x, kernel / 8, bias + 2**-9
+
+
+def values_and_gradients(layer, inputs):
+    y, pull_back = jax.vjp(layer, *inputs)
+    return y, *pull_back(jnp.cos(jnp.arange(y.size, dtype=y.dtype)).reshape(y.shape))
+
+
+def assert_agree(ours, plain, inputs, derive=values_and_gradients):
+    program = jax.jit(partial(derive, ours)).lower(inputs)
+    assert "jaxrl_forward" in program.as_text()
+    pairs = program.compile()(inputs), jax.jit(partial(derive, plain))(inputs)
+    for found, expected in zip(*map(jax.tree.leaves, pairs), strict=True):
+        assert found.shape == expected.shape
+        np.testing.assert_allclose(found, expected, atol=3e-5 * max(np.abs(expected).max(), 1))
+
+
+@settings(max_examples=EXAMPLES)
+@given(
+    batch=st.integers(1, 14),
+    margins=st.tuples(st.integers(0, 12), st.integers(0, 12)),
+    channels=SIZES,
+    size=st.integers(1, 5),
+    stride=st.integers(1, 4),
+    features=SIZES,
+    activation=activations,
+    planar=st.booleans(),
+)
+@example(5, (76, 76), 4, 8, 4, 32, "elu", True)  # the Nature CNN
+@example(9, (16, 16), 32, 4, 2, 64, "relu", False)
+@example(3, (0, 0), 3, 3, 2, 130, "tanh", False)  # one patch, which is the whole image
+@example(2, (1, 2), 2, 1, 3, 300, None, False)  # pixels that no patch holds
+def test_a_convolution_and_its_gradients(
+    batch, margins, channels, size, stride, features, activation, planar
+):
+    image = *(size + margin for margin in margins), channels
+    options = {"stride": stride, "activation": activation, "planar": planar}
+    inputs = arrays((batch, *image), (size, size, channels, features))
+    assert_agree(*(partial(f, **options) for f in (layers.convolution, plain_convolution)), inputs)
+
+
+@settings(max_examples=EXAMPLES)
+@given(st.integers(1, 600), st.integers(1, 600), st.integers(2, 300), activations)
+@example(1, 3136, 512, "relu")
+@example(1100, 17, 6, "tanh")  # a sum in slices, into a narrow kernel
+def test_a_dense_layer_and_its_gradients(rows, inputs, features, activation):
+    pair = (partial(f, activation=activation) for f in (layers.dense, plain_dense))
+    assert_agree(*pair, arrays((rows, inputs), (inputs, features)))
+
+
+TWO = np.array([1, -2], "f")
+SMALL = (2, 7, 6, 3), (3, 3, 3, 5)
+OURS, PLAIN = (
+    partial(f, stride=2, activation="tanh") for f in (layers.convolution, plain_convolution)
+)
+
+
+@pytest.mark.parametrize("mapped", [(1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 1, 1)], ids=str)
+def test_under_vmap_in_a_scan(mapped):
+    def derive(layer, inputs):
+        axes = tuple(0 if more else None for more in mapped)
+        inner = jax.vmap(lambda *own: values_and_gradients(layer, own), axes)
+        outer = values_and_gradients(jax.vmap(layer, axes), inputs)
+        return outer, jax.lax.scan(lambda _, s: (_, inner(s * inputs[0], *inputs[1:])), 0, TWO)[1]
+
+    assert_agree(OURS, PLAIN, arrays(*SMALL, mapped), derive)
+
+
+def test_forward_and_second_derivatives():
+    def derive(layer, inputs):
+        def first(*inputs):
+            return values_and_gradients(lambda *x: layer(*x) ** 2, inputs)
+
+        found, pull_back = jax.vjp(first, *inputs)
+        return jax.jvp(first, inputs, inputs), pull_back(found)
+
+    assert_agree(OURS, PLAIN, arrays(*SMALL), derive)
+
+
+@pytest.mark.parametrize(
+    ("name", "exact"),
+    [("tanh", np.tanh), ("elu", lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))))],
+)
+def test_the_activations_are_accurate_at_every_size(name, exact):
+    sizes = np.r_[np.geomspace(1e-30, 1e30, 2000), np.linspace(0, 25, 5000), np.inf]
+    x = np.r_[sizes, -sizes].astype("f")
+    found = layers.dense(x[:, None], jnp.ones((1, 2)), jnp.zeros(2), name)[:, 0]
+    np.testing.assert_allclose(found, exact(x.astype(float)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_nan_is_not_hidden(name):
+    y = layers.dense(jnp.array([[jnp.nan], [1]]), jnp.ones((1, 20)), jnp.zeros(20), name)
+    assert np.isnan(y[0]).all() and np.isfinite(y[1]).all()
+
+
+def test_a_row_s_result_does_not_depend_on_the_other_rows():
+    x, kernel = np.random.default_rng(0).normal(size=(2, 300, 300)).astype("f")
+    layer = partial(layers.dense, kernel=kernel, bias=kernel[0], activation="elu")
+    chex.assert_trees_all_equal(layer(x)[13:14], layer(x[13:14]))
+
+
+DIGEST = """
+import hashlib, jax, numpy as np
+from jaxrl.ops.layers import convolution
+rng, digest = np.random.default_rng(0), hashlib.sha256()
+for image, kernel, stride in [
+    ((21, 20, 20, 32), (4, 4, 32, 64), 2), ((700, 1, 1, 300), (1, 1, 300, 200), 1),
+    ((30, 1, 1, 900), (1, 1, 900, 70), 1),
+]:
+    inputs = [rng.normal(size=shape).astype("f") / 8 for shape in (image, kernel, kernel[-1:])]
+    y, pull_back = jax.vjp(lambda *x: convolution(*x, inputs[2], stride, "elu"), *inputs[:2])
+    for array in y, *pull_back(y):
+        digest.update(np.asarray(array).tobytes())
+print(digest.hexdigest())
+"""
+
+
+def test_the_results_do_not_depend_on_the_number_of_threads():
+    def digest(threads):
+        env = os.environ | {"PJRT_NPROC": str(threads), "JAX_PLATFORMS": "cpu"}
+        return subprocess.check_output([sys.executable, "-c", DIGEST], env=env)
+
+    assert digest(1) == digest(5)

@@ -1,0 +1,44 @@
+"""The forms that a CPU gives to XLA, against the plain ones."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl.maths.statistics import Moments
+from jaxrl.ops import sums, xla_convolution
+
+
+@pytest.mark.parametrize(
+    ("height", "width", "size", "stride", "chunk_bytes"),
+    [(20, 20, 8, 4, 1), (23, 18, 8, 4, 10**9), (9, 12, 4, 2, 1), (7, 5, 3, 1, 10**9)],
+)
+def test_the_convolution_has_the_same_first_and_second_derivatives(
+    height, width, size, stride, chunk_bytes, monkeypatch
+):
+    monkeypatch.setattr(xla_convolution, "CHUNK_BYTES", chunk_bytes)
+    rng = np.random.default_rng(0)
+    x, kernel = rng.normal(size=(4, height, width, 3)), rng.normal(size=(size, size, 3, 20)) / size
+
+    def results(convolve):
+        def derivatives(*inputs):
+            first = jax.grad(lambda *x: jnp.sin(convolve(*x, stride)).mean(0).sum(), (0, 1))
+            found, pull_back = jax.vjp(first, *inputs)
+            return convolve(*inputs, stride), found, pull_back(jax.tree.map(jnp.cos, found))
+
+        return jax.jit(derivatives)(x.astype("f"), kernel.astype("f"))
+
+    found = results(xla_convolution.on_cpu)
+    chex.assert_trees_all_close(found, results(xla_convolution.plain), atol=2e-3, rtol=1e-4)
+    window = x[1, stride : stride + size, :size]
+    np.testing.assert_allclose(found[0][1, 1, 0], np.tensordot(window, kernel, 3), atol=1e-4)
+
+
+@pytest.mark.parametrize("width", [3, sums.WIDE])
+def test_the_moments_of_bytes_are_those_of_their_floats_and_a_still_pixel_has_no_variance(width):
+    pixels = np.random.default_rng(0).integers(256, size=(500, width), dtype=np.uint8)
+    pixels[:, 0], mask = 87, np.arange(500) % 7 > 0
+    moments = Moments.empty((width,)).update(pixels, mask, scale=1 / 255)
+    np.testing.assert_allclose(moments.mean, pixels[mask].mean(0) / 255, rtol=1e-6)
+    np.testing.assert_allclose(moments.variance, pixels[mask].var(0) / 255**2, 1e-5, 1e-14)
