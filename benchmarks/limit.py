@@ -4,7 +4,7 @@ import importlib.util
 import os
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -19,8 +19,9 @@ from jaxrl.envs import ids
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.task import Task
 from jaxrl.machine import available_cpus
+from jaxrl.ops.layers import dense
 
-SECONDS = 0.7  # for each way of stepping or multiplying
+SECONDS = 0.25  # for each way of stepping or multiplying
 
 
 class Cost(NamedTuple):
@@ -81,15 +82,19 @@ def best_rate(work: Callable[[], object]) -> float:
     return 1 / float(np.diff(marks).min())
 
 
+_square = jax.jit(lambda x: x @ x)
+_square_as_layer = jax.jit(lambda x: dense(x, x, x[0]))
+
+
 def product_rates() -> dict[str, float]:
     """Float32 operations per second, on all cores or on the accelerator."""
     size = 1024 if jax.default_backend() == "cpu" else 8192
     host = np.random.default_rng(0).random((size, size), np.float32)
     device, small = jax.device_put(host), host[:1024, :1024].copy()
-    multiply = jax.jit(lambda x: x @ x)
     rates = {
         "numpy": 1024**3 * best_rate(lambda: small @ small),
-        "jax": size**3 * best_rate(lambda: multiply(device).block_until_ready()),
+        "jax": size**3 * best_rate(lambda: _square(device).block_until_ready()),
+        "jaxrl": size**3 * best_rate(lambda: _square_as_layer(device).block_until_ready()),
     }
     if importlib.util.find_spec("torch"):
         import torch
@@ -99,26 +104,37 @@ def product_rates() -> dict[str, float]:
     return {library: 2 * rate for library, rate in rates.items()}
 
 
-def bare_cost(row: Row) -> tuple[float, float]:
-    """Steps per second with random actions and no agent, and the row's operations per step.
+def measure_in_turns(row: Row, pause: Callable[[dict[str, float]], object]) -> None:
+    """Hands `pause` the limit's parts, again and again. It needs a process of its own."""
+    task, cores = ids.resolve(Task(env=row.env)), os.sched_getaffinity(0)
+    length = max((100 if row.pixels else 500) // row.num_envs, 8)
+    counts = sorted({1, min(available_cpus(), row.num_envs)})
+    pools = [make_pool(task, range(row.num_envs), threads=threads) for threads in counts]
+    inputs = sum(space.size for space in jax.tree.leaves(pools[0].observations.space))
+    flops = flops_per_step(row, inputs, pools[0].actions.space.size)
+    ways = [_ways_to_step(pool, length) for pool in pools]
+    while True:
+        rates = [best_rate(way) for own in ways for way in own]
+        _confine({max(cores)})  # one thread steps faster on its caller's core
+        rates += [best_rate(way) for way in ways[0]]
+        _confine(cores)
+        pause(
+            {
+                "bare_steps_per_second": max(rates) * length * row.num_envs,
+                "flops_per_step": flops,
+                "product_flops_per_second": max(product_rates().values()),
+            }
+        )
 
-    It needs a process of its own, which it ends by confining to one core.
-    """
-    task, rates = ids.resolve(Task(env=row.env)), []
-    length = max((200 if row.pixels else 2000) // row.num_envs, 8)
-    for threads, one_core in (min(available_cpus(), row.num_envs), False), (1, False), (1, True):
-        for thread in thread_ids() if one_core else ():
-            with suppress(ProcessLookupError):
-                os.sched_setaffinity(thread, {max(os.sched_getaffinity(0))})
-        with closing(make_pool(task, range(row.num_envs), threads=threads)) as pool:
-            rates += _stepping_rates(pool, length)
-            inputs = sum(space.size for space in jax.tree.leaves(pool.observations.space))
-            flops = flops_per_step(row, inputs, pool.actions.space.size)
-    return max(rates) * length * row.num_envs, flops
+
+def _confine(cores: set[int]) -> None:
+    for thread in thread_ids():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread, cores)
 
 
-def _stepping_rates(pool: Any, length: int) -> list[float]:
-    """Rollouts per second from Python, and in one compiled call."""
+def _ways_to_step(pool: Any, length: int) -> list[Callable[[], None]]:
+    """A rollout of random actions from Python, and in one compiled call."""
     space, rng, shape = pool.actions.space, np.random.default_rng(0), (length, pool.num_envs)
     if isinstance(space, Discrete):
         actions = rng.integers(space.size, size=shape, dtype=np.int32)
@@ -138,4 +154,4 @@ def _stepping_rates(pool: Any, length: int) -> list[float]:
     def in_one_call() -> None:
         compiled(handle, actions).block_until_ready()
 
-    return [best_rate(from_python), best_rate(in_one_call)]
+    return [from_python, in_one_call]

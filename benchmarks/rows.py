@@ -18,11 +18,12 @@ class Row:
     batch_size: int
     # Rollouts in one timed interval, so that it lasts a few seconds.
     jaxrl_rollouts: int
-    peer_rollouts: int  # 0: no peer has the agent
+    peer_rollouts: int  # 0: no peer has the agent, or these settings
     epochs: int = 1
     steps_per_update: int = 1  # from recordings, or from replay after a warm-up of one rollout
     # The Nature CNN, or else the agent's default network.
     pixels: bool = False
+    normalised: bool = False  # with ELU, and observations and values normalised
 
     @property
     def peers(self) -> dict[str, str]:
@@ -38,6 +39,9 @@ class Row:
 
 ROWS = {
     "ppo-pong": Row("ppo", "Pong-v5", 8, 128, 256, 2, 1, epochs=4, pixels=True),
+    "ppo-pong-normalised": Row(
+        "ppo", "Pong-v5", 32, 64, 512, 1, 0, epochs=4, pixels=True, normalised=True
+    ),
     "ppo-cartpole": Row("ppo", "CartPole-v1", 8, 128, 256, 150, 10, epochs=4),
     "ppo-halfcheetah-1": Row("ppo", "HalfCheetah-v5", 1, 2048, 64, 10, 1, epochs=10),
     "ppo-halfcheetah-64": Row("ppo", "HalfCheetah-v5", 64, 64, 1024, 15, 6, epochs=4),

@@ -2,20 +2,20 @@
 
 import importlib.util
 import json
-import os
 import platform
+import statistics
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import tyro
 
 from benchmarks.rows import ROWS, Row
-from benchmarks.timing import Timing, apart, time_library
+from benchmarks.timing import Contestant, Timing, Turns, apart, fastest, measure_limit
 
 PEERS = "sb3", "sbx"
 SWEEPS = "envs", "actors", "devices", "seeds"
@@ -32,6 +32,7 @@ def _machine() -> dict[str, Any]:
     return {
         "device": describe_device(jax.devices()[0]),
         "devices": jax.local_device_count(),
+        "shareable": jax.default_backend() != "tpu",  # between processes
         "cpus": available_cpus(),
         "python": platform.python_version(),
         "versions": {p: x.version for p in PACKAGES for x in metadata.distributions(name=p)},
@@ -39,46 +40,58 @@ def _machine() -> dict[str, Any]:
     }
 
 
-def _limit(row: Row) -> dict[str, float]:
-    """The rate of products is taken anew for each row, since a shared machine drifts."""
-    from benchmarks.limit import bare_cost, product_rates
-
-    (bare, flops), products = apart(bare_cost, row), max(apart(product_rates).values())
-    return {
-        "steps_per_second": 1 / (1 / bare + flops / products),
-        "bare_steps_per_second": bare,
-        "flops_per_step": flops,
-        "product_flops_per_second": products,
-    }
-
-
-def _time_row(name: str, peers: list[str], intervals: int, machine: dict[str, Any]) -> Any:
+def _time_row(
+    name: str, peers: list[str], baseline: Path | None, turns: int, machine: dict[str, Any]
+) -> dict[str, Any]:
     """With small networks on a CPU, each library gets its better of one thread and all."""
     row, cpus = ROWS[name], machine["cpus"]
-    choices = {1, cpus} if machine["device"] == "cpu" and not row.pixels else {cpus}
-    timings: dict[str, Timing] = {}
-    for library in "jaxrl", *peers:
-        tries = [apart(time_library, library, row, intervals, threads) for threads in choices]
-        timings[library] = max(tries, key=lambda timing: timing.steps_per_second)
-        print(f"{name:20} {library:6} {timings[library]}", flush=True)
-    limit, ours = _limit(row), timings["jaxrl"]
-    collecting = ours.collect_share or 0.0
-    stepping = min(ours.steps_per_second / limit["bare_steps_per_second"], collecting)
+    choices = sorted({1, cpus}) if machine["device"] == "cpu" and not row.pixels else [cpus]
+    with ExitStack() as stack:
+
+        def enter(library: str, threads: int, **settings: Any) -> Contestant:
+            contestant = Contestant(library, row, threads, machine["shareable"], **settings)
+            return stack.enter_context(closing(contestant))
+
+        field = {x: fastest([enter(x, threads) for threads in choices]) for x in ("jaxrl", *peers)}
+        if baseline:
+            field["baseline"] = enter("jaxrl", field["jaxrl"].threads, checkout=baseline)
+        meter = stack.enter_context(closing(Turns(measure_limit, machine["shareable"], row)))
+        samples = []
+        for _ in range(turns):
+            for library, contestant in field.items():
+                best = max((field[peer].rate for peer in peers), default=0)
+                if library not in peers or not contestant.rates or contestant.rate > best / 2:
+                    contestant.take_turn()  # a peer far behind the other is timed once
+            samples.append(meter.take())
+    result: dict[str, Any] = {library: asdict(x.timing()) for library, x in field.items()}
+    for library, contestant in field.items():
+        print(f"{name:20} {library:8} {contestant.timing()}")
+    ours = field["jaxrl"]
+    result |= _against_the_limit(name, ours.timing(), samples)
+    rivals = {"ratio": max(peers, key=lambda x: field[x].rate)} if peers else {}
+    for key, rival in (rivals | ({"gain": "baseline"} if baseline else {})).items():
+        ratios = [a / b for a, b in zip(ours.rates, field[rival].rates, strict=False)]
+        result |= {key: statistics.median(ratios), f"{key}_range": (min(ratios), max(ratios))}
+        print(f"{name:20} {result[key]:.2f}x {rival} ({min(ratios):.2f} to {max(ratios):.2f})")
+    print(flush=True)
+    return result
+
+
+def _against_the_limit(name: str, ours: Timing, samples: list[dict[str, float]]) -> dict[str, Any]:
+    """Each part of the limit is the best of all its turns, so that no drift can lower it."""
+    limit = {part: max(sample[part] for sample in samples) for part in samples[0]}
+    bare, flops, products = limit.values()
+    limit["steps_per_second"] = 1 / (1 / bare + flops / products)
+    share, collecting = ours.steps_per_second / limit["steps_per_second"], ours.collect_share or 0
+    stepping = min(ours.steps_per_second / bare, collecting)
     split = {"environment": stepping, "acting": collecting - stepping, "learning": 1 - collecting}
-    shares = {"of_limit": ours.steps_per_second / limit["steps_per_second"]}
-    if peers:
-        shares["ratio"] = ours.steps_per_second / max(timings[x].steps_per_second for x in peers)
     print(
-        f"{name:20} limit  {limit['steps_per_second']:9,.0f} steps/s: bare stepping "
-        f"{limit['bare_steps_per_second']:,.0f}/s, and {limit['flops_per_step'] / 1e6:,.2f} MFLOP "
-        f"a step at {limit['product_flops_per_second'] / 1e9:,.0f} GFLOP/s\n"
-        f"{name:20} {shares['of_limit']:.0%} of the limit"
-        + (f", {shares['ratio']:.2f}x the faster peer; " if peers else "; ")
-        + ", ".join(f"{part} {share:.0%}" for part, share in split.items()),
-        end="\n\n",
-        flush=True,
+        f"{name:20} limit    {limit['steps_per_second']:9,.0f} steps/s: bare stepping "
+        f"{bare:,.0f}/s, and {flops / 1e6:,.2f} MFLOP a step at {products / 1e9:,.0f} GFLOP/s\n"
+        f"{name:20} {share:.0%} of the limit; "
+        + ", ".join(f"{part} {size:.0%}" for part, size in split.items())
     )
-    return {x: asdict(timings[x]) for x in timings} | {"limit": limit, "split": split} | shares
+    return {"limit": limit, "split": split, "of_limit": share}
 
 
 def _points(sweep: str, machine: dict[str, Any]) -> Iterator[tuple[int, Row, dict[str, Any]]]:
@@ -101,21 +114,23 @@ def _points(sweep: str, machine: dict[str, Any]) -> Iterator[tuple[int, Row, dic
     elif sweep == "devices":
         for count in 1, 2, 4, 8:
             if count <= (cpus if cpu else machine["devices"]):
-                yield count, row, {"threads": cpus, "devices": count}
+                yield count, row, {"threads": cpus, "devices": count, "cpu_devices": count}
     else:
         for count in 1, 8:
             yield count, ROWS["ppo-cartpole"], {"threads": 1, "seeds": count}
 
 
-def _time_sweep(sweep: str, intervals: int, machine: dict[str, Any]) -> dict[int, Any]:
-    results = {}
-    for value, row, settings in _points(sweep, machine):
-        simulated = sweep == "devices" and machine["device"] == "cpu"
-        with patch.dict(os.environ, {"JAX_NUM_CPU_DEVICES": str(value)} if simulated else {}):
-            timing = apart(time_library, "jaxrl", row, intervals, **settings)
-        print(f"{row.env:15} {value:3} {sweep:7} {timing}", flush=True)
-        results[value] = asdict(timing) | {"env": row.env}
-    return results
+def _time_sweep(sweep: str, turns: int, machine: dict[str, Any]) -> dict[int, Any]:
+    with ExitStack() as stack:
+        points = {}
+        for value, row, settings in _points(sweep, machine):
+            contestant = Contestant("jaxrl", row, shareable=machine["shareable"], **settings)
+            points[value] = stack.enter_context(closing(contestant)), row.env
+        for contestant, _ in [*points.values()] * turns:
+            contestant.take_turn()
+    for value, (contestant, env) in points.items():
+        print(f"{env:15} {value:3} {sweep:7} {contestant.timing()}", flush=True)
+    return {value: asdict(x.timing()) | {"env": env} for value, (x, env) in points.items()}
 
 
 def main(
@@ -123,15 +138,17 @@ def main(
     peers: tuple[str, ...] = PEERS,
     sweeps: tuple[str, ...] = SWEEPS,
     intervals: int = 3,
+    baseline: Path | None = None,
     out: Path = Path("runs/throughput.json"),
 ) -> None:
-    """Time each library on each row, one process at a time. Run nothing else meanwhile.
+    """Time the libraries on each row in turns, each in its own process. Run nothing else meanwhile.
 
     Args:
         rows: Which rows to time.
         peers: Which peers to time beside jaxrl. Give the flag alone for none.
         sweeps: What to vary, for jaxrl alone.
-        intervals: Timed intervals of a few seconds each, after one of warm-up.
+        intervals: Turns of a few seconds each, after one of warm-up.
+        baseline: A checkout of another commit of jaxrl, to time in the same turns.
         out: The results as JSON, written after each row. The plot goes beside it.
     """
     problem = None
@@ -149,6 +166,8 @@ def main(
         problem = 'The peers need the bench extra. In the checkout: pip install ".[bench]"'
     elif intervals < 1:
         problem = "--intervals must be at least 1."
+    elif baseline and not (baseline / "jaxrl/__init__.py").is_file():
+        problem = f"{baseline} is no checkout of jaxrl. Make one with git worktree add."
     if problem:
         print(f"error: {problem}", file=sys.stderr)
         sys.exit(2)
@@ -166,7 +185,9 @@ def main(
     write()
     for name in rows:
         rivals = [peer for peer in ROWS[name].peers if peer in peers]
-        results["rows"][name] = _time_row(name, rivals, intervals, machine)
+        results["rows"][name] = _time_row(
+            name, rivals, baseline and baseline.resolve(), intervals, machine
+        )
         write()
     for sweep in sweeps:
         results["sweeps"][sweep] = _time_sweep(sweep, intervals, machine)

@@ -1,6 +1,7 @@
 """Times jaxrl through `jaxrl.train`, with its logs and TensorBoard on."""
 
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from jaxrl.agents.ddpg import DDPGConfig
 from jaxrl.agents.dqn import DQNConfig
 from jaxrl.agents.epsilon import EpsilonConfig
 from jaxrl.agents.hiro import HIROConfig
+from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.ppo import PPOConfig
 from jaxrl.agents.pqn import PQNConfig
 from jaxrl.agents.sac import SACConfig
@@ -44,6 +46,15 @@ def _agent(row: Row) -> AgentConfig:
             return PQNConfig(**shared, network=replace(cnn, norm="layer"))
         if row.agent == "trpo":
             return TRPOConfig(**shared, cg_iterations=CG_ITERATIONS)
+        if row.normalised:
+            return PPOConfig(
+                **shared,
+                learning_rate_schedule="adaptive",
+                normalise_values=True,
+                shared_torso=True,
+                network=replace(cnn, activation="elu"),
+                normalise=NormaliseConfig(observations=True, clip=5.0),
+            )
         return PPOConfig(
             **shared, shared_torso=row.pixels, network=cnn if row.pixels else NetworkConfig()
         )
@@ -66,7 +77,7 @@ def _agent(row: Row) -> AgentConfig:
 
 
 def config_for(row: Row, **settings: Any) -> Config[Any]:
-    if row.pixels and row.agent == "ppo":
+    if row.pixels and row.agent == "ppo":  # a baseline's experiment may split the CPU
         settings.setdefault("cpu_devices", ppo_atari.DEFAULTS.cpu_devices)
     return Config(env=row.env, num_envs=row.num_envs, agent=_agent(row), **settings)
 
@@ -78,14 +89,26 @@ def record_random_play(env: str, folder: str) -> str:
     return f"{folder}/demonstrations"
 
 
-def log_of(config: Config[Any], interval: int, count: int, seeds: int) -> list[dict[str, float]]:
-    """The first seed's row of metrics at the end of each interval."""
+def train_in_intervals(
+    config: Config[Any], interval: int, seeds: int, pause: Callable[[float], object]
+) -> None:
+    """Trains until `pause` raises. After each interval it gets the share spent collecting."""
+    paused_at = 0
+
+    def callback(progress: Any) -> None:
+        nonlocal paused_at
+        if progress.step >= paused_at + interval:  # once, however many seeds there are
+            paused_at, row = progress.step, logged_metrics(Path(progress.run_dir))[-1]
+            with progress.journal.off_the_clock():
+                pause(row["collect_share"])
+
     with tempfile.TemporaryDirectory() as run_dir:
         config = replace(
             config,
-            total_steps=count * interval,
+            total_steps=10**9,
             log_every=interval,
-            checkpoint_every=count * interval,  # the peers save nothing while they are timed
+            checkpoint_every=10**9,  # the peers save nothing while they are timed
+            checkpoint_seconds=10**9,
             run_dir=run_dir,
         )
-        return logged_metrics(Path(train_seeds(config, range(1, seeds + 1))[0].run_dir))
+        train_seeds(config, range(1, seeds + 1), callback)

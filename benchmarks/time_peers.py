@@ -2,7 +2,7 @@
 
 import importlib
 import os
-import time
+from collections.abc import Callable
 from typing import Any
 
 import envpool
@@ -61,13 +61,17 @@ class PoolAsVecEnv(VecEnv):  # type: ignore[misc]
     set_attr = env_method = env_is_wrapped = get_attr
 
 
-class Clock(BaseCallback):  # type: ignore[misc]
-    def __init__(self) -> None:
+class Pauses(BaseCallback):  # type: ignore[misc]
+    """Calls `pause` after every so many rollouts and their updates."""
+
+    def __init__(self, rollouts: int, pause: Callable[[], object]) -> None:
         super().__init__()
-        self.rollout_starts: list[float] = []
+        self._rollouts, self._pause, self._done = rollouts, pause, 0
 
     def _on_rollout_start(self) -> None:
-        self.rollout_starts.append(time.perf_counter())
+        if self._done and self._done % self._rollouts == 0:
+            self._pause()
+        self._done += 1
 
     def _on_step(self) -> bool:
         return True
@@ -95,8 +99,8 @@ def _settings(row: Row) -> dict[str, Any]:
     return replay | {"policy_kwargs": {"net_arch": [256, 256]}}
 
 
-def interval_ends(library: str, row: Row, intervals: int, threads: int) -> list[float]:
-    """Seconds from the first rollout's start to the end of each interval."""
+def train_in_intervals(library: str, row: Row, threads: int, pause: Callable[[], object]) -> None:
+    """Trains until `pause` raises. It is called after each interval."""
     if threads == 1 and _pool_threads(row) == 1:  # they take turns, as jaxrl's do on one core
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     torch.set_num_threads(threads)
@@ -111,7 +115,4 @@ def interval_ends(library: str, row: Row, intervals: int, threads: int) -> list[
     )
     if row.pixels and library == "stable_baselines3":
         model.policy.to(memory_format=torch.channels_last)  # torch's faster layout
-    clock = Clock()
-    model.learn(intervals * row.peer_rollouts * row.rollout_size, callback=clock)
-    times = [*clock.rollout_starts, time.perf_counter()]
-    return [end - times[0] for end in times[row.peer_rollouts :: row.peer_rollouts]]
+    model.learn(10**9, callback=Pauses(row.peer_rollouts, pause))

@@ -8,6 +8,8 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <cstring>
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <thread>
@@ -36,10 +38,15 @@ constexpr Index DEPTH = 256, WIDTH = 128;  // of a block of the right factor, wh
 constexpr Index HEIGHT = 480;
 constexpr Index SHARE = 1 << 18;           // fewer multiplications are not worth a task
 
-typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float Vector __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 
-Vector& vector_at(float* place) { return *reinterpret_cast<Vector*>(place); }
+Vector load(const float* place) {
+  Vector x;
+  std::memcpy(&x, place, sizeof x);
+  return x;
+}
+void store(float* place, Vector x) { std::memcpy(place, &x, sizeof x); }
 Index parts(Index size, Index part) { return (size + part - 1) / part; }
 Index round_up(Index size, Index part) { return parts(size, part) * part; }
 
@@ -97,7 +104,7 @@ void tile(const Matrix& a, const Vector* panel, const Matrix& c, bool add) {
   const float* rows[M];
   for (int m = 0; m < M; m++) rows[m] = a.row(m);
   Vector sums[M][N] = {};
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (Index k = 0; k < a.columns.size; k++, panel += VECTORS)
 #pragma GCC unroll 6
     for (int m = 0; m < M; m++)
@@ -111,7 +118,7 @@ void tile(const Matrix& a, const Vector* panel, const Matrix& c, bool add) {
     float* place = whole ? c.row(m) + c.columns.at[0] : spilled[m];
 #pragma GCC unroll 4
     for (int n = 0; n < N; n++, place += LANES)
-      vector_at(place) = add && whole ? vector_at(place) + sums[m][n] : sums[m][n];
+      store(place, add && whole ? load(place) + sums[m][n] : sums[m][n]);
   }
   if (whole) return;
   for (int m = 0; m < M; m++)
@@ -128,7 +135,7 @@ void pack(const Matrix& b, Vector* panels) {
     for (Index p = 0; p < whole; p++)
       for (int n = 0; n < VECTORS; n++)
         panels[(p * depth + k) * VECTORS + n] =
-            vector_at(b.row(k) + b.columns.at[0] + p * PANEL + n * LANES);
+            load(b.row(k) + b.columns.at[0] + p * PANEL + n * LANES);
   for (Index p = whole; p * PANEL < b.columns.size; p++) {
     const Span columns = b.columns.cut(p * PANEL, PANEL);
     float* panel = reinterpret_cast<float*>(panels + p * depth * VECTORS);
@@ -240,11 +247,11 @@ void add_and_activate(const Matrix& y, float* bias) {
   for (Index i = 0; i < y.rows.size; i++) {
     float* row = y.row(i) + y.columns.at[0];
     for (Index j = 0; j < whole; j += LANES)
-      vector_at(row + j) = activated<A>(vector_at(row + j) + vector_at(bias + j));
+      store(row + j, activated<A>(load(row + j) + load(bias + j)));
     if (!rest) continue;
     float last[LANES] = {};
     for (Index j = 0; j < rest; j++) last[j] = row[whole + j] + bias[whole + j];
-    vector_at(last) = activated<A>(vector_at(last));
+    store(last, activated<A>(load(last)));
     for (Index j = 0; j < rest; j++) row[whole + j] = last[j];
   }
 }
