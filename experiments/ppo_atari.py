@@ -50,5 +50,13 @@ PAPER = replace(
     ),
 )
 
+# CleanRL's ppo_atari_envpool.py. It weighs half the squared error by 0.5.
+CLEANRL = replace(
+    PAPER,
+    agent=replace(
+        PAPER.agent, epochs=4, clip_schedule="constant", value_clip=0.1, value_weight=0.25
+    ),
+)
+
 if __name__ == "__main__":
-    run_experiment(DEFAULTS, {"paper": PAPER})
+    run_experiment(DEFAULTS, {"paper": PAPER, "cleanrl": CLEANRL})

@@ -54,10 +54,10 @@ def library_path() -> Path:
 def load(path: Path) -> ctypes.CDLL:
     """Opens the library, after building it if it is missing or cannot be opened."""
     with suppress(OSError):
-        return ctypes.CDLL(path)
+        return ctypes.CDLL(str(path))
     try:
         _build(path)
-        return ctypes.CDLL(path)
+        return ctypes.CDLL(str(path))
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BuildError(
             f"it cannot be built in {path.parent} ({error}). XDG_CACHE_HOME names another folder"
@@ -78,7 +78,14 @@ def _build(path: Path) -> None:
     # Other processes may build at the same time, and must never open half a file.
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         built = Path(scratch, path.name)
-        command = [*compiler, *_flags(), f"-I{jax.ffi.include_dir()}", SOURCE, "-o", built]
+        command = [
+            *compiler,
+            *_flags(),
+            f"-I{jax.ffi.include_dir()}",
+            str(SOURCE),
+            "-o",
+            str(built),
+        ]
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=SECONDS
         )

@@ -35,7 +35,7 @@ constexpr int LANES = 4, VECTORS = 2;
 #endif
 constexpr int ROWS = 6, PANEL = LANES * VECTORS;
 constexpr Index DEPTH = 256, WIDTH = 128;  // of a block of the right factor, which stays in cache
-constexpr Index HEIGHT = 480;
+constexpr Index HEIGHT = 480;              // the most rows in a task, which stay in cache too
 constexpr Index SHARE = 1 << 18;           // fewer multiplications are not worth a task
 
 typedef float Vector __attribute__((vector_size(4 * LANES), may_alias));
@@ -78,7 +78,7 @@ struct Span {
   Span(const Index* at, Index size) : at(at), size(size) {}
   Span(const std::vector<Index>& table) : Span(table.data(), table.size()) {}
   Span cut(Index from, Index most) const { return {at + from, min(most, size - from)}; }
-  // Only for tables that rise.
+  // Whether the places follow one another. It is only asked of tables that rise.
   bool adjacent() const { return at[size - 1] - at[0] == size - 1; }
 };
 
@@ -87,8 +87,8 @@ struct Matrix {
   float* data;
   Span rows, columns;
   Matrix transposed() const { return {data, columns, rows}; }
-  Matrix with_rows(Index from, Index most) const { return {data, rows.cut(from, most), columns}; }
-  Matrix with_columns(Index from, Index most) const { return {data, rows, columns.cut(from, most)}; }
+  Matrix with_rows(Index from, Index n) const { return {data, rows.cut(from, n), columns}; }
+  Matrix with_columns(Index from, Index n) const { return {data, rows, columns.cut(from, n)}; }
   float* row(Index i) const { return data + rows.at[i]; }
 };
 
@@ -192,11 +192,12 @@ struct Product {  // c = a b
 
 // Computes product(0) to product(count - 1) in blocks, and calls finish(n, block) on each.
 template <class Products, class Finish>
-void multiply_all(ffi::ThreadPool pool, Index count, const Products& product, const Finish& finish) {
+void multiply_all(ffi::ThreadPool pool, Index count, Products product, Finish finish) {
   const Product first = product(0);
-  const Index rows = first.c.rows.size, columns = first.c.columns.size, threads = pool.num_threads();
+  const Index rows = first.c.rows.size, columns = first.c.columns.size;
   const Index multiplications = count * rows * first.a.columns.size * columns;
-  const Index blocks = threads > 1 ? std::clamp<Index>(multiplications / SHARE, 1, 4 * threads) : 1;
+  const Index most = pool.num_threads() > 1 ? 4 * pool.num_threads() : 1;
+  const Index blocks = std::clamp<Index>(multiplications / SHARE, 1, most);
   // Columns are split first, since each block of rows packs b again.
   const Index width = min(round_up(parts(columns * count, blocks), 64), WIDTH);
   const Index across = parts(columns, width);
@@ -212,7 +213,7 @@ void multiply_all(ffi::ThreadPool pool, Index count, const Products& product, co
   });
 }
 
-void as_it_is(Index, const Matrix&) {}
+void as_it_is(Index, const Matrix&) {}  // the `finish` that does nothing
 
 // ---- Activations
 
@@ -226,8 +227,8 @@ Vector exp_minus_one(Vector x) {
   x = limit < x ? limit : x;
   const Vector shifted = x * 1.44269504f + ROUNDER, power = (Vector)((Bits)shifted << 23);
   const Vector r = x - (shifted - ROUNDER) * 0.693147181f, r2 = r * r;
-  const Vector rest = (r * (1.f / 6) + .5f) + r2 * (r2 * (1.f / 720) + (r * (1.f / 120) + 1.f / 24));
-  return power * (r2 * rest + r) + (power - 1);
+  const Vector last_terms = r2 * (1.f / 720) + (r * (1.f / 120) + 1.f / 24);  // Taylor's
+  return power * (r2 * (r * (1.f / 6) + .5f + r2 * last_terms) + r) + (power - 1);
 }
 
 // Each comparison here and above is false for NaN, which so passes through.
@@ -267,7 +268,8 @@ struct Layers {
   Array x, kernel, y;
   Index groups, images;
   bool dense;
-  std::vector<Index> corners, patch, outputs, weights, features;
+  std::vector<Index> corners, patch;  // where each patch of x starts, and the places within one
+  std::vector<Index> outputs, weights, features;
 
   Layers(Array x, Array kernel, Array y, Index stride, bool planar) : x(x), kernel(kernel), y(y) {
     const auto in = x.dimensions(), out = y.dimensions();
@@ -291,8 +293,8 @@ struct Layers {
   Matrix Y(Index g) const { return {of_group(y, g), outputs, features}; }
 };
 
-ffi::Error forward(ffi::ThreadPool pool, Array x, Array kernel, ffi::BufferR2<ffi::F32> bias,
-                   Result y, Index stride, bool planar, Index activation) {
+ffi::Error forward(ffi::ThreadPool pool, Array x, Array kernel, Result y, Index stride, bool planar,
+                   Index activation, ffi::BufferR2<ffi::F32> bias) {
   const Layers l(x, kernel, *y, stride, planar);
   const Index features = l.features.size();
   constexpr std::array finish = {add_and_activate<NONE>, add_and_activate<RELU>,
@@ -308,7 +310,7 @@ ffi::Error kernel_gradient(ffi::ThreadPool pool, Array x, Array dy, Result dw, I
                            bool planar) {
   const Layers l(x, *dw, dy, stride, planar);
   const Index size = l.patch.size() * l.features.size(), total = l.corners.size();
-  const Index most = std::clamp<Index>((1 << 19) / size, 1, 32);
+  const Index most = std::clamp<Index>((1 << 19) / size, 1, 32);  // slices, in up to 2 MB
   const Index depth = round_up(parts(total, most), 2 * DEPTH), slices = parts(total, depth);
   const std::unique_ptr<float[]> later(new float[l.groups * (slices - 1) * size]);
   auto slice = [&](Index g, Index s) {
@@ -333,7 +335,7 @@ ffi::Error input_gradient(ffi::ThreadPool pool, Array dy, Array kernel, Result d
   const Index rows = l.corners.size(), depth = l.features.size(), columns = l.patch.size();
   const Index image = dx->element_count() / (l.groups * l.images), pixels = rows / l.images;
   if (l.dense) {
-    auto product = [&](Index g) {  // packing transposes the right factor, so let it be the small one
+    auto product = [&](Index g) {  // packing transposes b, so let that be the small one
       return Product{l.Y(g), l.W(g).transposed(), l.X(g)}.flipped_if(4 * rows <= columns);
     };
     multiply_all(pool, l.groups, product, as_it_is);
@@ -356,14 +358,16 @@ ffi::Error input_gradient(ffi::ThreadPool pool, Array dy, Array kernel, Result d
   return ffi::Error::Success();
 }
 
-auto two_arrays() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Array>().Arg<Array>(); }
+// The parameters that all three begin with.
+auto call() {
+  auto arrays = ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Array>().Arg<Array>().Ret<Array>();
+  return std::move(arrays).Attr<Index>("stride");
+}
 
 }  // namespace
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxrl_forward, forward,
-                              two_arrays().Arg<ffi::BufferR2<ffi::F32>>().Ret<Array>()
-                                  .Attr<Index>("stride").Attr<bool>("planar").Attr<Index>("activation"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxrl_kernel_gradient, kernel_gradient,
-                              two_arrays().Ret<Array>().Attr<Index>("stride").Attr<bool>("planar"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxrl_input_gradient, input_gradient,
-                              two_arrays().Ret<Array>().Attr<Index>("stride"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxrl_forward, forward,
+    call().Attr<bool>("planar").Attr<Index>("activation").Arg<ffi::BufferR2<ffi::F32>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxrl_kernel_gradient, kernel_gradient, call().Attr<bool>("planar"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxrl_input_gradient, input_gradient, call());

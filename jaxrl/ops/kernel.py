@@ -116,7 +116,7 @@ def _forward_jvp(
     primals: Sequence[Array], tangents: Sequence[Any], at: Geometry, activation: str | None
 ) -> tuple[Array, Array]:
     (x, kernel, _), y = primals, _forward_p.bind(*primals, at=at, activation=activation)
-    terms = (
+    terms: Sequence[Callable[[Array], Array]] = (
         lambda dx: _linear(dx, kernel, at),
         lambda dw: _linear(x, dw, at),
         lambda db: jnp.broadcast_to(db[:, None, None, None], y.shape),

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import experiments
 from jaxrl.errors import InputError, near_matches, require
+from jaxrl.runs.folder import CONFIG_FILE
 from jaxrl.user_code import allow_current_folder
 
 MAX_RUNS = 100_000
@@ -28,9 +29,13 @@ class Experiment:
     folder: Path | None = None  # of the user's code, from which it imports
 
     @property
+    def python(self) -> list[str]:
+        """With -P, the current folder is not on its path."""
+        return [sys.executable] if self.folder else [sys.executable, "-P"]
+
+    @property
     def command(self) -> list[str]:
-        python = [sys.executable] if self.folder else [sys.executable, "-P"]
-        return [*python, *(["-m", self.module] if self.module else [str(self.file)])]
+        return [*self.python, *(["-m", self.module] if self.module else [str(self.file)])]
 
 
 @dataclass(frozen=True)
@@ -49,8 +54,10 @@ def find_experiment(typed: str) -> Experiment:
         return Experiment(file.stem, file=file, folder=file.parent)
     built_in = [module.name for module in pkgutil.iter_modules(experiments.__path__)]
     module = f"experiments.{typed}" if typed in built_in else typed
-    # A built-in experiment needs nothing from the current folder, which may be a stranger's.
-    own = module.removeprefix("experiments.") not in built_in
+    # A built-in experiment needs nothing from the current folder, which may be a stranger's,
+    # unless that is a checkout with its own copy.
+    copied = Path(f"{module.replace('.', '/')}.py").is_file() and not Path(CONFIG_FILE).exists()
+    own = copied or module.removeprefix("experiments.") not in built_in
     if own:
         allow_current_folder()
     with suppress(ImportError, ValueError):

@@ -106,7 +106,8 @@ def _jobs(
     spec = find_spec(config, config.num_envs)
     config.agent.build(spec)  # refuses spaces that do not suit it
 
-    scorer = [sys.executable, "-P", "-m", "jaxrl", "evaluate", "--trust", "--device", config.device]
+    scorer = [*method.experiment.python, "-m", "jaxrl", "evaluate", "--trust"]
+    scorer += ["--device", config.device]
     if episodes:
         scorer += ["--episodes", str(episodes)]
     if file := method.experiment.file:  # the scorer imports a fork's agent by its module's name

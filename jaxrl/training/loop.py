@@ -63,7 +63,7 @@ def train(
         callbacks = {
             x.seed: make_callbacks(x, job.agent) if hosts.is_chief else [] for x in configs
         }
-        runs = [Run(job, config, command and command.record, stack) for config in configs]
+        runs = [Run(job, config, command.record if command else None, stack) for config in configs]
         stop = stack.enter_context(stop_requests())
         if config.debug:
             stack.enter_context(debugging())
