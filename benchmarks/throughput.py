@@ -54,7 +54,7 @@ def _time_row(
 
         field = {x: fastest([enter(x, threads) for threads in choices]) for x in ("jaxrl", *peers)}
         if baseline:
-            field["baseline"] = enter("jaxrl", field["jaxrl"].threads, checkout=baseline)
+            field["baseline"] = fastest([enter("jaxrl", x, checkout=baseline) for x in choices])
         meter = stack.enter_context(closing(Turns(measure_limit, machine["shareable"], row)))
         samples = []
         for _ in range(turns):
@@ -126,7 +126,9 @@ def _time_sweep(sweep: str, turns: int, machine: dict[str, Any]) -> dict[int, An
         for value, row, settings in _points(sweep, machine):
             contestant = Contestant("jaxrl", row, shareable=machine["shareable"], **settings)
             points[value] = stack.enter_context(closing(contestant)), row.env
-        for contestant, _ in [*points.values()] * turns:
+        order = [contestant for contestant, _ in points.values()] * turns
+        # Actors would play on during a rest, so each of those points takes its turns in a row.
+        for contestant in sorted(order, key=order.index) if sweep == "actors" else order:
             contestant.take_turn()
     for value, (contestant, env) in points.items():
         print(f"{env:15} {value:3} {sweep:7} {contestant.timing()}", flush=True)

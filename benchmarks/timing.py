@@ -59,12 +59,16 @@ class Turns:
     def close(self) -> None:
         if self._pipe:
             self._pipe.close()
-            self._process.join()
+            self._process.join(30)
+            self._process.kill()
             self._pipe = None
 
-    @staticmethod
-    def _receive(pipe: Connection) -> Any:
-        if isinstance(result := pipe.recv(), Exception):
+    def _receive(self, pipe: Connection) -> Any:
+        try:
+            result = pipe.recv()
+        except EOFError:
+            raise RuntimeError(f"The process that ran {self._job[1]} has crashed.") from None
+        if isinstance(result, Exception):
             raise result
         return result
 
@@ -197,7 +201,10 @@ def _train(
         from benchmarks import time_peers
 
         return time_peers.train_in_intervals(row.peers[library], row, threads, end_interval)
+    import jaxrl
     from benchmarks import time_jaxrl
+
+    assert not checkout or Path(jaxrl.__file__).is_relative_to(checkout)
 
     with tempfile.TemporaryDirectory() as scratch:
         if row.agent == "bc":

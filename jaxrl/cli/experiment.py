@@ -92,7 +92,7 @@ def _run(
         [replace(x, agent=one) for x in bases for one in (x.agent, *algorithms.values())],
         apply_flags,
     )
-    config = apply_flags(command.defaults)
+    config = command.config
     with redirect_stdout(sys.stderr):  # whatever an environment prints
         results = train_with(config, seeds or [config.seed], command=command)
     if early.json:

@@ -14,6 +14,7 @@ from jaxrl.errors import require
 from jaxrl.evaluation.controller import ActionChoice
 from jaxrl.evaluation.exported import write_export
 from jaxrl.evaluation.saved import open_controller
+from jaxrl.ops.switch import without_kernel
 from jaxrl.runs.checkpoints import CheckpointName
 from jaxrl.training.devices import find_device
 
@@ -38,7 +39,11 @@ def run(args: Sequence[str]) -> None:
     flags = parse(ExportFlags, args, prog="jaxrl export")
     run_dir = Path(flags.run_dir).expanduser()
     require(not run_dir.is_file(), f"{run_dir} is a file. Name a run folder.")
-    with jax.default_device(find_device("cpu")), redirect_stdout(sys.stderr):
+    with (
+        jax.default_device(find_device("cpu")),
+        without_kernel("of an export"),
+        redirect_stdout(sys.stderr),
+    ):
         controller = open_controller(run_dir, flags.checkpoint, flags.actions, flags.trust)
         out = Path(flags.out or run_dir / f"policy-{controller.step}.zip").expanduser()
         write_export(controller, out)

@@ -74,7 +74,8 @@ def read_export(path: Path, trust: bool) -> Controller:
             f"{path} is damaged, or is not from jaxrl export, or needs a newer JAX ({error}). "
             "Export it again, or name a run folder."
         ) from error
-    stored.require_trust(path, trust, about.task.env, about.task.wrapper)
+    programs = stored.program_options(about.task.env_option)
+    stored.require_trust(path, trust, about.task.env, about.task.wrapper, *programs)
     task = ids.resolve(about.task)
     stored.require_spaces(path, about.spec, find_spec(task, 1))
     call, cpu = jax.jit(program.call), jax.devices("cpu")[0]

@@ -21,7 +21,12 @@ from jaxrl.machine import cache_folder
 SOURCE = Path(__file__).with_name("kernel.cc")
 CPU_INFO = Path("/proc/cpuinfo")
 CALLS = "jaxrl_forward", "jaxrl_input_gradient", "jaxrl_kernel_gradient"
-FLAGS = "-O3 -std=c++17 -march=native -ffp-contract=fast -shared -fPIC -pthread -w"
+# Without the parameter, GCC leaves some sums unfused on AMD's CPUs, and a row's rounding would
+# depend on its place in the batch.
+FLAGS = (
+    "-O3 -std=c++17 -march=native -ffp-contract=fast --param=avoid-fma-max-bits=0 "
+    "-shared -fPIC -pthread -w"
+)
 COMPILERS = "g++", "clang++", "c++"
 SECONDS = 300  # a build takes under ten
 
@@ -47,16 +52,19 @@ def library_path() -> Path:
     cpu = CPU_INFO.read_text() if CPU_INFO.exists() else ""
     features = re.findall(r"^(?:flags|Features).*", cpu, re.MULTILINE)
     system = platform.machine(), features[:1], platform.libc_ver()
-    key = repr((SOURCE.read_bytes(), _flags(), metadata.version("jaxlib"), system))
+    key = repr(
+        (SOURCE.read_bytes(), os.environ.get("CXX"), _flags(), metadata.version("jaxlib"), system)
+    )
     return cache_folder() / "kernels" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
 
 
 def load(path: Path) -> ctypes.CDLL:
     """Opens the library, after building it if it is missing or cannot be opened."""
-    with suppress(OSError):
-        return ctypes.CDLL(str(path))
+    if damaged := path.is_file():
+        with suppress(OSError):
+            return ctypes.CDLL(str(path))
     try:
-        _build(path)
+        _build(path, damaged)
         return ctypes.CDLL(str(path))
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BuildError(
@@ -68,7 +76,7 @@ def _flags() -> list[str]:
     return f"{FLAGS} {os.environ.get('JAXRL_KERNEL_FLAGS', '')}".split()
 
 
-def _build(path: Path) -> None:
+def _build(path: Path, replace: bool) -> None:
     named = shlex.split(os.environ.get("CXX", ""))
     compiler = named or [name for name in COMPILERS if shutil.which(name)][:1]
     if not (compiler and shutil.which(compiler[0])):
@@ -94,4 +102,5 @@ def _build(path: Path) -> None:
             raise BuildError(f"{compiler[0]} failed ({errors[0]}). CXX names another compiler")
         with built.open("rb") as file:
             os.fsync(file.fileno())
-        built.replace(path)
+        if replace or not path.exists():  # over NFS, another node's copy must stay while it is open
+            built.replace(path)

@@ -7,6 +7,7 @@ Each works on G independent layers at once: x is [G, B, H, W, C], the kernel [G,
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,6 +43,9 @@ def layer(
     x: Array, kernel: Array, bias: Array, stride: int, activation: str | None, planar: bool
 ) -> Array:
     """activation(x convolved with the kernel + bias), for one layer: without the axis G."""
+    # The C++ side trusts these.
+    chex.assert_shape(kernel, (len(kernel), len(kernel), x.shape[3], *bias.shape))
+    chex.assert_scalar_in(len(kernel), 1, min(x.shape[1:3]))
     geometry = Geometry(x.shape[1:], kernel.shape, stride, planar)
     return _forward_p.bind(x[None], kernel[None], bias[None], at=geometry, activation=activation)[0]
 

@@ -1,6 +1,7 @@
 """The one switch between the forms of an operation. It is read while a function is traced."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import jax
@@ -9,6 +10,8 @@ from jaxrl.ops import build
 
 # Why the kernel is not wanted, if it is not. JAX traces a function anew when this changes.
 _refusal = jax.make_user_context(None)
+_reasons: list[str | None] = []
+_lock = threading.Lock()
 
 
 def on_cpu() -> bool:
@@ -30,9 +33,16 @@ def kernel_obstacle() -> str | None:
 @contextmanager
 def without_kernel(reason: str | None) -> Iterator[None]:
     """Layers use XLA alone within it, on every thread. With no reason, it changes nothing."""
-    before = _refusal.get_global()
-    _refusal.set_global(before or reason)
+    _change_reasons(list.append, reason)
     try:
         yield
     finally:
-        _refusal.set_global(before)
+        _change_reasons(list.remove, reason)
+
+
+def _change_reasons(
+    change: Callable[[list[str | None], str | None], None], reason: str | None
+) -> None:
+    with _lock:  # threads may leave in any order
+        change(_reasons, reason)
+        _refusal.set_global(next(filter(None, _reasons), None))

@@ -173,6 +173,8 @@ def package_versions() -> dict[str, str]:
 
 def git_commit() -> str | None:
     """The commit checked out in the current folder, if there is one."""
+    if Path(CONFIG_FILE).exists() and Path("checkpoints").is_dir():
+        return None  # git runs programs that a repository names, and this may be a stranger's run
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None

@@ -23,6 +23,7 @@ from jaxrl.training import loop, stored
 from jaxrl.training.command import Command
 from jaxrl.training.config import Config
 from jaxrl.training.devices import jax_option
+from jaxrl.training.display import say
 
 
 class _Planned(BaseException):
@@ -107,25 +108,32 @@ def _jobs(
     config.agent.build(spec)  # refuses spaces that do not suit it
 
     scorer = [*method.experiment.python, "-m", "jaxrl", "evaluate", "--trust"]
-    scorer += ["--device", config.device]
+    scorer += ["--device", config.device, *([] if config.cpu_kernel else ["--no-cpu-kernel"])]
     if episodes:
         scorer += ["--episodes", str(episodes)]
     if file := method.experiment.file:  # the scorer imports a fork's agent by its module's name
         path = filter(None, [str(file.parent), os.environ.get("PYTHONPATH")])
         scorer = ["env", f"PYTHONPATH={os.pathsep.join(path)}", *scorer]
 
-    jobs = []
+    jobs, kept = [], {}
     for seed in seeds:
-        run_dir = root / method.name / ids.folder_name(config) / f"seed{seed}"
+        run_dir, asked = root / method.name / ids.folder_name(config) / f"seed{seed}", config
         if (run_dir / CONFIG_FILE).exists() and latest_record(run_dir).step:
+            asked = ids.resolve(command.as_it_began(run_dir).config) if command else config
+            spaces = spec if asked == config else find_spec(asked, asked.num_envs)
             try:
-                asked = ids.resolve(command.config_for(run_dir)) if command else config
-                spaces = spec if asked == config else find_spec(asked, asked.num_envs)
                 stored.continued(run_dir, replace(asked, seed=seed), spaces, {})
             except InputError as error:
                 raise InputError(str(error).replace("--run-dir", "--dir")) from error
+        kept["".join(stored.learning_changes(asked, config).values())] = run_dir
         own = [f"--seed={seed}", f"--experiment={method.name}", f"--run-dir={run_dir}"]
         train = [*method.experiment.command, *flags, *own]
         evaluate = [*scorer, str(run_dir.absolute() if str(run_dir)[0] == "-" else run_dir)]
         jobs.append(Job(run_dir, Budget.of(config), train, evaluate, episodes))
+    for changes in filter(None, kept):
+        notice = f"{kept[changes]} keeps the values with which it began:{changes}"
+        require(
+            len(kept) == 1, f"{notice}\nOther seeds would not. Give those values, or another --dir."
+        )
+        say(notice)
     return jobs

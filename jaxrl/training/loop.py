@@ -50,9 +50,8 @@ def train(
     with ExitStack() as stack:
         hosts = stack.enter_context(joined(config.hosts))
         device, learners = choose_devices(config, len(seeds), hosts)
-        config = ids.resolve(config)
-        if command:
-            config = _as_it_began(config, command, seeds)
+        command = command and _as_it_began(command, seeds)
+        config = ids.resolve(command.config if command else config)
         configs = [_for_seed(config, seed, len(seeds) > 1) for seed in seeds]
         use_compilation_cache()
         stack.enter_context(arithmetic(device, config.cpu_kernel, hosts))
@@ -73,15 +72,15 @@ def train(
         return [run.result(stop.signal) for run in runs]
 
 
-def _as_it_began(config: Config[Any], command: Command, seeds: Sequence[int]) -> Config[Any]:
-    """`config`, with the defaults of the first of its runs that has begun."""
+def _as_it_began(command: Command, seeds: Sequence[int]) -> Command:
+    """The command, on the defaults of the first of its runs that has begun."""
+    config = ids.resolve(command.config)
     folders = (folder_for(_for_seed(config, seed, len(seeds) > 1)) for seed in seeds)
     if not (begun := next(filter(has_progress, folders), None)):
-        return config
-    earlier = ids.resolve(command.config_for(begun))
-    schedule = earlier.schedule_steps  # which a resume takes from the folder in any case
-    if kept := stored.learning_changes(earlier, replace(config, schedule_steps=schedule)):
-        say(f"{begun} keeps the values with which it began:{''.join(kept)}")
+        return command
+    earlier = command.as_it_began(begun)
+    if kept := stored.learning_changes(ids.resolve(earlier.config), config):
+        say(f"{begun} keeps the values with which it began:{''.join(kept.values())}")
     return earlier
 
 

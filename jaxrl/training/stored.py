@@ -18,6 +18,8 @@ from jaxrl.training.config import Config, Operation, config_type
 
 T = TypeVar("T")
 
+_PROGRAM_OPTIONS = "vzd_path", "game_args", "cfg_path", "lmp_save_dir"  # VizDoom's
+
 
 def checked(config: Any, shape: type[T]) -> T:
     """The config as it would read back, which also refuses values of the wrong type."""
@@ -105,7 +107,14 @@ def needs_trust(run_dir: Path) -> bool:
 
 def _named_code(manifest: folder.Manifest) -> tuple[object, ...]:
     fork = manifest.agent if manifest.agent not in agent_names.BUILT_IN else None
-    return manifest.config.get("env"), manifest.config.get("wrapper"), fork
+    programs = program_options(manifest.config.get("env_option"))
+    return manifest.config.get("env"), manifest.config.get("wrapper"), fork, *programs
+
+
+def program_options(options: object) -> list[str]:
+    """The --env-options with which a simulator starts a program, or writes where it is told."""
+    given = options if isinstance(options, list | tuple) else []
+    return [str(x) for x in given if str(x).partition("=")[0].strip() in _PROGRAM_OPTIONS]
 
 
 def _outside(env: object, *others: object) -> list[str]:
@@ -150,7 +159,7 @@ def config_from(run_dir: Path, values: dict[str, Any], agent_class: type) -> Con
 
 
 def _require_same_learning(run_dir: Path, stored: Config[Any], asked: Config[Any]) -> None:
-    changes = learning_changes(stored, asked)
+    changes = learning_changes(stored, asked).values()
     require(
         not changes,
         f"{run_dir} holds a run that learns something else:{''.join(changes)}\n"
@@ -158,14 +167,14 @@ def _require_same_learning(run_dir: Path, stored: Config[Any], asked: Config[Any
     )
 
 
-def learning_changes(stored: Config[Any], asked: Config[Any]) -> list[str]:
-    """A line for each flag that differs and that shapes what is learned."""
+def learning_changes(stored: Config[Any], asked: Config[Any]) -> dict[str, str]:
+    """Each flag that differs and that shapes what is learned, with a line that says how."""
     before, now = _learning_flags(stored), _learning_flags(asked)
-    return [
-        f"\n  --{flag}: {before.get(flag)} in the folder, {now.get(flag)} now"
+    return {
+        flag: f"\n  --{flag}: {before.get(flag)} in the folder, {now.get(flag)} now"
         for flag in now | before
         if before.get(flag) != now.get(flag)
-    ]
+    }
 
 
 def learning_fields(config: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 from experiments import ddpg_pixels, dqn_atari, ppo_atari, ppo_control, random_agent
@@ -216,7 +217,9 @@ def test_a_run_keeps_its_defaults_but_not_a_flag_that_is_left_out(capsys):
             run_experiment(defaults, {"two": replace(defaults, num_envs=2)}, line.split())
         return exit_.value.code, capsys.readouterr().err
 
-    before = replace(random_agent.DEFAULTS, num_envs=3, total_steps=1)
+    before = replace(
+        random_agent.DEFAULTS, num_envs=np.int64(3), total_steps=1, run_dir=Path("run")
+    )
     after, line = replace(before, num_envs=5), "--agent.rollout-length 4"
     assert train(before, line)[0] == 0
     status, err = train(after, f"{line} --total-steps 24")

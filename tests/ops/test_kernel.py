@@ -143,8 +143,16 @@ def test_nan_is_not_hidden(name):
     assert np.isnan(y[0]).all() and np.isfinite(y[1]).all()
 
 
-def test_a_row_s_result_does_not_depend_on_the_other_rows():
+def test_shapes_that_do_not_fit_never_reach_the_kernel():
+    for x, kernel in ((1, 5, 5, 2), (3, 3, 3, 4)), ((1, 2, 5, 3), (3, 3, 3, 4)):
+        with pytest.raises(AssertionError):
+            layers.convolution(*arrays(x, kernel), 1)
+
+
+@pytest.mark.parametrize("features", [6, 300])
+def test_a_row_s_result_does_not_depend_on_the_other_rows(features):
     x, kernel = np.random.default_rng(0).normal(size=(2, 300, 300)).astype("f")
+    kernel = kernel[:, :features]
     layer = partial(layers.dense, kernel=kernel, bias=kernel[0], activation="elu")
     chex.assert_trees_all_equal(layer(x)[13:14], layer(x[13:14]))
 

@@ -16,6 +16,7 @@ from jaxrl.core import CloningConfig
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.ops.packing import unpack
 from jaxrl.runs.events import read_events
+from jaxrl.runs.folder import read_manifest
 from jaxrl.testing.trial import logged_metrics, saved_state
 
 RUNS = "ppo-cnn", "ppo-lstm", "dqn", "sac", "cma-es"
@@ -76,6 +77,26 @@ def test_a_run_scores_and_resumes_as_it_did_though_its_defaults_change(name, exp
 def test_another_command_is_refused(expected, capsys, more):
     assert resume(expected["runs"]["sac"], "sac", lambda same: same, more) == 2
     assert "learns something else" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("code", [{"wrapper": "absent:wrap"}, {"env_option": ["vzd_path=./mine"]}])
+def test_code_that_only_the_folder_names_is_never_run(expected, capsys, code):
+    manifest = json.loads((path := Path("sac/config.json")).read_text())
+    path.write_text(json.dumps(manifest | {"config": manifest["config"] | code}))
+    assert resume(expected["runs"]["sac"], "sac") == 2
+    assert "learns something else" in capsys.readouterr().err
+    assert status(main, ["evaluate", "sac"]) == 2 and "--trust" in capsys.readouterr().err
+
+
+def test_a_new_seed_beside_an_old_one_has_its_values_but_a_schedule_of_its_own(expected):
+    stored = expected["runs"]["cma-es"]
+    stored["command"] = stored["command"].replace("--schedule-steps 1000", "")
+    Path("seeds").mkdir(), Path("cma-es").rename("seeds/seed1")
+    for _ in range(2):
+        assert resume(stored, "seeds", more="--seed 2 1") == 0
+    old, new = (read_manifest(Path(f"seeds/seed{seed}")).config for seed in (1, 2))
+    assert (old["schedule_steps"], new["schedule_steps"]) == (1000, 480)
+    assert old["agent"] == new["agent"]
 
 
 def test_the_optimiser_s_state_is_the_same_however_it_is_packed(expected, monkeypatch):
