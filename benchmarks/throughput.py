@@ -41,20 +41,34 @@ def _machine() -> dict[str, Any]:
 
 
 def _time_row(
-    name: str, peers: list[str], baseline: Path | None, turns: int, machine: dict[str, Any]
+    name: str,
+    peers: list[str],
+    baseline: Path | None,
+    turns: int,
+    machine: dict[str, Any],
+    earlier: dict[str, Any],
 ) -> dict[str, Any]:
     """With small networks on a CPU, each library gets its better of one thread and all."""
     row, cpus = ROWS[name], machine["cpus"]
     choices = sorted({1, cpus}) if machine["device"] == "cpu" and not row.pixels else [cpus]
+
+    def choices_of(library: str) -> list[int]:
+        known = earlier.get(name, {}).get(library)
+        return [known["threads"]] if known else choices
+
     with ExitStack() as stack:
 
         def enter(library: str, threads: int, **settings: Any) -> Contestant:
             contestant = Contestant(library, row, threads, machine["shareable"], **settings)
             return stack.enter_context(closing(contestant))
 
-        field = {x: fastest([enter(x, threads) for threads in choices]) for x in ("jaxrl", *peers)}
+        field = {
+            x: fastest([enter(x, threads) for threads in choices_of(x)]) for x in ("jaxrl", *peers)
+        }
         if baseline:
-            field["baseline"] = fastest([enter("jaxrl", x, checkout=baseline) for x in choices])
+            field["baseline"] = fastest(
+                [enter("jaxrl", x, checkout=baseline) for x in choices_of("jaxrl")]
+            )
         meter = stack.enter_context(closing(Turns(measure_limit, machine["shareable"], row)))
         samples = []
         for _ in range(turns):
@@ -141,6 +155,7 @@ def main(
     sweeps: tuple[str, ...] = SWEEPS,
     intervals: int = 3,
     baseline: Path | None = None,
+    threads_from: Path | None = None,
     out: Path = Path("runs/throughput.json"),
 ) -> None:
     """Time the libraries on each row in turns, each in its own process. Run nothing else meanwhile.
@@ -151,6 +166,7 @@ def main(
         sweeps: What to vary, for jaxrl alone.
         intervals: Turns of a few seconds each, after one of warm-up.
         baseline: A checkout of another commit of jaxrl, to time in the same turns.
+        threads_from: Earlier results, whose choices of threads replace the trials. Twice as quick.
         out: The results as JSON, written after each row. The plot goes beside it.
     """
     problem = None
@@ -170,10 +186,13 @@ def main(
         problem = "--intervals must be at least 1."
     elif baseline and not (baseline / "jaxrl/__init__.py").is_file():
         problem = f"{baseline} is no checkout of jaxrl. Make one with git worktree add."
+    elif threads_from and not threads_from.is_file():
+        problem = f"There is no file {threads_from}. Name the JSON results of an earlier run."
     if problem:
         print(f"error: {problem}", file=sys.stderr)
         sys.exit(2)
 
+    earlier = json.loads(threads_from.read_text())["rows"] if threads_from else {}
     machine = apart(_machine)
     results: dict[str, Any] = machine | {"rows": {}, "sweeps": {}}
     rates = machine["product_flops_per_second"]
@@ -188,7 +207,7 @@ def main(
     for name in rows:
         rivals = [peer for peer in ROWS[name].peers if peer in peers]
         results["rows"][name] = _time_row(
-            name, rivals, baseline and baseline.resolve(), intervals, machine
+            name, rivals, baseline and baseline.resolve(), intervals, machine, earlier
         )
         write()
     for sweep in sweeps:

@@ -29,7 +29,7 @@ DEFAULTS = Config(
 # The Atari settings of the authors' code.
 PAPER = replace(
     DEFAULTS,
-    total_steps=10_000_000,
+    total_steps=50_000_000,
     num_envs=128,
     agent=PQNConfig(
         rollout_length=32,

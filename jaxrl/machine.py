@@ -2,9 +2,11 @@
 
 import math
 import os
+import resource
 from pathlib import Path
 
-_CGROUP = Path("/sys/fs/cgroup")
+_RLIMITS = resource.RLIMIT_AS, resource.RLIMIT_DATA
+_CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def available_cpus() -> int:
@@ -12,13 +14,26 @@ def available_cpus() -> int:
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()]
     if (allocated := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
         limits.append(int(allocated))
-    if len(quota := _numbers("cpu.max")) == 2:
-        limits.append(math.ceil(quota[0] / quota[1]))
+    for group in _groups("cpu"):
+        quota = _numbers(group, "cpu.max") or _numbers(
+            group, "cpu.cfs_quota_us", "cpu.cfs_period_us"
+        )
+        limits += [math.ceil(quota[0] / quota[1])] if len(quota) == 2 else []
     return min(filter(None, limits), default=1)
 
 
 def available_bytes() -> int:
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_numbers("memory.max")])
+    """The least of the machine's memory, `ulimit` and the limits of the job's control groups."""
+    files = "memory.max", "memory.limit_in_bytes"
+    limits = [limit for group in _groups("memory") for limit in _numbers(group, *files)]
+    limits += {resource.getrlimit(x)[0] for x in _RLIMITS} - {resource.RLIM_INFINITY}
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
+
+
+def resident_bytes() -> int:
+    """What this process holds now. It is 0 outside Linux."""
+    status = Path("/proc/self/statm")
+    return int(status.read_text().split()[1]) * resource.getpagesize() if status.exists() else 0
 
 
 def cache_folder() -> Path:
@@ -26,7 +41,18 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
 
 
-def _numbers(control: str) -> list[int]:
-    """Of a control group's file, where the word max stands for no limit."""
-    path = _CGROUP / control
-    return [int(x) for x in path.read_text().split() if x.isdecimal()] if path.exists() else []
+def _groups(controller: str) -> list[Path]:
+    """The folders of this process's control group and those above it, in cgroup v2 or v1."""
+    groups = [_CGROUP]
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(name.lstrip("/"))
+            groups += [_CGROUP / controllers / folder for folder in (own, *own.parents)]
+    return groups
+
+
+def _numbers(group: Path, *files: str) -> list[int]:
+    """Those in a control group's files, where max and -1 stand for no limit."""
+    texts = [(group / name).read_text() for name in files if os.access(group / name, os.R_OK)]
+    return [int(word) for text in texts for word in text.split() if word.isdecimal()]

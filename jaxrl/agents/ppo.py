@@ -68,7 +68,7 @@ class PPOConfig(OnPolicyConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range(self, "epochs num_minibatches", 1)
+        require_range(self, "epochs num_minibatches", 1, 10**6)
         require_range(self, "final_fraction", 0, 1)
         require_range(self, "learning_rate clip value_clip value_weight entropy_weight", 0)
         require_range(self, "target_kl max_gradient_norm adam_epsilon", 1e-12)

@@ -70,7 +70,8 @@ class PQNConfig:
     normalise: NormaliseConfig = NormaliseConfig()
 
     def __post_init__(self) -> None:
-        require_range(self, "rollout_length epochs num_minibatches", 1)
+        require_range(self, "rollout_length", 1)
+        require_range(self, "epochs num_minibatches", 1, 10**6)
         require_range(self, "discount q_lambda final_fraction", 0, 1)
         require_range(self, "learning_rate", 0)
         require_range(self, "max_gradient_norm adam_epsilon", 1e-12)

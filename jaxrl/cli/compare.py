@@ -12,7 +12,7 @@ from jaxrl.errors import require, require_range
 from jaxrl.runs.folder import write_output
 from jaxrl.studies.comparison import compare
 from jaxrl.studies.figures import draw_figures
-from jaxrl.studies.sources import ScoreKind, read_source
+from jaxrl.studies.sources import ScoreKind, name_and_path, read_source
 from jaxrl.studies.tables import make_tables, runs_csv
 from jaxrl.training.display import say
 
@@ -55,8 +55,8 @@ def run(args: Sequence[str]) -> None:
     for name, table in tables.items():
         files |= {f"{name}.md": table.markdown(), f"{name}.tex": table.latex()}
         files[f"{name}.csv"] = table.csv()
-    inputs = {Path(typed).expanduser().resolve() for typed in (*flags.sources, flags.normalise)}
-    inputs |= {Path(typed.partition("=")[2]).expanduser().resolve() for typed in flags.sources}
+    inputs = {name_and_path(typed)[1].resolve() for typed in flags.sources}
+    inputs.add(Path(flags.normalise).expanduser().resolve())
     for name in files:
         require(
             (out / name).resolve() not in inputs,

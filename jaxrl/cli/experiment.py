@@ -5,10 +5,11 @@ import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict, replace
 from typing import Any, NoReturn, TypeVar
 
+from jaxrl.cli.deadline import deadline_after_signals
 from jaxrl.cli.running import exit_with, parse, take_env_options, whole_number
 from jaxrl.core import AgentConfig
 from jaxrl.errors import InputError, require
@@ -93,7 +94,8 @@ def _run(
         apply_flags,
     )
     config = command.config
-    with redirect_stdout(sys.stderr):  # whatever an environment prints
+    deadline = nullcontext() if config.debug else deadline_after_signals()  # a debugger may wait
+    with deadline, redirect_stdout(sys.stderr):  # whatever an environment prints
         results = train_with(config, seeds or [config.seed], command=command)
     if early.json:
         runs = [asdict(result) for result in results]

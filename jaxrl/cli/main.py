@@ -2,9 +2,11 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib import import_module, metadata
 from typing import NoReturn
 
+from jaxrl.cli.deadline import deadline_after_signals
 from jaxrl.cli.running import exit_with
 from jaxrl.errors import near_matches, require
 
@@ -29,7 +31,9 @@ def _dispatch(args: Sequence[str]) -> int:
         print(metadata.version("jaxrl") if args[0] == "--version" else USAGE)
         return 0
     require(args[0] in VERBS, f"No command {args[0]!r}.{near_matches(args[0], VERBS)}\n{USAGE}")
-    import_module(f"jaxrl.cli.{args[0]}").run(args[1:])
+    # A sweep waits for its runs, each of which has the deadline.
+    with nullcontext() if args[0] == "sweep" else deadline_after_signals():
+        import_module(f"jaxrl.cli.{args[0]}").run(args[1:])
     return 0
 
 

@@ -19,6 +19,7 @@ from jaxrl.studies.jobs import Job
 from jaxrl.studies.local import run_here
 from jaxrl.studies.planning import plan
 from jaxrl.studies.tickets import Ticket, in_slurm_queue, write_ticket
+from jaxrl.training.config import MAX_EPISODES
 from jaxrl.training.display import say
 
 # The words of each time that the flag is given; tyro would keep only the last.
@@ -58,7 +59,8 @@ class SweepFlags:
         require(any(self.env), "Name the environments, as in --env CartPole Pendulum.")
         require(self.slurm or not self.sbatch, "--sbatch is for --slurm.")
         require_range(self, "jobs", 1, 1024)
-        require_range(self, "episodes array_limit", 1, 2**31 - 1)
+        require_range(self, "episodes", 1, MAX_EPISODES)
+        require_range(self, "array_limit", 1, 2**31 - 1)
 
 
 def run(args: Sequence[str]) -> None:

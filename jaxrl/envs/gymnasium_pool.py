@@ -12,6 +12,13 @@ import numpy as np
 from jaxrl.envs import duckietown
 from jaxrl.envs.frame_rates import UNKNOWN_RATE
 from jaxrl.envs.gymnasium_atari import make_atari
+from jaxrl.envs.gymnasium_checks import (
+    checked_flag,
+    checked_frame,
+    checked_result,
+    unsaved_statistics,
+    with_checks,
+)
 from jaxrl.envs.gymnasium_parameters import for_constructor, reset_with
 from jaxrl.envs.pool import Outcome, Setup, numbers_in, read_success
 from jaxrl.envs.registry import is_atari
@@ -50,8 +57,11 @@ class GymnasiumPool:
         self._task, self._setup = task, setup
         self._seeds: Sequence[int | None] = seeds
         self._atari = is_atari(task.env)
-        self._keepers = [ScoreKeeper(_make(task, setup)) for _ in seeds]
+        self._keepers = [ScoreKeeper(with_checks(_make(task, setup), task.env)) for _ in seeds]
         self._envs = [_wrap(keeper, task.wrapper) for keeper in self._keepers]
+        self._name = task.env + (f" under {task.wrapper}" if task.wrapper else "")
+        self.unsaved_statistics = unsaved_statistics(self._envs[0])
+        self._frame_shape: tuple[int, ...] = ()
         self._over = np.zeros(self.num_envs, bool)
         self.observations = Observations(self._envs[0].observation_space)
         self.actions = Actions(self._envs[0].action_space)
@@ -80,11 +90,14 @@ class GymnasiumPool:
             frame: Any = self._envs[0].render()
         except (gymnasium.error.Error, NotImplementedError, ImportError) as error:
             raise InputError(f"{self._task.env} cannot be drawn: {error!r}") from error
+        frame = checked_frame(frame, self._name)
+        self._frame_shape = self._frame_shape or frame.shape
         require(
-            np.ndim(frame) == 3,
-            f"{self._task.env} draws no rgb_array frames. Evaluate it without --video.",
+            frame.shape == self._frame_shape,
+            f"{self._name} drew a frame of {self._frame_shape} and then one of {frame.shape}. A "
+            "video needs one size.",
         )
-        return np.asarray(frame, np.uint8)[..., :3]
+        return frame
 
     def frame_rate(self) -> float:
         return float(self._envs[0].metadata.get("render_fps") or UNKNOWN_RATE)
@@ -94,27 +107,33 @@ class GymnasiumPool:
             env.close()
 
     def _reset(self, index: int, seed: int | None) -> Outcome:
-        obs, info = reset_with(self._envs[index], seed, self._setup.parameters)
+        result = reset_with(self._envs[index], seed, self._setup.parameters)
+        obs, info = checked_result("reset", result, self._name)
         self._keepers[index].take(0.0)
         self._over[index] = False
         return self._outcome(obs, 0.0, 0.0, False, False, info)
 
     def _step(self, index: int, action: np.ndarray) -> Outcome:
-        obs, paid, terminated, truncated, info = self._envs[index].step(action)
+        obs, paid, *flags, info = checked_result("step", self._envs[index].step(action), self._name)
+        terminated, truncated = (checked_flag(flag, self._name) for flag in flags)
         if (reward := _one_number(paid)) is None:
             raise InputError(
                 f"{self._task.env} paid {paid!r}, but an agent needs one number. Pick one "
                 "player's reward with a --wrapper."
             )
         self._over[index] = terminated or truncated
-        score = info.get("raw_reward", self._keepers[index].take(reward))
+        stated = info.get("raw_reward", self._keepers[index].take(reward))
+        if (score := _one_number(stated)) is None:
+            raise InputError(
+                f'The info["raw_reward"] of {self._name} must be one number, not {stated!r}.'
+            )
         return self._outcome(obs, reward, score, terminated, truncated, info)
 
     def _outcome(
         self, obs: Any, reward: float, score: float, terminated: bool, truncated: bool, info: Any
     ) -> Outcome:
         return Outcome(
-            self.observations.convert(obs),
+            self.observations.checked(obs, self._name),
             np.float32(reward),
             np.float32(score),
             np.bool_(terminated),
@@ -123,6 +142,12 @@ class GymnasiumPool:
             read_success(info, ()),
             np.array(numbers_in(info)) if self._setup.info else None,
         )
+
+
+def arguments_of(task: Task) -> list[str]:
+    """The names that the environment's constructor takes."""
+    with _make(task, Setup()) as env:
+        return list(inspect.signature(type(env.unwrapped).__init__).parameters)
 
 
 def _stack(rows: list[Outcome]) -> Outcome:

@@ -1,5 +1,7 @@
 """Between an environment's Gymnasium spaces and the plain arrays that agents use."""
 
+import reprlib
+import textwrap
 from typing import Any
 
 import jax.numpy as jnp
@@ -32,6 +34,23 @@ class Observations:
             converted[path] = x - int(entry.start) if isinstance(entry, spaces.Discrete) else x
         return self._gather(converted)
 
+    def checked(self, obs: Any, owner: str) -> PyTree:
+        """`convert` for one observation from a user's code, which may not be what it declared."""
+        converted = {}
+        for path, entry in self._entries.items():
+            x = obs
+            try:
+                for key in path:
+                    x = x[key]
+                converted[path] = _as_declared(np.asarray(x), entry)
+            except (LookupError, TypeError, ValueError):
+                where = f" at {'/'.join(map(str, path))}" if path else ""
+                raise InputError(
+                    f"{owner} declares observations of {textwrap.shorten(str(entry), 200)}{where}, "
+                    f"and gave {_described(x)}. Change its observation_space, or what it returns."
+                ) from None
+        return self._gather(converted)
+
     @staticmethod
     def _gather(by_path: dict[tuple[str, ...], Any]) -> Any:
         if () in by_path:
@@ -51,6 +70,32 @@ def _entries(space: Any, path: tuple[str, ...]) -> dict[tuple[str, ...], Any]:
         f"The observation space {type(space).__name__}{where} is not supported; Box, Discrete "
         "and Dict are. On Gymnasium, use --wrapper gymnasium.wrappers:FlattenObservation."
     )
+
+
+def _as_declared(x: np.ndarray, space: Any) -> np.ndarray:
+    """Raises ValueError unless `x` plainly is a value of the space. A Box's bounds do not count."""
+    if x.dtype.kind not in "biuf":
+        raise ValueError
+    if x.shape != space.shape:
+        if x.squeeze().shape != tuple(size for size in space.shape if size != 1):
+            raise ValueError
+        x = x.reshape(space.shape)
+    if isinstance(space, spaces.Discrete):
+        index = x.item() - int(space.start)
+        if not (0 <= index < space.n and index == int(index)):
+            raise ValueError
+        return np.asarray(index, np.int32)
+    if space.dtype == np.uint8 and x.dtype != np.uint8:
+        scaled = x.max() <= 1 and (x % 1).any()  # to [0, 1], of which bytes would keep nothing
+        if scaled or not 0 <= x.min() <= x.max() <= 255:
+            raise ValueError
+    return x.astype(_agent_dtype(space))
+
+
+def _described(x: Any) -> str:
+    if isinstance(x, np.ndarray) and x.size > 1 and x.dtype.kind in "biuf":
+        return f"{x.dtype} of shape {x.shape}, from {x.min():g} to {x.max():g}"
+    return f"the keys {list(x)}" if isinstance(x, dict) else reprlib.repr(x)
 
 
 def _agent_dtype(space: Any) -> str:
@@ -166,6 +211,8 @@ def _inner_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
         np.clip(bound.astype(np.float64), -UNBOUNDED, UNBOUNDED)[None]
         for bound in (space.low, space.high)
     )
+    # C++'s numeric_limits::min() is no bound. VizDoom has it, and reads all but 0 as a key held.
+    exact_low = np.where(np.abs(exact_low) < np.finfo(np.float32).tiny, 0, exact_low)
     low, high = exact_low.astype(np.float32), exact_high.astype(np.float32)
     low = np.where((low < exact_low) & (low > -UNBOUNDED), np.nextafter(low, high), low)
     high = np.where((high > exact_high) & (high < UNBOUNDED), np.nextafter(high, low), high)

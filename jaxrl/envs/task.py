@@ -1,10 +1,13 @@
 """Which environment, and under which protocol."""
 
+import ast
 import json
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from jaxrl.errors import require, require_range
+from jaxrl.errors import InputError, require, require_range
 
 MAX_EPISODE_STEPS = 2**31 - 1  # EnvPool counts in 32 bits
 
@@ -102,7 +105,7 @@ class Task:
     max_episode_steps: int | None = None
     """Cut episodes after this many agent steps; None keeps the environment's own limit."""
     env_option: tuple[str, ...] = ()
-    """KEY=VALUE for the environment's constructor. VALUE is read as JSON if it is valid JSON."""
+    """KEY=VALUE for the environment's constructor. VALUE is as in Python or JSON, or else text."""
     wrapper: str | None = None
     """module:function that takes a Gymnasium environment and returns one."""
     backend: Literal["auto", "envpool", "gymnasium"] = "auto"
@@ -111,6 +114,8 @@ class Task:
     transform: TransformConfig = TransformConfig()
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "env_option", _as_options(self.env_option))
+        object.__setattr__(self, "wrapper", _as_name(self.wrapper))
         require_range(self, "max_episode_steps", 1, MAX_EPISODE_STEPS)
         for option in self.env_option:
             require("=" in option[1:], f"--env-option takes KEY=VALUE, not {option!r}.")
@@ -125,8 +130,37 @@ class Task:
         return {key.strip(): read_value(text.strip()) for key, text in pairs}
 
 
-def read_value(text: str) -> Any:
+def _as_options(given: Any) -> Any:
+    """A program may give a dict, or one KEY=VALUE."""
+    if not isinstance(given, Mapping):
+        return (given,) if isinstance(given, str) else given
     try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except json.JSONDecodeError:
-        return text
+        return tuple(
+            f"{key}={json.dumps(x, default=lambda x: x.tolist())}" for key, x in given.items()
+        )
+    except AttributeError:
+        raise InputError(
+            f"env_option takes numbers, text and lists, which a run folder can hold, not {given}."
+        ) from None
+
+
+def _as_name(wrapper: Any) -> Any:
+    """A program may give the function itself."""
+    if not callable(wrapper):
+        return wrapper
+    module, name = getattr(wrapper, "__module__", ""), getattr(wrapper, "__qualname__", "<>")
+    require(
+        "<" not in name and module != "__main__",
+        "A run stores its wrapper by name, so that it can be resumed and evaluated. Define it with "
+        'def at the top level of a module, and give it or wrapper="module:function".',
+    )
+    return f"{module}:{name}"
+
+
+def read_value(text: str) -> Any:
+    """A value as JSON or Python writes it, or else the text. A tuple becomes a list, as in JSON."""
+    with suppress(json.JSONDecodeError):
+        return json.loads(text)
+    with suppress(ValueError, SyntaxError, TypeError):
+        return json.loads(json.dumps(ast.literal_eval(text)))
+    return text

@@ -90,7 +90,9 @@ class _Scorer:
             not options.grid or (self._count <= video.MAX_GRID and not options.steps),
             f"A grid takes --episodes of up to {video.MAX_GRID}.",
         )
-        self._fps = frame_rate(self.arena.task, options.quality) if options.draws else 0.0
+        self._fps, tiles = 0.0, self._count if options.grid else 2 if options.beside else 1
+        if options.draws:
+            self._fps = frame_rate(self.arena.task, options.quality, options.scale, tiles)
         self._rival = None
         if options.beside:
             other = Path(options.beside).expanduser()
@@ -130,10 +132,10 @@ class _Scorer:
         return result
 
     def _arena(self, controller: Controller) -> Arena:
-        options, task = self._options, controller.task
+        options, task, rows = self._options, controller.task, self._rows
         if options.env_params:
-            task = parameters.task_for(task, self._rows, Path(options.env_params))
-        settings = {"seed": options.seed, "num_envs": options.num_envs, "parameters": self._rows}
+            task, rows = parameters.task_for(task, rows, Path(options.env_params))
+        settings = {"seed": options.seed, "num_envs": options.num_envs, "parameters": rows}
         return Arena.of(task, options.max_episode_steps, **settings)
 
     def _keep(self, episode: Episode, out: Path) -> Episode:
@@ -182,9 +184,16 @@ def _checkpoints(
     while True:
         going = options.follow and is_training(run_dir)  # before the look, or the last is missed
         for step in Checkpoints(run_dir).steps():
-            if step > done and (controller := at_step(latest, run_dir, step)):
+            if step <= done:
+                continue
+            done = step
+            try:
+                controller = at_step(latest, run_dir, step)
+            except InputError as error:
+                say(f"Warning: step {step:,} is left out. {error}")
+                continue
+            if controller:
                 yield controller
-                done = step
         if not going:
             return
         time.sleep(POLL_SECONDS)

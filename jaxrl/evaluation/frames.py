@@ -10,19 +10,33 @@ import numpy as np
 
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.task import Task
+from jaxrl.errors import require
 from jaxrl.evaluation.episodes import Episode
 from jaxrl.evaluation.options import VideoOptions
 from jaxrl.training.display import say
 
+MAX_SIDE = 8192  # pixels
 GAP = 4  # pixels between the tiles of a grid
 
 
-def frame_rate(task: Task, quality: Literal["fast", "full"]) -> float:
-    """Also refuses a task that cannot be drawn."""
+def frame_rate(
+    task: Task, quality: Literal["fast", "full"], scale: int = 1, tiles: int = 1
+) -> float:
+    """Also refuses a task that cannot be drawn, or not so many times at that scale."""
     with closing(make_pool(task, [0], render=quality)) as pool:
         pool.reset()
-        pool.render()
+        columns = math.ceil(math.sqrt(tiles))
+        height, width, _ = pool.render().shape
+        require_size(scale * height * math.ceil(tiles / columns), scale * width * columns)
         return pool.frame_rate()
+
+
+def require_size(height: int, width: int) -> None:
+    require(
+        max(height, width) <= MAX_SIDE,
+        f"A video of {width}x{height} pixels is past the limit of {MAX_SIDE} a side. Lower "
+        "--scale, or the episodes of a grid.",
+    )
 
 
 def replay(

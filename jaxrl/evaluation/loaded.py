@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl.core import Discrete
 from jaxrl.envs.make import make_pool
 from jaxrl.errors import InputError, require
 from jaxrl.evaluation.controller import ActionChoice, Controller
@@ -70,6 +71,12 @@ class Policy:
             obs = jax.tree.map(np.asarray, self._observations.convert(obs))
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise InputError(f"{wanted} It cannot read this one: {error!r}.") from error
+        spaces = self.controller.observations
+        obs = jax.tree.map(
+            lambda space, x: x[None] if not x.ndim and getattr(space, "shape", ()) == (1,) else x,
+            spaces,
+            obs,
+        )
         found = jax.tree.map(np.shape, obs)
         if single := found == shapes:
             obs = jax.tree.map(lambda x: x[None], obs)
@@ -80,6 +87,12 @@ class Policy:
             f"{wanted} It got {found}.",
         )
         require(all(np.isfinite(x).all() for x in leaves), "The observation holds NaN or infinity.")
+        for space, x in zip(jax.tree.leaves(spaces), leaves, strict=True):
+            if isinstance(space, Discrete):
+                require(
+                    ((x >= 0) & (x < space.size)).all(),
+                    f"{wanted} It got a discrete value outside the {space.size} that there are.",
+                )
         return obs, single
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 from jaxrl.errors import require, require_range
 from jaxrl.evaluation.controller import ActionChoice
 from jaxrl.runs.checkpoints import CheckpointName
-from jaxrl.training.config import MAX_ENVS
+from jaxrl.training.config import MAX_ENVS, MAX_EPISODES
 from jaxrl.training.devices import DeviceName
 
 
@@ -87,7 +87,8 @@ class EvaluationOptions(VideoOptions, PolicyOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range(self, "episodes max_episode_steps", 1, 2**31 - 1)
+        require_range(self, "episodes", 1, MAX_EPISODES)
+        require_range(self, "max_episode_steps", 1, 2**31 - 1)
         require_range(self, "steps", 1)
         require_range(self, "num_envs", 1, MAX_ENVS)
         require_range(self, "fps", 0.1, 1000)

@@ -1,12 +1,12 @@
 """The file of --env-params: a row of environment parameters for each episode."""
 
-import csv
-import io
 import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -14,26 +14,30 @@ import gymnasium
 import numpy as np
 
 from jaxrl.envs import mujoco_models
+from jaxrl.envs.gymnasium_pool import arguments_of
 from jaxrl.envs.make import make_pool, raw_spaces
 from jaxrl.envs.registry import families
 from jaxrl.envs.task import Task, read_value
 from jaxrl.errors import InputError, require
 from jaxrl.training.display import say
+from jaxrl.user_tables import Line, Row, read_rows, read_text
 
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.I)
-_LIKE_A_NUMBER = re.compile(r"[\W\d_]*\d[\W\d_]*")  # 9,81 or 1 000 or 5% or a date
-_NAME = re.compile(r"(reset\.|call\.)?[A-Za-z]\w*")
+_WORDS = "true", "false", "none", "null", "nan"  # values that look like names
+_LIKE_A_NUMBER = re.compile(r"[\W\d_]*\d[\W\deE_]*")  # 5% or a date too
+_NAME = re.compile(r"(reset\.|call\.)?[^\W\d_]\w*", re.I)
 
 
 def read_parameters(path: Path) -> list[dict[str, Any]]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        is_json = path.suffix.lower() == ".json"
-        rows = json.loads(text, object_pairs_hook=_row) if is_json else _read_csv(text)
-    except UnicodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8, or as JSON.") from error
-    except (OSError, json.JSONDecodeError, csv.Error, InputError) as error:
-        raise InputError(f"Cannot read the parameters in {path}: {error}") from error
+    """A row for each episode. An empty cell leaves its parameter as it is."""
+    text = read_text(path)
+    if path.suffix.lower() == ".json":
+        try:
+            rows = json.loads(text, object_pairs_hook=partial(_checked, str(path)))
+        except json.JSONDecodeError as error:
+            raise InputError(f"Cannot read the parameters in {path}: {error}") from error
+    else:
+        table = read_rows(path, text, _find_header, "parameters' names, such as gravity")
+        rows = list(map(_read_row, table))
     require(
         isinstance(rows, list) and all(isinstance(row, dict) for row in rows) and any(rows),
         f"{path} holds no parameters. It needs a header and a row for each episode, or in a .json "
@@ -51,54 +55,72 @@ def read_parameters(path: Path) -> list[dict[str, Any]]:
     return list(rows)
 
 
-def _row(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _checked(place: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     names = [name for name, _ in pairs]
-    require(len(set(names)) == len(names), f"A name appears twice in {', '.join(names)}.")
+    require(len(set(names)) == len(names), f"{place} has a name twice in {', '.join(names)}.")
     for name, value in pairs:
-        require(not isinstance(value, float) or np.isfinite(value), f"{name} is {value}.")
+        require(not isinstance(value, float) or np.isfinite(value), f"{place}: {name} is {value}.")
     return {name: value for name, value in pairs if value is not None}
 
 
-def _read_csv(text: str) -> list[dict[str, Any]]:
-    """An empty cell leaves its parameter as it is, and an empty row is no row."""
-    reader = csv.reader(io.StringIO(text), skipinitialspace=True, strict=True)
-    lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    lines = [line for line in lines if any(line[1])]
-    if not lines:
-        return []
-    (_, header), *body = lines
-    for name in filter(None, header):
-        require(
-            _NAME.fullmatch(name),
-            f"{name!r} is not a parameter's name. The first row must hold the names, with commas "
-            "between them, not semicolons or tabs.",
-        )
-    rows = []
-    for line, cells in body:
-        names = header + [""] * (len(cells) - len(header))
-        filled = [(name, cell) for name, cell in zip(names, cells, strict=False) if cell]
-        require(
-            all(name for name, _ in filled),
-            f"Line {line} has a value under no name. Write decimals with a point, as in 9.81.",
-        )
-        rows.append(_row([(name, _read_cell(cell, line)) for name, cell in filled]))
-    return rows
+def _find_header(lines: Sequence[Line]) -> int | None:
+    """The widest line of names above the values. A title of one word looks like a name too."""
+
+    def width(index: int) -> int:
+        cells = list(filter(None, lines[index].cells))
+        names = (_NAME.fullmatch(x) and x.lower() not in _WORDS for x in cells)
+        return len(cells) if all(names) else 0
+
+    first = next(filter(width, range(len(lines))), None)
+    if first is None:
+        return None
+    above = list(takewhile(width, range(first, len(lines))))
+    values = lines[above[-1] + 1].cells if above[-1] + 1 < len(lines) else []
+    if len(values) == 1 == max(map(width, above)) and _LIKE_A_NUMBER.fullmatch(values[0]):
+        return above[-1]
+    return max(above, key=width)
 
 
-def _read_cell(cell: str, line: int) -> Any:
-    cell = cell.replace("\N{MINUS SIGN}", "-")
-    if _NUMBER.fullmatch(cell):
-        return int(cell) if cell.lstrip("+-").isdecimal() else float(cell)
-    value = read_value(cell.lower() if cell.lower() in ("true", "false") else cell)
+def _read_row(row: Row) -> dict[str, Any]:
+    require(not row.cells[""], f"{row.place} has a value under no name. Add it to the header.")
+    names = [name for name, cell in row.cells.items() if cell]
+    return _checked(row.place, [(name, _read_cell(row, name)) for name in names])
+
+
+def _read_cell(row: Row, name: str) -> Any:
+    if number := row.as_plain_number(name):
+        return int(number) if number.lstrip("+-").isdecimal() else float(number)
+    cell = row.cells[name]
     require(
-        not (isinstance(value, str) and _LIKE_A_NUMBER.fullmatch(value)),
-        f"Line {line} has {cell!r}. Write a plain number with a decimal point, as in 9.81.",
+        cell[0] in "[(" or not _LIKE_A_NUMBER.fullmatch(cell),
+        f"{row.place} has {cell!r} for {name}. Write a plain number, such as 9.81.",
     )
-    return value
+    return read_value(cell.lower() if cell.lower() in _WORDS[:2] else cell)
 
 
-def task_for(task: Task, rows: Sequence[Mapping[str, Any]], path: Path) -> Task:
-    """The task on a back end that takes these parameters, once each row has been tried."""
+def _in_its_spelling(task: Task, rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """The rows, with each name in the letter case that the environment gives it."""
+    known = list(mujoco_models.PARAMETERS) if task.backend == "envpool" else arguments_of(task)
+    spelling = {name.lower(): name for name in known} | {name: name for name in known}
+
+    def spelled(name: str) -> str:
+        kind, dot, rest = name.partition(".")
+        return (
+            kind.lower() + dot + rest
+            if dot
+            else spelling.get(name, spelling.get(name.lower(), name))
+        )
+
+    return [
+        _checked(f"Row {number}", [(spelled(name), value) for name, value in row.items()])
+        for number, row in enumerate(rows, 1)
+    ]
+
+
+def task_for(
+    task: Task, rows: Sequence[Mapping[str, Any]], path: Path
+) -> tuple[Task, list[dict[str, Any]]]:
+    """The task on a back end that takes these parameters, and the rows, once each is tried."""
     family = families().get(task.env) if task.backend == "envpool" else None
     if task.backend == "envpool" and family != "mujoco.gym":
         require(
@@ -111,6 +133,7 @@ def task_for(task: Task, rows: Sequence[Mapping[str, Any]], path: Path) -> Task:
         require(
             raw_spaces(task) == raw_spaces(own), f"Gymnasium's {task.env} has other observations."
         )
+    rows = _in_its_spelling(task, rows)
     for number, row in enumerate(rows, 1):
         try:
             if family == "mujoco.gym":
@@ -120,7 +143,7 @@ def task_for(task: Task, rows: Sequence[Mapping[str, Any]], path: Path) -> Task:
         except Exception as error:  # an environment can raise anything at a bad value
             cause = error if isinstance(error, InputError) else f"{task.env} raised {error!r}."
             raise InputError(f"Row {number} of {path}: {cause}") from error
-    return task
+    return task, rows
 
 
 def _try(task: Task, row: Mapping[str, Any]) -> None:

@@ -2,8 +2,10 @@
 
 import io
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +19,7 @@ from jaxrl.runs import folder
 from jaxrl.runs.logs import read_episodes
 from jaxrl.runs.trees import by_name
 from jaxrl.spaces import as_image, image_axes
+from jaxrl.training.display import say
 
 MAX_LINES, MAX_LEGEND, MAX_POINTS = 32, 8, 5000
 STRIP = 8  # images shown of an episode
@@ -36,11 +39,25 @@ def drawing(path: Path, width: float, height: float) -> Iterator[Any]:
 
     kind = path.suffix.lower()[1:]
     require(kind in ("png", "pdf"), f"A plot is a .png or a .pdf file, not {path}.")
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph")
         figure = Figure((width, height), dpi=120, layout="constrained")
         yield figure
         figure.savefig(content := io.BytesIO(), format=kind)
+    for warning in caught:
+        if str(warning.message).startswith("Glyph"):
+            _warn_of_the_font()
+        else:
+            warnings.warn(warning.message, stacklevel=1)
     folder.write_output(path, content.getvalue(), replace=True)
+
+
+@cache  # once
+def _warn_of_the_font() -> None:
+    say(
+        "Warning: the font lacks some letters of these names, which show as boxes. Name another "
+        "as font.family in a matplotlibrc file."
+    )
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from jaxrl.evaluation.loaded import Policy, load
 from jaxrl.runs.folder import RESULT_VERSION
 from jaxrl.runs.trees import by_name
 from jaxrl.training import stored
+from jaxrl.training.config import MAX_EPISODES
 
 MAX_COLUMNS = 1024  # of one entry in a CSV file
 
@@ -50,7 +51,8 @@ class _Request:
     discount: float
 
     def __post_init__(self) -> None:
-        require_range(self, "episodes max_episode_steps", 1, 2**31 - 1)
+        require_range(self, "episodes", 1, MAX_EPISODES)
+        require_range(self, "max_episode_steps", 1, 2**31 - 1)
         require_range(self, "seed", 0)
         require_range(self, "discount", 0, 1)
 

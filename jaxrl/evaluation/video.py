@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl.errors import RunError, require
+from jaxrl.errors import RunError
 from jaxrl.evaluation.episodes import Arena, Episode
-from jaxrl.evaluation.frames import replay, tiled
+from jaxrl.evaluation.frames import replay, require_size, tiled
 from jaxrl.evaluation.options import VideoOptions
 from jaxrl.runs.folder import RESULT_VERSION, as_json
 
 MAX_GRID = 36  # episodes, each with a pool of its own
-MAX_SIDE = 8192  # pixels
 GIF_RATE = 50  # browsers slow down a quicker one
 # One palette for all frames would make ffmpeg hold them all.
 _GIF_FILTER = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=none"
@@ -79,24 +78,23 @@ def encode(frames: Iterator[np.ndarray], path: Path, fps: float) -> None:
 
     mediapy.set_ffmpeg(imageio_ffmpeg.get_ffmpeg_exe())
     first, gif = _even_sided(next(frames)), path.suffix == ".gif"
-    require(
-        max(first.shape) <= MAX_SIDE,
-        f"A video of {first.shape[1]}x{first.shape[0]} pixels is past the limit of {MAX_SIDE} a "
-        "side. Lower --scale, or the episodes of a grid.",
-    )
+    require_size(*first.shape[:2])
     every = math.ceil(fps / GIF_RATE) if gif else 1
     settings: dict[str, Any] = {"codec": "gif", "ffmpeg_args": ["-vf", _GIF_FILTER]} if gif else {}
+    partial = path.with_name(f".partial.{path.name}")  # ffmpeg reads the format from the ending
     try:
         with mediapy.VideoWriter(
-            path.resolve(), first.shape[:2], fps=fps / every, **settings
+            partial.resolve(), first.shape[:2], fps=fps / every, **settings
         ) as out:
             out.add_image(first)
             for time, frame in enumerate(frames, 1):
                 if time % every == 0:
                     out.add_image(_even_sided(frame))
+        partial.replace(path)
     except (OSError, RuntimeError) as error:
-        path.unlink(missing_ok=True)
         raise RunError(f"Could not write {path}: {error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _also_as_png(frames: Iterator[np.ndarray], folder: Path) -> Iterator[np.ndarray]:

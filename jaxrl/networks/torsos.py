@@ -15,6 +15,8 @@ from jaxrl.ops.layers import ACTIVATIONS
 from jaxrl.ops.sharding import spread
 from jaxrl.spaces import as_image, is_planar
 
+MAX_WIDTH = 16_384  # orthogonal weights for a wider layer take a CPU hours to draw
+
 
 @dataclass(frozen=True)
 class NetworkConfig:
@@ -36,10 +38,10 @@ class NetworkConfig:
     """Its width."""
 
     def __post_init__(self) -> None:
-        require_range(self, "memory_size", 1)
+        require_range(self, "memory_size", 1, MAX_WIDTH)
         require(
-            all(size >= 1 for size in self.hidden_sizes),
-            f"hidden-sizes must each be at least 1, not {self.hidden_sizes}.",
+            all(1 <= size <= MAX_WIDTH for size in self.hidden_sizes),
+            f"hidden-sizes must each be between 1 and {MAX_WIDTH}, not {self.hidden_sizes}.",
         )
 
     def split(self) -> tuple["NetworkConfig", "NetworkConfig"]:

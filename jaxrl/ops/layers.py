@@ -11,6 +11,7 @@ from jaxrl.ops import kernel as native
 from jaxrl.ops import switch, xla_convolution
 from jaxrl.ops.sharding import on_own_rows
 
+TINY = 64  # weights
 ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
     None: lambda x: x,
     "tanh": jnp.tanh,
@@ -21,8 +22,8 @@ ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
 
 def dense(x: Array, kernel: Array, bias: Array, activation: str | None = None) -> Array:
     """activation(x kernel + bias), for x [B, inputs] and a kernel [inputs, F]."""
-    # XLA fuses a single output, such as a critic's, with its neighbours, which is faster.
-    if kernel.shape[1] > 1 and _suits_kernel(x, kernel):
+    # XLA fuses a tiny layer, or a critic's single output, with its neighbours, which is faster.
+    if kernel.shape[1] > 1 and kernel.size >= TINY and _suits_kernel(x, kernel):
         return convolution(x[:, None, None], kernel[None, None], bias, 1, activation)[:, 0, 0]
     return ACTIVATIONS[activation](x @ kernel + bias[None])
 

@@ -30,7 +30,8 @@ def verify_checksums(folder: Path) -> None:
     """Orbax would miss a changed byte, and reports a missing file with pages of tracebacks."""
     sums = msgspec.json.decode((folder / CHECKSUMS).read_bytes(), type=dict[str, int])
     for name, expected in sums.items():
-        verify(folder / name, expected)
+        if expected or (folder / name).exists():  # some ways of copying leave out empty files
+            verify(folder / name, expected)
 
 
 def flush_to_disk(path: Path) -> None:

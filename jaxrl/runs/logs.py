@@ -4,12 +4,13 @@ import csv
 import json
 import os
 from collections.abc import Callable, Iterable
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl.runs.folder import damaged, write_atomically
+from jaxrl.runs.folder import damaged, written_atomically
 
 EPISODES_HEADER = "step,env,return,length,seconds\n"
 
@@ -36,11 +37,12 @@ def read_episodes(run_dir: Path) -> np.ndarray:
     """A record for each row. A last line that is still being written is left out."""
     path, columns = run_dir / "episodes.csv", EPISODES_HEADER.strip().split(",")
     try:
-        header, *rows = path.read_text(encoding="utf-8-sig").split("\n")[:-1]
-        if header.replace('"', "").split(",") != columns:
-            raise ValueError(f"its first line is not {EPISODES_HEADER.strip()}")
-        records = [tuple(map(float, row)) for row in csv.reader(rows) if any(row)]
-        return np.array(records, [(name, float) for name in columns])
+        with path.open(encoding="utf-8-sig") as file:
+            if file.readline().strip().replace('"', "").split(",") != columns:
+                raise ValueError(f"its first line is not {EPISODES_HEADER.strip()}")
+            rows = csv.reader(line for line in file if line.endswith("\n"))
+            records = (tuple(map(float, row)) for row in rows if any(row))
+            return np.fromiter(records, [(name, float) for name in columns])
     except (OSError, ValueError, csv.Error) as error:
         raise damaged(path, error) from error
 
@@ -51,12 +53,12 @@ class Logs:
     def __init__(self, run_dir: Path, step: int) -> None:
         episodes, metrics = run_dir / "episodes.csv", run_dir / "metrics.jsonl"
         self.episodes_kept = _cut_back(
-            episodes, EPISODES_HEADER, lambda line: int(line.split(",")[0]) <= step
+            episodes, EPISODES_HEADER, lambda line: int(line.split(",")[0]), step
         )
-        _cut_back(metrics, "", lambda line: json.loads(line)["step"] <= step)
+        _cut_back(metrics, "", _step_in_json, step)
         self._evaluations = run_dir / "evaluations.jsonl"
         if self._evaluations.exists():  # step 0 is scored again by each start from there
-            _cut_back(self._evaluations, "", lambda line: json.loads(line)["step"] <= step > 0)
+            _cut_back(self._evaluations, "", _step_in_json, step or -1)
         self._episodes, self._metrics = episodes.open("a"), metrics.open("a")
 
     def write_episodes(self, episodes: Iterable[Episode], seconds: float) -> None:
@@ -83,14 +85,30 @@ class Logs:
         self._metrics.close()
 
 
-def _cut_back(path: Path, header: str, keep: Callable[[str], bool]) -> int:
-    """Returns the number of rows that are left."""
-    try:
-        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
-        # What follows the last newline is a row that a kill cut short.
-        rows = text.split("\n")[bool(header) : -1]
-        kept = "".join(f"{row}\n" for row in rows if row.strip() and keep(row))
-    except (ValueError, KeyError, TypeError) as error:
-        raise damaged(path, error) from error
-    write_atomically(path, (header + kept).encode())
-    return kept.count("\n")
+def _step_in_json(line: str) -> int:
+    return json.loads(line)["step"]
+
+
+def _cut_back(path: Path, header: str, step_of: Callable[[str], int], last: int) -> int:
+    """Drops the rows after step `last`, and returns the number that are left.
+
+    Lines that cannot be read go too, if no row that is kept follows them.
+    """
+    count, unreadable = 0, None
+    path.touch()
+    with written_atomically(path) as out, path.open(encoding="utf-8-sig", errors="replace") as log:
+        out.write(header.encode())
+        for line in islice(log, bool(header), None):
+            if not (line.strip() and line.endswith("\n")):  # or a kill cut it short
+                continue
+            try:
+                if step_of(line) > last:
+                    break
+            except (ValueError, KeyError, TypeError) as error:
+                unreadable = error
+                continue
+            if unreadable:
+                raise damaged(path, unreadable)
+            count += 1
+            out.write(line.encode())
+    return count

@@ -80,6 +80,7 @@ class Wandb:
                 name="/".join(run_dir.parts[-3:]),
                 id=id_file.read_text().strip(),
                 resume="allow",
+                reinit="create_new",  # seeds that train together each have their own
                 dir=run_dir,
                 config=config,
             )

@@ -9,7 +9,14 @@ import numpy as np
 
 from jaxrl.errors import require
 from jaxrl.studies import checks, statistics
-from jaxrl.studies.results import Cells, Result, Unusable, by_method_and_env, envs_of
+from jaxrl.studies.results import (
+    Cells,
+    Result,
+    Unusable,
+    by_method_and_env,
+    envs_of,
+    with_one_spelling,
+)
 from jaxrl.studies.scales import Scale, choose_scale
 from jaxrl.studies.statistics import Estimate, bootstrap
 
@@ -50,6 +57,7 @@ def compare(
     scale = choose_scale(
         normalise, {env: [x.score for row in cells.values() for x in row[env]] for env in shared}
     )
+    warnings += filter(None, [scale.warning])
     scores = {method: list(map(scale.normalise, shared, runs)) for method, runs in raw.items()}
     pooled = np.concatenate([runs for row in scores.values() for runs in row])
     highest = np.clip(pooled.max(), 1, scale.highest_shown)
@@ -76,7 +84,7 @@ def compare(
 
 
 def _checked(found: Sequence[Result | Unusable], force: bool) -> tuple[Cells, list[str]]:
-    results = [x for x in found if isinstance(x, Result)]
+    results = with_one_spelling([x for x in found if isinstance(x, Result)])
     checks.require_sound(results)
     cells = by_method_and_env(results)
     problems = [x.reason for x in found if isinstance(x, Unusable)]

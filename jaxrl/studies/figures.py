@@ -14,6 +14,7 @@ from jaxrl.studies.results import Cells, envs_of
 from jaxrl.studies.statistics import Estimate
 
 CURVE_POINTS = 200
+MAX_PAIRS = 28  # those of eight methods. More are drawn as a matrix
 INCHES_PER_LETTER = 0.09
 
 
@@ -28,7 +29,9 @@ def draw_figures(comparison: Comparison, out: Path, kind: str, window: int) -> N
     panels = {name: [row[name] for row in comparison.aggregates.values()] for name in AGGREGATES}
     path = out / f"aggregates.{kind}"
     _intervals(panels, list(styles), list(styles.values()), comparison.scale.label, path)
-    if pairs := comparison.improvements:
+    if len(pairs := comparison.improvements) > MAX_PAIRS:
+        _improvement_matrix(comparison, out / f"improvement.{kind}")
+    elif pairs:
         names, path = [" > ".join(pair) for pair in pairs], out / f"improvement.{kind}"
         firsts = [styles[method] for method, _ in pairs]
         _intervals({"": list(pairs.values())}, names, firsts, "probability of improvement", path)
@@ -95,15 +98,34 @@ def _intervals(
         figure.supxlabel(label, fontsize="medium")
 
 
+def _improvement_matrix(comparison: Comparison, path: Path) -> None:
+    """The best method comes first. The intervals are left to the table."""
+    names = sorted(comparison.cells, key=lambda x: -comparison.aggregates[x]["IQM"].value)
+    chances = np.full((len(names), len(names)), 0.5)
+    for pair, estimate in comparison.improvements.items():
+        ours, theirs = map(names.index, pair)
+        chances[ours, theirs], chances[theirs, ours] = estimate.value, 1 - estimate.value
+    side, places = _width_of(names) + 2 + 0.17 * len(names), range(len(names))
+    with drawing(path, side + 1, side) as figure:
+        axes = figure.add_subplot()
+        image = axes.imshow(chances, cmap="RdBu", vmin=0, vmax=1)
+        axes.set_xticks(places, names, rotation=90)
+        axes.set_yticks(places, names)
+        axes.grid(False)
+        figure.colorbar(image, label="probability that the row improves on the column", shrink=0.8)
+
+
 def _profiles(comparison: Comparison, styles: Mapping[str, Any], path: Path) -> None:
-    with drawing(path, max(5, _width_of(styles) + 1), 3.4 + 0.25 * len(styles)) as figure:
+    columns = math.ceil(len(styles) / 12)
+    width = max(5, columns * (_width_of(styles) + 1))
+    with drawing(path, width, 3.4 + 0.25 * math.ceil(len(styles) / columns)) as figure:
         axes = figure.add_subplot()
         lines = {
             method: _band(axes, comparison.thresholds, estimate, styles[method])
             for method, estimate in comparison.profiles.items()
         }
         axes.set(xlabel=comparison.scale.label, ylabel="share of runs above it", ylim=(-0.02, 1.02))
-        _legend(figure, lines, 1)
+        _legend(figure, lines, columns)
 
 
 def _band(axes: Any, x: np.ndarray, estimate: Estimate, style: Any) -> Any:

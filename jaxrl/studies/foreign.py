@@ -1,6 +1,8 @@
 """Other libraries' results: a CSV file of scores, and Stable-Baselines3's monitor.csv."""
 
 import itertools
+import re
+from decimal import Context, Decimal
 from functools import cache
 from pathlib import Path
 
@@ -10,11 +12,12 @@ import numpy as np
 from jaxrl.envs import ids
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
-from jaxrl.studies.csv_files import read_rows, read_text
 from jaxrl.studies.progress import Budget
-from jaxrl.studies.results import SCORE_KIND, Episodes, Result, Unusable
+from jaxrl.studies.results import SCORE_KIND, Episodes, Result, Unusable, loose
+from jaxrl.user_tables import Row, read_columns, read_text
 
-MONITOR = "*monitor.csv"
+MONITOR = "*[Mm][Oo][Nn][Ii][Tt][Oo][Rr].[Cc][Ss][Vv]"
+FRAME_SKIP = 4  # of Stable-Baselines3's AtariWrapper, under which its Monitor counts frames
 ALIASES = {
     **dict.fromkeys(["algorithm", "agent"], "method"),
     **dict.fromkeys(["environment", "env_id", "task", "game"], "env"),
@@ -37,19 +40,27 @@ def canonical_env(typed: str) -> str:
 
 
 def read_scores(path: Path) -> list[Result]:
-    rows = read_rows(path, read_text(path), ["env", "seed", "score"], ALIASES)
+    rows = read_columns(path, read_text(path), ["env", "seed", "score"], ALIASES)
     require(rows, f"{path} holds no scores. It needs a header, and a line for each run.")
     return [
         Result(
             source=row.place,
             method=row.text("method") if "method" in row.cells else path.stem,
             env=canonical_env(row.text("env")),
-            seed=row.text("seed"),
+            seed=_seed(row),
             score=row.number("score"),
             budget=Budget(round(row.number("steps"))) if row.cells.get("steps") else None,
         )
         for row in rows
     ]
+
+
+def _seed(row: Row) -> str:
+    """1, 01 and 1.0 are one seed. Any other label is a seed too."""
+    number = row.as_plain_number("seed")
+    return (
+        f"{Decimal(number).normalize(Context(prec=100)):f}" if number else loose(row.text("seed"))
+    )
 
 
 def read_monitors(path: Path, window: int) -> list[Result | Unusable]:
@@ -60,29 +71,47 @@ def read_monitors(path: Path, window: int) -> list[Result | Unusable]:
     return [_read_run(list(group), root.resolve().name, window) for _, group in by_folder]
 
 
+def _read_monitor(file: Path) -> tuple[_MonitorHeader, np.ndarray]:
+    """Its first line, and each game's time since the start, length and return."""
+    text = read_text(file)
+    try:
+        first = next(iter(re.findall(r"#\s*(\{.*\})", text)), "")
+        # A spreadsheet that has saved the file has taken this line for cells, and quoted them.
+        fields = re.findall(r'"+(t_start|env_id)"+:\s*"*([^",;\t}]+)', first)
+        header = msgspec.convert(dict(fields), _MonitorHeader, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(
+            f'{file} must begin with a line like #{{"t_start": 0, "env_id": "CartPole-v1"}}, '
+            "as Stable-Baselines3 writes it. Use the original file."
+        ) from error
+    rows = read_columns(file, text, ["r", "l", "t"])
+    games = np.array([[row.number(name) for name in "tlr"] for row in rows]).reshape(-1, 3)
+    # A job that restarts appends to the file, and its clock begins again.
+    times = games[:, 0]
+    times[1:] += np.cumsum(np.where(np.diff(times) < 0, times[:-1], 0))
+    return header, games
+
+
 def _read_run(files: list[Path], method: str, window: int) -> Result | Unusable:
-    folder, headers, games = files[0].parent, [], []
-    for file in files:
-        first, _, rest = read_text(file).lstrip().partition("\n")
-        try:
-            headers.append(msgspec.json.decode(first.removeprefix("#"), type=_MonitorHeader))
-        except msgspec.DecodeError as error:
-            raise InputError(
-                f'{file} must begin with a line like #{{"t_start": 0, "env_id": "CartPole-v1"}}, '
-                "as Stable-Baselines3 writes it. Use the original file."
-            ) from error
-        for row in read_rows(file, f"\n{rest}", ["r", "l", "t"]):
-            games.append((headers[-1].t_start + row.number("t"), row.number("l"), row.number("r")))
-    named = {header.env_id for header in headers} - {None, "None"}
+    folder, (headers, logs) = files[0].parent, zip(*map(_read_monitor, files), strict=True)
+    named = {header.env_id for header in headers} - {None, "None", "null"}
     require(len(named) < 2, f"{folder} holds several environments. Give each run its own folder.")
-    if not games:
+    env, began = (
+        next(iter(named), None) or folder.resolve().parent.name,
+        min(x.t_start for x in headers),
+    )
+    games = np.concatenate(
+        [log + np.array([x.t_start - began, 0, 0]) for x, log in zip(headers, logs, strict=True)]
+    )
+    if not len(games):
         return Unusable(f"{folder} holds no finished episode.")
-    ends, lengths, returns = np.array(sorted(games, key=lambda game: game[0])).T
-    episodes = Episodes(np.cumsum(lengths), ends - min(x.t_start for x in headers), returns)
+    seconds, lengths, returns = games[np.argsort(games[:, 0], kind="stable")].T
+    steps = np.cumsum(lengths) / (FRAME_SKIP if "noframeskip" in env.lower() else 1)
+    episodes = Episodes(steps, seconds, returns)
     return Result(
         source=str(files[0] if len(files) == 1 else folder),
         method=method,
-        env=canonical_env(next(iter(named), None) or folder.resolve().parent.name),
+        env=canonical_env(env),
         seed=str(files[0] if len(files) == 1 else folder),  # the files do not tell it
         score=episodes.final_score(window),
         budget=Budget(int(episodes.steps[-1])),

@@ -1,7 +1,8 @@
 """What a comparison knows of one run, whichever library made it."""
 
+import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -45,6 +46,17 @@ class Unusable:
 
 
 Cells: TypeAlias = dict[str, dict[str, list[Result]]]
+
+
+def loose(name: str) -> str:
+    """A name apart from its letter case and spacing."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def with_one_spelling(results: Iterable[Result]) -> list[Result]:
+    """Names of environments that differ only in case or spacing become the first of them."""
+    envs: dict[str, str] = {}
+    return [replace(x, env=envs.setdefault(loose(x.env), x.env)) for x in results]
 
 
 def by_method_and_env(results: Iterable[Result]) -> Cells:

@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxrl.errors import near_matches, require
 from jaxrl.evaluation.human_scores import random_and_human
-from jaxrl.studies.csv_files import read_rows, read_text
 from jaxrl.studies.foreign import ALIASES, canonical_env
+from jaxrl.studies.results import loose
+from jaxrl.user_tables import read_columns, read_text
 
 CHOICES = "auto", "human", "min-max", "none"
 
@@ -19,6 +20,7 @@ class Scale:
     label: str
     bounds: Mapping[str, tuple[float, float]]
     highest_shown: float = np.inf  # in a performance profile
+    warning: str | None = None
 
     def normalise(self, env: str, scores: np.ndarray) -> np.ndarray:
         low, high = self.bounds[env]
@@ -32,11 +34,23 @@ def choose_scale(choice: str, scores: Mapping[str, Sequence[float]]) -> Scale:
     if choice == "none":
         return Scale("score", dict.fromkeys(scores, (0, 1)))
     if choice == "min-max" or (choice == "auto" and not set(scores) <= set(human)):
-        return Scale("min-max normalised score", {k: (min(x), max(x)) for k, x in scores.items()})
+        others = [env for env in scores if env not in human]
+        warning = (
+            f"Scores are min-max and not human-normalised, as {', '.join(others)} is no Atari game "
+            "with a human score. Check its name, or give --normalise."
+        )
+        return Scale(
+            "min-max normalised score",
+            {env: (min(x), max(x)) for env, x in scores.items()},
+            warning=warning if choice == "auto" and len(others) < len(scores) else None,
+        )
     if choice in CHOICES:
         scale = Scale("human-normalised score", human, 8)  # a few games reach hundreds
     else:
-        scale = Scale("normalised score", _read_bounds(choice))
+        bounds = _read_bounds(choice)
+        scale = Scale(
+            "normalised score", {x: bounds[loose(x)] for x in scores if loose(x) in bounds}
+        )
     absent = [env for env in scores if env not in scale.bounds]
     require(
         not absent,
@@ -53,9 +67,9 @@ def _read_bounds(typed: str) -> dict[str, tuple[float, float]]:
         f"--normalise takes {', '.join(CHOICES)} or a CSV file, not {typed!r}."
         + near_matches(typed, CHOICES),
     )
-    for row in read_rows(path, read_text(path), ["env", "low", "high"], ALIASES):
+    for row in read_columns(path, read_text(path), ["env", "low", "high"], ALIASES):
         env, low, high = canonical_env(row.text("env")), row.number("low"), row.number("high")
-        require(env not in bounds, f"{row.place} gives {env} a second time. Drop one line.")
+        require(loose(env) not in bounds, f"{row.place} gives {env} a second time. Drop one line.")
         require(low < high, f"{row.place} needs a high that is above its low.")
-        bounds[env] = low, high
+        bounds[loose(env)] = low, high
     return bounds

@@ -30,12 +30,17 @@ PROTOCOL = (
 _FREE = {field.name for field in fields(Operation)} | {"seed"}
 
 
+def name_and_path(typed: str) -> tuple[str, Path]:
+    """Splits NAME=PATH where a path that exists begins. A bare PATH has an empty name."""
+    splits = [("", typed), *((typed[:i], typed[i + 1 :]) for i, x in enumerate(typed) if x == "=")]
+    existing = [(name, x) for name, x in splits if x and Path(x).expanduser().exists()]
+    require(existing, f"There is no {typed}. Name a folder of runs, or a CSV file.")
+    return existing[0][0], Path(existing[0][1]).expanduser()
+
+
 def read_source(typed: str, score: ScoreKind, window: int) -> list[Result | Unusable]:
     """`typed` is PATH, or NAME=PATH to name the method."""
-    name, path = "", Path(typed).expanduser()
-    if not path.exists() and Path(typed.partition("=")[2] or path).expanduser().exists():
-        name, path = typed.partition("=")[0], Path(typed.partition("=")[2]).expanduser()
-    require(path.exists(), f"There is no {typed}. Name a folder of runs, or a CSV file.")
+    name, path = name_and_path(typed)
     found: list[Result | Unusable] = []
     if path.is_file() and not path.match(MONITOR):
         found += read_scores(path)
@@ -60,7 +65,11 @@ def _read_run(run_dir: Path, score: ScoreKind, window: int) -> Result | Unusable
     if not budget.is_spent(record := latest_record(run_dir)):
         return Unusable(f"{run_dir} is at {budget.used_by(record):,} of {budget}. Finish it.")
 
-    log = read_episodes(run_dir)
+    if len(log := read_episodes(run_dir)) < record.episodes:
+        return Unusable(
+            f"{run_dir}/episodes.csv has {len(log):,} of the run's {record.episodes:,} episodes. "
+            "Restore it from a copy."
+        )
     episodes = Episodes(log["step"], log["seconds"], log["return"]) if len(log) else None
     protocol = {f"--{flag}": settings.pop(flag) for flag in PROTOCOL if flag in settings}
     protocol[SCORE_KIND] = score

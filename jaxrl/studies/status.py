@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 from jaxrl.errors import InputError, require
 from jaxrl.runs.events import read_events
-from jaxrl.runs.folder import CONFIG_FILE, is_training
+from jaxrl.runs.folder import CONFIG_FILE, LOCK_FILE, is_training
 from jaxrl.studies.progress import Budget, evaluation_at, latest_record, read_budget
 from jaxrl.studies.tickets import TICKET_FILE, in_slurm_queue, log_of, read_ticket
 
@@ -27,7 +27,8 @@ class RunStatus:
 
 def find_planned_runs(path: Path) -> list[Path]:
     """The run folders at or under `path`, with those that a sweep has yet to start."""
-    logged = {file.parent for file in path.rglob("episodes.csv")}
+    marks = "episodes.csv", LOCK_FILE  # a run killed as it starts has no log yet
+    logged = {file.parent for mark in marks for file in path.rglob(mark)}
     started = {run for run in logged if (run / CONFIG_FILE).is_file()}
     return sorted(started | {file.parent for file in path.rglob(TICKET_FILE)})
 

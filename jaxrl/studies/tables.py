@@ -12,6 +12,7 @@ from jaxrl.evaluation.result import mean_interval
 from jaxrl.studies.comparison import AGGREGATES, Comparison
 from jaxrl.studies.results import Result, envs_of
 from jaxrl.studies.statistics import Estimate
+from jaxrl.user_tables import escaped
 
 _LATEX = str.maketrans(
     {char: f"\\{char}" for char in "&%$#_{}"}
@@ -126,8 +127,7 @@ def _csv(rows: Sequence[Sequence[object]]) -> str:
     def safe(cell: object) -> object:
         if isinstance(cell, float) and math.isnan(cell):
             return ""
-        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{cell}" if is_formula else cell
+        return escaped(cell) if isinstance(cell, str) else cell
 
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(safe, x) for x in rows)
     return text.getvalue()

@@ -6,6 +6,7 @@ def test_contract(check, tmp_path):
 """
 
 import json
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -26,7 +27,7 @@ from jaxrl.evaluation.evaluator import evaluate
 from jaxrl.evaluation.saved import load_policy
 from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.runs.events import read_events
-from jaxrl.runs.folder import as_json
+from jaxrl.runs.folder import as_json, read_manifest, write_manifest
 from jaxrl.spaces import placeholders
 from jaxrl.testing.probes import probe
 from jaxrl.testing.trial import (
@@ -276,17 +277,19 @@ def dict_key_order_does_not_matter(trial: Trial) -> None:
 
 @_check()
 def budgets_pass_32_bits(trial: Trial) -> None:
-    short = trial.trained(_short_games(trial), name="short")
     task = _short_games(trial) | {"schedule_steps": None}
     run_dir = trial.train(task, total_steps=3 * 10**9, total_episodes=1)
-    starts = [logged_metrics(run)[0].get("learning_rate") for run in (short, run_dir)]
-    assert starts[0] == starts[1]
     # Skip ahead, and run the last steps of the budget.
     checkpoints, late = Checkpoints(run_dir), 3 * 10**9 - 1
     record = checkpoints.record(checkpoints.choose("latest"))
     moved = (run_dir / f"checkpoints/{record.step}").rename(run_dir / f"checkpoints/{late}")
     (moved / "record.json").write_bytes(as_json(replace(record, step=late)))
-    trial.train(task, total_steps=3 * 10**9, exact_resume_seconds=0)
+    # Its schedules are then at their end, as are those of a copy whose horizon is one step.
+    manifest = read_manifest(ended := shutil.copytree(run_dir, trial.folder / "ended"))
+    write_manifest(ended, replace(manifest, config=manifest.config | {"schedule_steps": 1}))
+    for name in run_dir.name, ended.name:
+        trial.train(task, name, total_steps=3 * 10**9, exact_resume_seconds=0)
+    chex.assert_trees_all_equal(saved_state(run_dir), saved_state(ended))
     assert logged_metrics(run_dir)[-1]["step"] >= 3 * 10**9
     assert logged_episodes(run_dir)[-1]["step"] > late
 

@@ -1,6 +1,7 @@
 """The actor plays an agent in a pool: in one compiled call, or step by step from Python."""
 
 from concurrent.futures import CancelledError
+from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -70,7 +71,7 @@ class Actor:
         self._env_ids = first_env + np.arange(pool.num_envs // axis.size, dtype=np.int32)
         self._checksum = np.zeros(pool.num_envs, np.uint64)  # of all scores and endings so far
         self._weights = np.arange(1, 2 * agent.plan.rollout_length, 2, dtype=np.uint64) ** 3
-        self._jitted_retrace = jax.jit(self._retrace)
+        self._jitted_retrace, self._has_retraced = jax.jit(self._retrace), False
         self._jitted_advance = jax.jit(transform.advance)
         self.dismissed = False  # set from another thread, it ends a rollout stepped from Python
         self._jitted_start = jax.jit(self._start)
@@ -110,10 +111,12 @@ class Actor:
         self._restart_if_planned(policy)
         position = self._cursor.position
         if self.compiled:
-            with uncached():
+            # Only the first call compiles, and actors must not wait for each other in the rest.
+            with nullcontext() if self._has_retraced else uncached():
                 (position, self._handle), rows = self._jitted_retrace(
                     position, self._handle, actions
                 )
+            self._has_retraced = True
         else:
             steps = []
             for legal in actions:

@@ -15,6 +15,8 @@ AgentConfigT = TypeVar("AgentConfigT", bound=AgentConfig)
 MAX_ENVS = 65_536
 MAX_ACTORS = 256
 MAX_LAG = 64
+MAX_THREADS = 1024
+MAX_EPISODES = 10**6  # of an evaluation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +98,9 @@ class Config(Operation, Task, Generic[AgentConfigT]):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "seed checkpoint_seconds exact_resume_seconds actor_devices", 0)
-        require_range(self, "num_envs env_threads xla_threads cpu_devices", 1, MAX_ENVS)
+        require_range(self, "num_envs env_threads cpu_devices", 1, MAX_ENVS)
+        require_range(self, "xla_threads", 1, MAX_THREADS)
+        require_range(self, "evaluate_episodes", 1, MAX_EPISODES)
         require_range(self, "actors", 1, MAX_ACTORS)
         require_range(self, "lag", 0, MAX_LAG)
         require(
@@ -105,7 +109,7 @@ class Config(Operation, Task, Generic[AgentConfigT]):
             "Change --actors or --num-envs.",
         )
         require_range(self, "total_steps total_episodes schedule_steps", 1, 10**18)
-        require_range(self, "log_every checkpoint_every evaluate_every evaluate_episodes", 1)
+        require_range(self, "log_every checkpoint_every evaluate_every", 1)
         require_range(self, "video_every video_every_episodes devices", 1)
         require(
             not isinstance(self.keep_checkpoints, int) or self.keep_checkpoints >= 1,

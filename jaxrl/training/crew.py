@@ -62,7 +62,14 @@ class Crew:
             "Warning: an action has no bounds, so it is not scaled, and most agents reach only "
             "-1 to 1. Set bounds with --transform.action-low and --transform.action-high."
         )
-        return [f"Rollout: {way}{threads}", *([] if actor.pool.actions.bounded else [warning])]
+        unsaved = [
+            f"Warning: no checkpoint holds the statistics of {wrapper}, so a resume and an "
+            "evaluation start without them. Use --agent.normalise.observations or "
+            "--agent.normalise.rewards instead."
+            for wrapper in getattr(actor.pool, "unsaved_statistics", [])
+        ]
+        unbounded = [] if actor.pool.actions.bounded else [warning]
+        return [f"Rollout: {way}{threads}", *unbounded, *unsaved]
 
     def collect(self, policy: PyTree) -> tuple[Trajectory, Report]:
         """The next rollout of this host's environments. The caller may then consume `policy`."""

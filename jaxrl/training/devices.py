@@ -2,8 +2,9 @@
 
 import math
 import os
+import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -20,6 +21,7 @@ _XLA_THREADS = "PJRT_NPROC"
 _CPU_DEVICES = "jax_num_cpu_devices"
 _CACHE_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 
+_one_at_a_time = threading.RLock()
 _split_here = False  # a later run in this process must not take that for the user's wish
 
 
@@ -84,9 +86,11 @@ def use_compilation_cache() -> None:
     jax.config.update(_CACHE_THRESHOLD, 0.1)
 
 
-def uncached() -> AbstractContextManager[None]:
+@contextmanager
+def uncached() -> Iterator[None]:
     """For a program that holds a pool's address, which no other process can use."""
-    return jax_option(_CACHE_THRESHOLD, math.inf)
+    with _one_at_a_time, jax_option(_CACHE_THRESHOLD, math.inf):  # the option is every thread's
+        yield
 
 
 @contextmanager

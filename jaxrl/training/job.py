@@ -12,7 +12,7 @@ from jaxrl.errors import require
 from jaxrl.hosts import Hosts
 from jaxrl.training.config import Config
 from jaxrl.training.layout import Layout
-from jaxrl.training.memory import require_rollout_fits
+from jaxrl.training.memory import require_envs_fit, require_rollout_fits, require_state_fits
 from jaxrl.training.recorded import Recordings
 from jaxrl.training.replayed import make_ring
 from jaxrl.training.warm_start import initial_policy
@@ -35,9 +35,11 @@ class Job:
             self._require_hosts_suit()
         own_envs = config.num_envs // hosts.count
         require_rollout_fits(replace(self.spec, num_envs=own_envs * seeds), plan, config.lag)
+        require_envs_fit(config, own_envs * seeds)
 
         self._init = jax.jit(self.agent.init)
         self.template: State = self._init.eval_shape(derive_key(0, Stream.PARAMETERS))
+        require_state_fits(self.template, seeds)
         policy = self.template.policy
         make_ring(config, self.agent, policy, self.spec, hosts.count, seeds)
         self.inputs: dict[str, str] = {}  # fingerprints of the files that it reads

@@ -1,14 +1,39 @@
-"""Refuses rollouts and replay that cannot fit in this machine's memory."""
+"""Refuses environments, networks, rollouts and replay that cannot fit in this machine's memory."""
+
+from contextlib import closing
 
 import jax
 
-from jaxrl.core import Plan, ReplayConfig, Spec
+from jaxrl.core import Plan, ReplayConfig, Spec, State
+from jaxrl.envs.make import make_pool
+from jaxrl.envs.task import Task
 from jaxrl.errors import require
-from jaxrl.machine import available_bytes
+from jaxrl.machine import available_bytes, resident_bytes
 from jaxrl.replay.ring import Ring
 from jaxrl.spaces import placeholders
 
+SAMPLE = 32  # environments
 PRIORITY_BYTES = 32  # for each slot, at most
+
+
+def require_envs_fit(task: Task, count: int) -> None:
+    """A few environments are opened, to see what each takes."""
+    if count > 16 * SAMPLE:
+        before = resident_bytes()
+        with closing(make_pool(task, range(SAMPLE))) as pool:
+            pool.reset()
+            each = (resident_bytes() - before) / SAMPLE
+        # Part of that is the pool's own, so only a clear excess is refused.
+        require_fits(int(each * count * 0.75), f"{count:,} environments need over", "--num-envs")
+
+
+def require_state_fits(state: State, seeds: int) -> None:
+    leaves, size = jax.tree.leaves(state), sum(x.size for x in jax.tree.leaves(state.policy))
+    require_fits(
+        2 * seeds * sum(x.size * x.dtype.itemsize for x in leaves),  # and a copy, as it is saved
+        f"A policy of {size:,} numbers and its learner need",
+        "--agent.network.hidden-sizes",
+    )
 
 
 def require_rollout_fits(spec: Spec, plan: Plan, lag: int) -> None:

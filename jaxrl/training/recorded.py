@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxrl.core import Agent, CloningConfig, Discrete, PyTree, Spec, State, TimeStep, Trajectory
-from jaxrl.envs.make import find_spec, stack_depths
+from jaxrl.envs.make import find_spec, make_pool, stack_depths
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError
 from jaxrl.replay.ring import Ring
@@ -57,6 +58,8 @@ class Recordings:
         self.fingerprint = f"{zlib.crc32(' '.join(path.name for path in files).encode()):08x}"
         self._spec, self._depths = spec, stack_depths(config, spec)
         self._example = example_rollout(agent, policy, Spec(spec.obs, spec.action, 1))
+        with closing(make_pool(config, [0])) as pool:
+            self._bounded = pool.actions.bounded
         held = min(int(np.ceil(cloning.held_out * len(files))), len(files) - 1)
         self.training = self._ring(files[held:])
         self.held_out = self._ring(files[:held]) if held else None
@@ -87,6 +90,15 @@ class Recordings:
         space = self._spec.action
         if isinstance(space, Discrete) and not ((action >= 0) & (action < space.size)).all():
             raise demonstrations.damaged_episode(path, f"actions must be below {space.size}")
+        if not isinstance(space, Discrete) and self._bounded and np.abs(action).max() > 1 + 1e-3:
+            raise demonstrations.damaged_episode(
+                path, "actions must lie in [-1, 1], which spans the environment's bounds"
+            )
+        for x, seen in zip(obs, jax.tree.leaves(self._spec.obs), strict=True):
+            if isinstance(seen, Discrete) and not ((x >= 0) & (x < seen.size)).all():
+                raise demonstrations.damaged_episode(
+                    path, f"observations must be below {seen.size}"
+                )
         time = np.arange(length + 1)[:, None]
         steps = TimeStep(
             jax.tree.unflatten(jax.tree.structure(example.steps.obs), obs),

@@ -1,6 +1,7 @@
 """A config on its way into and out of a run folder."""
 
 import os
+from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,9 +25,17 @@ _PROGRAM_OPTIONS = "vzd_path", "game_args", "cfg_path", "lmp_save_dir"  # VizDoo
 def checked(config: Any, shape: type[T]) -> T:
     """The config as it would read back, which also refuses values of the wrong type."""
     try:
-        return msgspec.convert(msgspec.to_builtins(config, enc_hook=_plain), shape)
+        values = msgspec.to_builtins(config, enc_hook=_plain)
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(values, shape)
+        return msgspec.convert(jax.tree.map(_whole, values), shape)
     except (msgspec.ValidationError, TypeError) as error:
         raise InputError(f"The config is not valid: {error}.") from error
+
+
+def _whole(value: Any) -> Any:
+    """Scripts write 4e3 for 4000."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _plain(value: Any) -> Any:

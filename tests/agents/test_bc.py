@@ -112,6 +112,14 @@ def test_recordings_hold_what_an_agent_sees_and_does(run, tmp_path):
     assert len(list((tmp_path / "best").glob("*.npz"))) == result.returns.count(max(result.returns))
 
 
+def test_continuous_actions_out_of_range_are_refused(run, tmp_path):
+    demos = record(tmp_path / "demos", lambda obs: 2, episodes=1, env="Pendulum")
+    arrays = dict(np.load(path := next(demos.glob("*.npz"))))
+    np.savez(path, **arrays | {"actions": 2 * arrays["actions"]})
+    with pytest.raises(InputError, match=r"must lie in \[-1, 1\]"):
+        run(env="Pendulum", agent=CLONER, demonstrations=demos)
+
+
 def test_demonstrations_that_cannot_be_used_are_named(run, tmp_path):
     original = record(tmp_path / "demos", lambda obs: 0, episodes=3, env="CartPole")
 

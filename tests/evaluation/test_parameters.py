@@ -23,6 +23,10 @@ def read(tmp_path, content, name="rows.csv"):
         "gravity,wind\n-9.5,1\n0.5,\n",
         '\ufeff"gravity","wind",,\r\n"-9.50",1,,\r\n,,,\r\n5E-01,,,\r\n,,,\r\n',
         "\n gravity , wind\r\N{MINUS SIGN}9.5, +1\r.5",
+        "sep=;\nWorlds\n\ngravity;wind\n-9,5;1\n0,5;",
+        "Run 3, 2026\ngravity\twind\n-9.5\t1\n0.5\n".encode("utf-16"),
+        ",gravity,wind\n0,-9.5,1.0\n1,0.5,\n",
+        "# gravity,wind\n-9.500000000000000000e+00,1.000000000000000000e+00\n0.5,\n",
     ],
 )
 def test_a_file_from_a_spreadsheet_reads_like_a_clean_one(tmp_path, content):
@@ -30,16 +34,34 @@ def test_a_file_from_a_spreadsheet_reads_like_a_clean_one(tmp_path, content):
 
 
 @pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ("Worlds\ngravity\n9,5\n", [{"gravity": 9.5}]),
+        ("# a b\n1 2\n", [{"a": 1, "b": 2}]),
+        ("My worlds\nmode\nhard\neasy\n", [{"mode": "hard"}, {"mode": "easy"}]),
+        ('on,size\nTRUE,"(1, 2)"\n', [{"on": True, "size": [1, 2]}]),
+    ],
+)
+def test_titles_are_told_from_names_and_names_from_values(tmp_path, content, rows):
+    assert read(tmp_path, content) == rows
+
+
+@pytest.mark.parametrize(("env", "name"), [("HalfCheetah", "gravity"), ("Pendulum", "g")])
+def test_a_name_takes_the_environment_s_letter_case(env, name):
+    assert task_for(ids.resolve(Task(env=env)), [{name.upper(): 5}], Path())[1] == [{name: 5}]
+
+
+@pytest.mark.parametrize(
     ("content", "name", "message"),
     [
-        ("gravity;wind\n9,5;1", "a.csv", "not semicolons"),
-        ("gravity\n9,5", "a.csv", "Line 2 has a value under no name"),
-        ('gravity\n"9,5"', "a.csv", "Line 2 has '9,5'"),
-        ("9.5\n3", "a.csv", "first row must hold the names"),
+        ("gravity,wind\n9,5,1", "a.csv", "Line 2 .* more cells"),
+        ("gravity,\n9,5", "a.csv", "Line 2 .* has a value under no name"),
+        ("gravity\n9.5\n9,5\n3.7", "a.csv", "Line 3 .* has '9,5'"),
+        ("gravity\twind\n9,810\t1", "a.csv", "decimals or thousands"),
+        ("9.5\n3", "a.csv", "no header with parameters' names"),
         ("g\n1\n#DIV/0!", "a.csv", "Row 2 .* where others have a number"),
-        ("g,g\n1,2", "a.csv", "appears twice"),
+        ("g,g\n1,2", "a.csv", "two columns for g"),
         ("gravity\nNaN", "a.csv", "gravity is nan"),
-        ("gravity\n1".encode("utf-16"), "a.csv", "not UTF-8"),
         ("gravity\n", "a.csv", "holds no parameters"),
         ('{"gravity": 1}', "a.json", "a list such as"),
         ('[{"gravity": 1},]', "a.json", "line 1"),

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from jaxrl.ops import build, layers
@@ -93,6 +93,7 @@ def test_a_convolution_and_its_gradients(
 @example(1, 3136, 512, "relu")
 @example(1100, 17, 6, "tanh")  # a sum in slices, into a narrow kernel
 def test_a_dense_layer_and_its_gradients(rows, inputs, features, activation):
+    assume(inputs * features >= layers.TINY)
     pair = (partial(f, activation=activation) for f in (layers.dense, plain_dense))
     assert_agree(*pair, arrays((rows, inputs), (inputs, features)))
 
@@ -133,13 +134,13 @@ def test_forward_and_second_derivatives():
 def test_the_activations_are_accurate_at_every_size(name, exact):
     sizes = np.r_[np.geomspace(1e-30, 1e30, 2000), np.linspace(0, 25, 5000), np.inf]
     x = np.r_[sizes, -sizes].astype("f")
-    found = layers.dense(x[:, None], jnp.ones((1, 2)), jnp.zeros(2), name)[:, 0]
+    found = layers.dense(x[:, None], jnp.ones((1, 64)), jnp.zeros(64), name)[:, 0]
     np.testing.assert_allclose(found, exact(x.astype(float)), rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_nan_is_not_hidden(name):
-    y = layers.dense(jnp.array([[jnp.nan], [1]]), jnp.ones((1, 20)), jnp.zeros(20), name)
+    y = layers.dense(jnp.array([[jnp.nan], [1]]), jnp.ones((1, 67)), jnp.zeros(67), name)
     assert np.isnan(y[0]).all() and np.isfinite(y[1]).all()
 
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from matplotlib.figure import Figure
+from PIL import Image
 
 from jaxrl import AtariProtocol, InputError
 from jaxrl.agents.uniform import RandomConfig
@@ -106,6 +107,11 @@ def test_a_monitor_folder_is_one_run_with_a_training_score(compare, write_run):
     [
         SCORES,
         "\ufeff" + SCORES.replace("\n", "\r\n\r\n"),
+        "Results, March 2026\n\n" + SCORES.replace(",", ";").replace("1.5", "1,5"),
+        "sep=;\n" + SCORES.replace(",", ";").replace("1.5", "1,5").replace("2e3", "2.000"),
+        "#" + SCORES.replace(",", "\t").replace("2e3", "2,000.0").replace("\t2\t", "\t2.0\t"),
+        ",method,env,seed,score\n0,b,cartpole,01,-1.5\n1,b,Own task,2,2 000\n",
+        SCORES.replace("2e3", '"2,000"').replace("5\n", "5\nmethod,env,seed,score\n"),
         "# made by hand\n" + SCORES.replace(",", " , ") + ",,,\n",
         'Score,Game,Algorithm,Seed,note\n\N{MINUS SIGN}1.5,CartPole,b,1\n2000,"Own task",b,2,x',
     ],
@@ -121,10 +127,13 @@ def test_scores_as_people_save_them(text):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (SCORES.replace(",", ";").encode(), "not semicolons"),
-        (SCORES.encode("utf-16"), "not UTF-8"),
+        (b"time/fps,rollout/ep_rew_mean\n900,20\n", "no header with the columns env, .*time/fps"),
+        (b"PK\x03\x04\x14\x00\x06\x00", "not a text file"),
         (SCORES.replace("1.5", "1,5").encode(), "Line 2 .* more cells"),
-        (SCORES.replace("2e3", '"2,000"').encode(), "Line 3 .* '2,000'"),
+        (
+            SCORES.replace("2e3", '"2,000"').replace(".5", "").encode(),
+            "Line 3 .* '2,000'.* or thousands",
+        ),
         (SCORES.replace("2e3", "nan").encode(), "Line 3 .* 'nan'"),
         (SCORES.replace("2e3", "").encode(), "Line 3 .* no score"),
         (b"", "holds no scores"),
@@ -134,6 +143,52 @@ def test_scores_that_cannot_be_read_name_the_cause(content, cause):
     Path("scores.csv").write_bytes(content)
     with pytest.raises(InputError, match=cause):
         read_scores(Path("scores.csv"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["é", "Größe", "Año ±5 µs", "naïve “PPO” €"])
+def test_accents_survive_each_encoding(encoding, name):
+    Path("scores.csv").write_text(SCORES.replace("b,", f"{name},"), encoding)
+    assert {x.method for x in read_scores(Path("scores.csv"))} == {name}
+
+
+def test_one_seed_or_task_in_two_spellings_is_one(compare):
+    Path("scores.csv").write_text("env,seed,score\nMy Task,1,5\nmy  task,1.0,6\n")
+    assert "are both seed 1 of scores on My Task" in compare("scores.csv")[2]
+
+
+def test_a_name_that_is_no_atari_game_changes_the_scale_aloud(compare):
+    Path("scores.csv").write_text("env,seed,score\nPong,1,5\nBreakuot,1,6\n")
+    assert "not human-normalised, as Breakuot" in compare("scores.csv")[2]
+
+
+@pytest.mark.parametrize("name", ["+LSTM", "'+LSTM", "'tis", "RND (β=0.5)", "#1"])
+def test_a_method_s_name_survives_the_round_trip(jaxrl, compare, write_run, name):
+    write_run()
+    assert jaxrl("compare", f"{name}=runs", "--resamples=100")[0] == 0
+    assert [x.method for x in read_scores(Path("comparison/runs.csv"))] == [name]
+
+
+def test_a_monitor_counts_atari_s_frames_and_its_clock_restarts():
+    games = "20,8000,1", "20,8000,9", "500,8000,2", "500,8000,3"
+    write_monitor("sb3/0.monitor.CSV", 100, *games, env='"PongNoFrameskip-v4"')
+    [result] = read_monitors(Path("sb3"), window=2)
+    assert (result.score, result.budget.size) == (500, 8000)
+    assert result.episodes.seconds.tolist() == [1, 9, 11, 12]
+
+
+def test_half_a_log_is_refused(compare, write_run):
+    (write_run() / "checkpoints/100/record.json").write_text('{"step": 100, "episodes": 3}')
+    status, _, err = compare("runs --score training")
+    assert status == 2 and "has 2 of the run's 3 episodes" in err
+
+
+def test_many_methods_make_a_small_figure_and_missing_letters_one_warning(jaxrl):
+    lines = "".join(f"方法{i},CartPole,1,{i}\n" for i in range(12))
+    Path("scores.csv").write_text(f"method,env,seed,score\n{lines}")
+    status, _, err = jaxrl("compare scores.csv --resamples 100 --format png")
+    assert status == 0 and err.count("Warning") == 1 and "font" in err
+    assert max(Image.open("comparison/improvement.png").size) < 1000
 
 
 def test_scales():

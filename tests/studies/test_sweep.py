@@ -39,10 +39,11 @@ def test_a_dry_run_prints_each_combination_once_and_writes_nothing(jaxrl):
     method = "ppo_control,agent.network.hidden-sizes=8_8,agent.normalise.observations=false"
     folder = f"my $runs/{method}/CartPole-v1/seed1"
     assert shlex.split(out.splitlines()[0]) == [
-        *(sys.executable, "-m", "experiments.ppo_control", "--total-steps", "1e3"),
+        *(sys.executable, "-P", "-m", "experiments.ppo_control", "--total-steps", "1e3"),
         *("--agent.network.hidden-sizes", "8", "8", "--agent.normalise.no-observations"),
         *("--env", "CartPole-v1", "--seed=1", f"--experiment={method}", f"--run-dir={folder}"),
-        *("&&", sys.executable, "-m", "jaxrl", "evaluate", "--trust", "--device", "auto", folder),
+        *("&&", sys.executable, "-P", "-m", "jaxrl", "evaluate", "--trust"),
+        *("--device", "auto", folder),
     ]
 
 

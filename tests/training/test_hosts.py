@@ -60,7 +60,7 @@ def wait_for_checkpoint(run_dir, processes):
     ("line", "victim"),
     [
         (PPO, 1),
-        (DQN, 0),
+        pytest.param(DQN, 0, marks=pytest.mark.thorough),
     ],
     ids=["ppo", "dqn"],
 )

@@ -1,7 +1,7 @@
 import json
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
-from jaxrl import InputError, RunError, evaluate
+from jaxrl import Config, InputError, RunError, evaluate, train_seeds
 from jaxrl.agents.ppo import PPOConfig
 from jaxrl.agents.uniform import RandomAgent, RandomConfig
 from jaxrl.core import Plan, State
@@ -181,6 +181,9 @@ def test_wandb_gets_the_run_s_labels_and_metrics(run, monkeypatch, tmp_path):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     wandb = WandbConfig(project="my-project", tags=("my-tag",), notes="my notes")
-    [log] = run(wandb=wandb).glob("wandb/offline-run-*/*.wandb")
-    for word in b"my-project", b"my-tag", b"my notes", b"value_loss":
-        assert word in log.read_bytes()
+    config = Config(env="CartPole", agent=PPOConfig(rollout_length=8), wandb=wandb, total_steps=1)
+    train_seeds(replace(config, run_dir=tmp_path / "runs"), [1, 2])
+    for seed in 1, 2:
+        [log] = tmp_path.glob(f"runs/seed{seed}/wandb/offline-run-*/*.wandb")
+        for word in b"my-project", b"my-tag", b"my notes", b"value_loss":
+            assert word in log.read_bytes()

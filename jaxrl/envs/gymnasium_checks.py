@@ -1,0 +1,111 @@
+"""Holds a Gymnasium environment to what it declares. What is plainly meant is taken."""
+
+import inspect
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from jaxrl.errors import InputError, require
+
+_RETURNS = {
+    "reset": ("obs", "info"),
+    "step": ("obs", "reward", "terminated", "truncated", "info"),
+}
+
+
+def _layers_of(env: gymnasium.Env[Any, Any]) -> Iterator[gymnasium.Env[Any, Any]]:
+    """Each wrapper from the outermost on, and then the environment itself."""
+    while isinstance(env, gymnasium.Wrapper):
+        yield env
+        env = env.env
+    yield env
+
+
+def with_checks(env: gymnasium.Env[Any, Any], name: str) -> gymnasium.Env[Any, Any]:
+    """Checks the environment under the wrappers of `gymnasium.make`, which unpack its results."""
+    *wrappers, bare = _layers_of(env)
+    try:
+        inspect.signature(bare.reset).bind(seed=0, options=None)
+    except TypeError:
+        raise InputError(
+            f"{name} needs Gymnasium's reset(self, *, seed=None, options=None). Its own is "
+            f"reset{inspect.signature(bare.reset)}."
+        ) from None
+    if wrappers:
+        wrappers[-1].env = _CheckedCalls(bare, name)  # type: ignore[attr-defined]
+    return env
+
+
+class _CheckedCalls(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Counts the values only: a wrapper may yet pick one player's from each."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], name: str) -> None:
+        super().__init__(env)
+        self._name = name
+
+    @property
+    def spec(self) -> Any:
+        """The environment's own, since a spec cannot name this wrapper's arguments."""
+        return self.env.spec
+
+    def reset(self, **arguments: Any) -> Any:
+        return checked_result("reset", self.env.reset(**arguments), self._name, object)
+
+    def step(self, action: Any) -> Any:
+        return checked_result("step", self.env.step(action), self._name, object)
+
+
+def checked_result(method: str, result: Any, name: str, info: type = Mapping) -> tuple[Any, ...]:
+    """Refuses the old Gym API, in which a time limit cannot be told from an ending."""
+    names = _RETURNS[method]
+    if isinstance(result, tuple | list) and len(result) == len(names):
+        *values, last = result
+        if last is None or isinstance(last, info):
+            return *values, {} if last is None else last
+    raise InputError(
+        f"The {method} of {name} must return ({', '.join(names)}), where info is a dict, as in "
+        f"Gymnasium and unlike the old Gym. It gave {reprlib.repr(result)}."
+    )
+
+
+def checked_flag(flag: Any, name: str) -> bool:
+    """A step's terminated or truncated."""
+    if isinstance(flag, bool | np.bool_):
+        return bool(flag)
+    x = np.asarray(flag)
+    require(
+        x.size == 1 and x.dtype.kind in "biuf" and x.item() in (0, 1),
+        f"The terminated and truncated of {name} must each be True or False, not "
+        f"{reprlib.repr(flag)}.",
+    )
+    return bool(x.item())
+
+
+def checked_frame(frame: Any, name: str) -> np.ndarray:
+    """[H, W, 3] bytes, from a grey or colour picture of bytes or of floats up to 1."""
+    x = np.asarray(frame)
+    require(
+        x.ndim in (2, 3) and x.size and x.dtype.kind in "biuf",
+        f"{name} draws no rgb_array frames. Evaluate it without --video.",
+    )
+    shape, x = x.shape, np.atleast_3d(x)
+    x = np.moveaxis(x, 0, -1) if x.shape[2] not in (1, 3, 4) else x
+    x = x * 255 if x.dtype.kind in "bf" and x.max() <= 1 else x
+    require(
+        x.shape[2] in (1, 3, 4) and 0 <= x.min() <= x.max() <= 255,
+        f"{name} must draw a picture [H, W, 3] of values from 0 to 255. It drew {shape}, from "
+        f"{np.min(frame):g} to {np.max(frame):g}.",
+    )
+    return np.broadcast_to(x[..., :3], (*x.shape[:2], 3)).astype(np.uint8)
+
+
+def unsaved_statistics(env: gymnasium.Env[Any, Any]) -> list[str]:
+    """The wrappers that keep running statistics, which no checkpoint holds."""
+    return [
+        type(layer).__name__
+        for layer in _layers_of(env)
+        if any("Running" in type(value).__name__ for value in vars(layer).values())
+    ]

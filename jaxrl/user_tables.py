@@ -1,0 +1,195 @@
+"""The one reader of tables that users give us, as spreadsheets, pandas and NumPy save them."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from jaxrl.errors import InputError, require
+
+SEPARATORS = ",;\t| "  # of equals, the first wins
+HEADER_LINES = 50  # the header is among this many first lines
+
+_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.I)
+_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 has decimals, or thousands
+_FORMULA = re.compile(r"'*\s*[=+\-@]")
+
+
+class Line(NamedTuple):
+    number: int
+    cells: list[str]
+
+
+# The header's place among a file's first lines, if they have one.
+FindHeader: TypeAlias = Callable[[Sequence[Line]], int | None]
+
+
+@dataclass(frozen=True)
+class Row:
+    """A line's cells under the header's names."""
+
+    place: str  # for messages
+    cells: dict[str, str]
+    decimal_mark: str | None  # of its file, if the file shows it
+
+    def text(self, column: str) -> str:
+        require(self.cells[column], f"{self.place} has no {column}. Fill it in, or drop the line.")
+        return self.cells[column]
+
+    def number(self, column: str) -> float:
+        plain = self.as_plain_number(column)
+        require(
+            plain,
+            f"{self.place} has {self.text(column)!r} for {column}. Write a plain number, such as "
+            "-1234.5.",
+        )
+        return float(plain)
+
+    def as_plain_number(self, column: str) -> str:
+        """The cell as Python writes numbers, or "" if it holds none."""
+        cell = self.cells[column]
+        require(
+            self.decimal_mark or not ("," in cell and _EITHER.fullmatch(_signed(cell))),
+            f"{self.place} has {cell!r} for {column}, whose comma may mark decimals or thousands. "
+            f"Write {cell.replace(',', '.')} or {cell.replace(',', '')}.",
+        )
+        return _as_plain(cell, self.decimal_mark or ".")
+
+
+def read_text(path: Path) -> str:
+    """A file in UTF-8, in UTF-16 or in Windows' Western encoding."""
+    from bs4 import UnicodeDammit
+
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error}") from error
+    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    require("\0" not in text, f"{path} is not a text file. Save it as CSV UTF-8.")
+    return text
+
+
+def read_columns(
+    path: Path, text: str, needed: Sequence[str], aliases: Mapping[str, str] | None = None
+) -> list[Row]:
+    """The rows under the first line that has the `needed` names, in any letter case."""
+
+    def rename(cell: str) -> str:
+        name = re.sub(r"[\s-]+", "_", cell.lower())
+        return (aliases or {}).get(name, name)
+
+    def find(lines: Sequence[Line]) -> int | None:
+        found = (i for i, line in enumerate(lines) if set(needed) <= set(map(rename, line.cells)))
+        return next(found, None)
+
+    return read_rows(path, text, find, f"the columns {', '.join(needed)}", rename)
+
+
+def read_rows(
+    path: Path, text: str, find_header: FindHeader, wanted: str, rename: Callable[[str], str] = str
+) -> list[Row]:
+    """The rows under the header. `wanted` says what a header needs, for a file without one.
+
+    Titles, empty rows, comments, repeats of the header and pandas' index are left out.
+    """
+    if not text.strip():
+        return []
+    separator, header = _find_layout(path, text, find_header, wanted)
+    names = list(map(rename, header.cells))
+    for name in filter(None, names):
+        require(
+            names.count(name) == 1,
+            f"Line {header.number} of {path} has two columns for {name}. Drop one.",
+        )
+    body = [
+        line
+        for line in _lines(path, text, separator, after=header.number)
+        if line.cells != header.cells and not re.match(r"#(\s|\{|$)", line.cells[0])
+    ]
+    mark = _decimal_mark([cell for line in body for cell in line.cells], separator)
+    rows = []
+    for number, cells in body:
+        require(
+            not any(cells[len(names) :]),
+            f"Line {number} of {path} has more cells than the header. Write decimals with a point, "
+            "and put quotes around a name that holds the separator.",
+        )
+        cells = [_unescaped(cell) for cell in cells] + [""] * (len(names) - len(cells))
+        named = dict(zip(names, cells, strict=False))
+        named[""] = "".join(x for name, x in zip(names[1:], cells[1:], strict=False) if not name)
+        rows.append(Row(f"Line {number} of {path}", named, mark))
+    return rows
+
+
+def escaped(text: str) -> str:
+    """A cell that a spreadsheet cannot take for a formula, and that reads back as `text`."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _unescaped(cell: str) -> str:
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
+
+
+def _find_layout(path: Path, text: str, find_header: FindHeader, wanted: str) -> tuple[str, Line]:
+    """The separator that gives the widest header, and that header."""
+    found = []
+    for separator in SEPARATORS:
+        lines = list(islice(_lines(path, text, separator), HEADER_LINES))
+        if (index := find_header(lines)) is None:
+            continue
+        cells, below = lines[index].cells, {len(line.cells) for line in lines[index + 1 :]}
+        # Spaces separate only if every row agrees, or a title's words would be a header. One
+        # column needs no separator, so a comma in it belongs to its cell.
+        if below == {len(cells)} if separator == " " else len(cells) > 1 or separator == ";":
+            found.append((len(list(filter(None, cells))), len(cells), separator, lines[index]))
+    top = text.strip().splitlines()[0][:200]
+    require(found, f"{path} has no header with {wanted}. It begins with {top!r}.")
+    return max(found, key=lambda layout: layout[:2])[2:]
+
+
+def _lines(path: Path, text: str, separator: str, after: int = 0) -> Iterator[Line]:
+    """Those after the header's line. From the top, any text goes, and so does a leading #."""
+    source: Iterator[str] = islice(io.StringIO(text, newline=None), after, None)
+    if not after:
+        source = (re.sub(r"^\s*#[ ]*", "", line) for line in source)  # np.savetxt's header has it
+    reader = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=bool(after))
+    try:
+        for cells in reader:
+            cells = [cell.strip() for cell in cells]
+            if any(cells) and not re.fullmatch(r"sep=.?", separator.join(cells), re.I):
+                yield Line(after + reader.line_num, cells)
+    except csv.Error as error:
+        raise InputError(
+            f"Cannot read line {after + reader.line_num} of {path}: {error}"
+        ) from error
+
+
+def _decimal_mark(cells: Sequence[str], separator: str) -> str | None:
+    """The mark that the file's numbers show. Of two, the commoner, so the odd cell is refused."""
+    marked = [cell for cell in cells if "," in cell]
+    if not marked:
+        return "."
+    marked += [cell for cell in cells if "." in cell and "," not in cell]
+    points, commas = (
+        sum(bool(_as_plain(cell, mark)) and not _as_plain(cell, other) for cell in marked)
+        for mark, other in (".,", ",.")
+    )
+    if points or commas:
+        return "," if commas > points else "."
+    return "," if separator == ";" and any(_as_plain(x, ",") for x in marked if "," in x) else None
+
+
+def _as_plain(cell: str, decimal_mark: str) -> str:
+    cell, grouping = _signed(cell), "." if decimal_mark == "," else ","
+    if grouped := re.match(rf"[+-]?[1-9]\d{{0,2}}([{grouping}\s'])\d{{3}}(\1\d{{3}})*(?!\d)", cell):
+        cell = grouped[0].replace(grouped[1], "") + cell[grouped.end() :]
+    plain = cell.replace(decimal_mark, ".")
+    return plain if grouping not in cell and _PLAIN.fullmatch(plain) else ""
+
+
+def _signed(cell: str) -> str:
+    return cell.replace("\N{MINUS SIGN}", "-")

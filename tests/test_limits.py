@@ -1,0 +1,104 @@
+"""Sizes past a limit are refused, and no process outlasts a signal."""
+
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from jaxrl import InputError, evaluate, machine
+from jaxrl.agents.ppo import PPOConfig
+from jaxrl.agents.uniform import RandomConfig
+from jaxrl.networks.torsos import NetworkConfig
+from tests.conftest import TINY_PPO
+
+
+def test_sizes_are_refused_before_anything_is_made(run, monkeypatch, tmp_path):
+    monkeypatch.setattr("jaxrl.training.memory.available_bytes", lambda: 2 * 10**9)
+    wide = replace(TINY_PPO, network=NetworkConfig(hidden_sizes=(16_000, 16_000)))
+    for attempt, message in [
+        (lambda: NetworkConfig(hidden_sizes=(100_000, 100_000)), "and 16384, not .100000"),
+        (lambda: PPOConfig(epochs=10**9), "epochs must be"),
+        (lambda: run(xla_threads=65_536), "xla-threads must be"),
+        (lambda: run(evaluate_episodes=10**10), "evaluate-episodes must be"),
+        (lambda: evaluate(tmp_path, episodes=2 * 10**9), "episodes must be"),
+        (lambda: run(agent=wide), "A policy of 512,2.* GB"),
+        (lambda: run(env="Humanoid", num_envs=65_536, agent=RandomConfig(1)), "environments need"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            attempt()
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_grid_that_is_too_large_is_refused_before_an_episode_is_played(run):
+    folder = run(agent=RandomConfig(1), total_steps=1)
+    with pytest.raises(InputError, match="past the limit of 8192"):
+        evaluate(folder, grid=True, episodes=36, scale=16)
+    assert not (folder / "evaluation").exists()
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/slurm/job_7/step_0",
+            {
+                "slurm/job_7/memory.max": "1000",
+                "slurm/job_7/step_0/memory.max": "max",
+                "slurm/cpu.max": "50000 100000",
+            },
+        ),
+        (
+            "4:memory:/slurm/job_7\n3:cpu,cpuacct:/slurm/job_7",
+            {
+                "memory/slurm/job_7/memory.limit_in_bytes": "1000",
+                "cpu,cpuacct/slurm/job_7/cpu.cfs_quota_us": "50000",
+                "cpu,cpuacct/slurm/job_7/cpu.cfs_period_us": "100000",
+            },
+        ),
+    ],
+    ids=["v2", "v1"],
+)
+def test_a_job_s_nested_control_group_sets_its_limits(tmp_path, monkeypatch, membership, files):
+    for name, content in (files | {"cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "cgroup")
+    assert (machine.available_bytes(), machine.available_cpus()) == (1000, 1)
+
+
+STUCK = """
+import ctypes, gymnasium, jaxrl
+from gymnasium.envs.classic_control import CartPoleEnv
+from jaxrl.agents.uniform import RandomConfig
+from jaxrl.cli import deadline
+
+class Stuck(CartPoleEnv):
+    def step(self, action):
+        print("stepping", flush=True)
+        lock = ctypes.create_string_buffer(64)
+        for _ in range(2):  # a deadlock in C, with Python's lock held
+            ctypes.PyDLL(None).pthread_mutex_lock(lock)
+
+deadline.SECONDS = 1
+gymnasium.register("Stuck-v0", Stuck)
+jaxrl.run_experiment(jaxrl.Config(env="Stuck-v0", agent=RandomConfig(), num_envs=1))
+"""
+
+
+def test_a_process_that_is_stuck_ends_after_a_signal_and_says_where(tmp_path):
+    (tmp_path / "stuck.py").write_text(STUCK)
+    command = [sys.executable, "stuck.py"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert "stepping\n" in process.stderr
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(0.3)
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(20) == -signal.SIGUSR2
+        finally:
+            process.kill()
+        said = process.stderr.read()
+    assert "after a signal" in said and 'stuck.py", line 12 in step' in said
