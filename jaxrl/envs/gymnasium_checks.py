@@ -47,7 +47,7 @@ class _CheckedCalls(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._name = name
 
     @property
-    def spec(self) -> Any:
+    def spec(self) -> Any:  # type: ignore[override]
         """The environment's own, since a spec cannot name this wrapper's arguments."""
         return self.env.spec
 

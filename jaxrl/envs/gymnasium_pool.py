@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import gymnasium
@@ -146,7 +147,7 @@ class GymnasiumPool:
 
 def arguments_of(task: Task) -> list[str]:
     """The names that the environment's constructor takes."""
-    with _make(task, Setup()) as env:
+    with closing(_make(task, Setup())) as env:
         return list(inspect.signature(type(env.unwrapped).__init__).parameters)
 
 
