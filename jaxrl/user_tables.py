@@ -159,7 +159,7 @@ def _lines(path: Path, text: str, separator: str, after: int = 0) -> Iterator[Li
     reader = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=bool(after))
     try:
         for cells in reader:
-            cells = [cell.strip() for cell in cells]
+            cells = [cell.replace("\N{NO-BREAK SPACE}", " ").strip() for cell in cells]
             if any(cells) and not re.fullmatch(r"sep=.?", separator.join(cells), re.I):
                 yield Line(after + reader.line_num, cells)
     except csv.Error as error:

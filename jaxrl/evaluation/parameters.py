@@ -91,8 +91,10 @@ def _read_cell(row: Row, name: str) -> Any:
     if number := row.as_plain_number(name):
         return int(number) if number.lstrip("+-").isdecimal() else float(number)
     cell = row.cells[name]
+    # In round brackets, one number is an accountant's negative, and so is 12,5.
+    is_list = cell[0] == "[" or (cell[0] == "(" and "," in cell and row.decimal_mark != ",")
     require(
-        cell[0] in "[(" or not _LIKE_A_NUMBER.fullmatch(cell),
+        is_list or not _LIKE_A_NUMBER.fullmatch(cell),
         f"{row.place} has {cell!r} for {name}. Write a plain number, such as 9.81.",
     )
     return read_value(cell.lower() if cell.lower() in _WORDS[:2] else cell)

@@ -58,6 +58,7 @@ def test_a_name_takes_the_environment_s_letter_case(env, name):
         ("gravity,\n9,5", "a.csv", "Line 2 .* has a value under no name"),
         ("gravity\n9.5\n9,5\n3.7", "a.csv", "Line 3 .* has '9,5'"),
         ("gravity\twind\n9,810\t1", "a.csv", "decimals or thousands"),
+        ("gravity\n(12.5)", "a.csv", "Line 2 .* plain number"),
         ("9.5\n3", "a.csv", "no header with parameters' names"),
         ("g\n1\n#DIV/0!", "a.csv", "Row 2 .* where others have a number"),
         ("g,g\n1,2", "a.csv", "two columns for g"),

@@ -112,6 +112,7 @@ def test_a_monitor_folder_is_one_run_with_a_training_score(compare, write_run):
         "#" + SCORES.replace(",", "\t").replace("2e3", "2,000.0").replace("\t2\t", "\t2.0\t"),
         ",method,env,seed,score\n0,b,cartpole,01,-1.5\n1,b,Own task,2,2 000\n",
         SCORES.replace("2e3", '"2,000"').replace("5\n", "5\nmethod,env,seed,score\n"),
+        SCORES.replace(" ", "\N{NO-BREAK SPACE}"),
         "# made by hand\n" + SCORES.replace(",", " , ") + ",,,\n",
         'Score,Game,Algorithm,Seed,note\n\N{MINUS SIGN}1.5,CartPole,b,1\n2000,"Own task",b,2,x',
     ],
