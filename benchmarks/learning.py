@@ -27,8 +27,20 @@ class Score:
 
     @property
     def folder(self) -> Path:
-        return Path(self.experiment, f"{self.env}-{self.variant}" if self.variant else self.env)
+        env = self.env.replace("/", "_")
+        return Path(self.experiment, f"{env}-{self.variant}" if self.variant else env)
 
+
+_SHOW_GOAL = "--env-option partially_observable=false"
+FAMILY_TASKS = [
+    ("ppo_atari", "D1Basic-v1", 100_000, (1,), "--env-option use_combined_action=true"),
+    ("ppo_atari", "StarpilotEasy-v0", 200_000, (1,), ""),
+    ("ppo_control", "MiniGrid-DoorKey-5x5-v0", 100_000, (1, 2, 3), ""),
+    ("ppo_control", "MetaWorld/Reach-v3", 200_000, (1, 2, 3), _SHOW_GOAL),
+    ("ppo_control", "CartpoleSwingup-v1", 200_000, (1, 2, 3), ""),
+    ("ppo_control", "FrozenLake-v1", 100_000, (1, 2, 3), ""),
+    ("ppo_control", "highway-fast-v0", 100_000, (1, 2, 3), ""),
+]
 
 SCORES = [
     Score("ppo_control", "CartPole-v1", 100_000),
@@ -111,6 +123,15 @@ SCORES = [
     Score("impala_atari", "Pong", 224_640, (1,), "--schedule-steps 2.5e6"),
     Score("dqn_atari", "Pong", 149_760, (1,), "--schedule-steps 1e6"),
     Score("ddpg_pixels", "CarRacing-v3", 41_664, (1,), "--schedule-steps 1e5", keep_policy=True),
+    # One task of each further family, untuned, beside random play. Procgen may need Qt.
+    *(
+        score
+        for experiment, env, steps, seeds, flags in FAMILY_TASKS
+        for score in (
+            Score(experiment, env, steps, seeds, flags),
+            Score("random_agent", env, 1000, (1,), flags),
+        )
+    ),
     # These need the duckietown extra.
     Score("ddpg_pixels", "Duckietown-loop_empty", 50_000, (1,), episodes=20),
     Score(

@@ -11,7 +11,7 @@ from jaxrl.cli.running import exit_with
 from jaxrl.errors import near_matches, require
 
 # Each is a module of this package with a `run`, imported only when it is asked for.
-VERBS = "evaluate", "plot", "watch", "play", "export", "sweep", "status", "compare"
+VERBS = "evaluate", "plot", "watch", "play", "export", "sweep", "status", "compare", "envs"
 
 USAGE = """usage: jaxrl evaluate RUN_DIR [--video]          score a run or an exported file
        jaxrl plot RUN_DIR...                     draw learning curves
@@ -21,6 +21,7 @@ USAGE = """usage: jaxrl evaluate RUN_DIR [--video]          score a run or an ex
        jaxrl sweep EXPERIMENT... --env ID...     train many runs, here or on SLURM
        jaxrl status DIR                          list runs as running, stale, failed or done
        jaxrl compare DIR...                      a paper's curves, statistics and tables
+       jaxrl envs [PATTERN]                      list the environments and their spaces
        python -m experiments.<name> --env ID     train: ppo_atari, sac_control, ...
 Each takes --help."""
 

@@ -6,9 +6,14 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
+from pathlib import Path
 from typing import Any
+
+import gymnasium
 
 from jaxrl.envs.registry import families, import_envpool, is_atari
 from jaxrl.envs.task import AtariProtocol, Task
@@ -41,6 +46,9 @@ _RESERVED_ON_ATARI = {
     "full_action_space": "--atari.full-action-space",
 }
 
+_ENDLESS = ("lanekeeping",)  # these state a time limit, and play on past it
+_FILES = "cfg_path", "wad_path", "motion_file"  # the simulator may run in another folder
+
 _TRIAL = """
 import json, sys, numpy
 from jaxrl.envs.registry import import_envpool
@@ -51,20 +59,29 @@ for _ in range(3):
 """
 
 
+@contextmanager
+def opening(env_id: str) -> Iterator[None]:
+    """EnvPool's own complaints name the system package, file or option that an id lacks."""
+    try:
+        yield
+    except (ImportError, RuntimeError, ValueError) as error:
+        raise InputError(f"EnvPool cannot open {env_id}: {error}") from error
+
+
 @cache
 def default_options(env_id: str) -> Mapping[str, Any]:
-    return import_envpool().make_spec(env_id).config._asdict()
+    """Without building a spec, which fails for the ids that need an option."""
+    module, spec, registered = import_envpool().registration.registry.specs[env_id]
+    with opening(env_id):
+        return getattr(import_module(module), spec).gen_config(**registered)._asdict()
 
 
 def pool_arguments(task: Task) -> dict[str, Any]:
-    try:
-        defaults = dict(default_options(task.env))
-    except ImportError as error:  # its message names the system package that a family needs
-        raise InputError(f"{task.env} cannot be loaded. {error}") from error
+    defaults = dict(default_options(task.env))
     require(
         defaults["max_num_players"] == 1,
-        f"{task.env} has {defaults['max_num_players']} players, and an agent plays one. Train "
-        "one seat of a Gymnasium version of the game with --wrapper.",
+        f"{task.env} has {defaults['max_num_players']} players, and an agent plays one. Write a "
+        "Gymnasium environment that plays the other seats, and name it as module:Name-v0.",
     )
     require(
         "-AutoReset" not in task.env,
@@ -72,13 +89,14 @@ def pool_arguments(task: Task) -> dict[str, Any]:
         f"{task.env.replace('-AutoReset', '')}, which jaxrl resets itself.",
     )
     arguments = _atari_arguments(task.atari) if is_atari(task.env) else {}
-    if task.max_episode_steps is not None:
-        require(
-            not _keeps_own_limit(task.env),
-            f"{task.env} ignores --max-episode-steps on EnvPool. Leave the flag out.",
-        )
+    if task.max_episode_steps is not None and not _ignores_limit(task.env):
         arguments["max_episode_steps"] = task.max_episode_steps
-    if options := task.options:
+    options = task.options
+    require(
+        defaults.get("cfg_path") != "" or "cfg_path" in options,
+        f"{task.env} needs your scenario: --env-option cfg_path=FILE wad_path=FILE.",
+    )
+    if options:
         if families()[task.env].startswith("mujoco"):
             defaults["from_pixels"] = False
         arguments |= {key: _checked(task.env, defaults, key, options[key]) for key in options}
@@ -86,9 +104,35 @@ def pool_arguments(task: Task) -> dict[str, Any]:
     return arguments
 
 
-def _keeps_own_limit(env_id: str) -> bool:
+def limit_to_impose(task: Task) -> int | None:
+    """The time limit that jaxrl has to keep itself, if there is one."""
+    if not _ignores_limit(task.env):
+        return None
+    if not task.env.lower().replace("-", "").startswith(_ENDLESS):
+        return task.max_episode_steps
+    stated = default_options(task.env)["max_episode_steps"]
+    return min(task.max_episode_steps or stated, stated)
+
+
+def _ignores_limit(env_id: str) -> bool:
     whole_family = families()[env_id] in ("highway", "procgen", "jumanji", "gfootball")
-    return whole_family or env_id.startswith(("Catch", "CliffWalking"))
+    return whole_family or env_id.startswith(("Catch", "CliffWalking", "tabular/CliffWalking"))
+
+
+def caveat(task: Task) -> str | None:
+    """What an EnvPool task silently does otherwise than the suite that it is named after."""
+    family, options = families().get(task.env), task.options
+    if family == "mujoco.metaworld" and "partially_observable" not in options:
+        return (
+            "MetaWorld hides the goal from the agent, as its meta-learning benchmarks do. "
+            "--env-option partially_observable=false shows it, and =true ends this warning."
+        )
+    if family == "mujoco.myosuite" and import_envpool().__version__ == "1.2.5":
+        return (
+            "On EnvPool 1.2.5 every MyoSuite episode starts alike, in the Random tasks too. "
+            "EnvPool 1.2.7, on Python 3.12 or later, draws the starts."
+        )
+    return None
 
 
 def _atari_arguments(protocol: AtariProtocol) -> dict[str, Any]:
@@ -107,10 +151,11 @@ def _checked(env_id: str, defaults: dict[str, Any], key: str, value: Any) -> Any
     reserved = _RESERVED | (_RESERVED_ON_ATARI if is_atari(env_id) else {})
     require(key not in reserved, f"jaxrl sets the option {key} itself. Use {reserved.get(key)}.")
     known = [name for name in defaults if name not in reserved]
+    elsewhere = "; --backend gymnasium may have others" if env_id in gymnasium.registry else ""
     require(
         key in known,
         f"{env_id} has no option {key!r} on EnvPool.{near_matches(key, known)} "
-        f"Its options are {', '.join(known)}; --backend gymnasium may have others.",
+        f"Its options are {', '.join(known)}{elsewhere}.",
     )
     expected = type(defaults[key])
     if expected is float and type(value) is int:
@@ -119,7 +164,7 @@ def _checked(env_id: str, defaults: dict[str, Any], key: str, value: Any) -> Any
         type(value) is expected and (expected is not float or not math.isnan(value)),
         f"The option {key} takes a value like {json.dumps(defaults[key])}, not {value!r}.",
     )
-    return value
+    return str(Path(value).expanduser().absolute()) if key in _FILES and value else value
 
 
 @cache

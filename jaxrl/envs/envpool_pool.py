@@ -13,11 +13,12 @@ from gymnasium import spaces
 
 from jaxrl.affinity import thread_ids
 from jaxrl.core import Array, PyTree
-from jaxrl.envs import mujoco_models
-from jaxrl.envs.envpool_options import default_options, pool_arguments
+from jaxrl.envs import mujoco_models, vizdoom
+from jaxrl.envs.envpool_options import default_options, opening, pool_arguments
 from jaxrl.envs.frame_rates import envpool_frame_rate
 from jaxrl.envs.pool import Outcome, Setup, TracedStep, numbers_in, read_success
 from jaxrl.envs.registry import GL_ADVICE, families, import_envpool, is_atari
+from jaxrl.envs.sketch import sketch
 from jaxrl.envs.spaces import Actions, Observations
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
 from jaxrl.errors import InputError
@@ -35,23 +36,24 @@ class EnvPool:
         self._atari = is_atari(task.env)
         self._ram = self._atari and task.atari.ram
         self._keeps_info = setup.info
-        self._scratch = tempfile.TemporaryDirectory()  # for an edited model
+        self._scratch = tempfile.TemporaryDirectory()
         cheap = families()[task.env] in _CHEAP_FAMILIES
         threads = setup.threads or (1 if cheap else max(available_cpus() // setup.pools, 1))
         threads, arguments = min(threads, self.num_envs), pool_arguments(task)
         envpool, others = import_envpool(), thread_ids()
-        self._pool = envpool.make_gymnasium(
-            task.env,
-            num_envs=self.num_envs,
-            num_threads=threads,
-            seed=list(seeds),  # one number n would seed environment i with n + i
-            render_mode="rgb_array" if setup.render else None,
-            **arguments | (own or self._edited_model(setup, arguments)),
-        )
+        with opening(task.env):
+            self._pool = envpool.make_gymnasium(
+                task.env,
+                num_envs=self.num_envs,
+                num_threads=threads,
+                seed=list(seeds),  # one number n would seed environment i with n + i
+                render_mode="rgb_array" if setup.render else None,
+                **arguments | (own or self._scratch_files(setup, arguments)),
+            )
         # EnvPool starts its workers last.
         self.stepping_thread = max(thread_ids() - others, default=None) if threads == 1 else None
         limit = self._pool.config["max_episode_steps"]
-        self.time_limit: int | None = limit if limit < MAX_EPISODE_STEPS else None
+        self.time_limit: int | None = limit if 0 < limit < MAX_EPISODE_STEPS else None
         with warnings.catch_warnings(action="ignore"):  # about the precision of its own bounds
             observed, action = self._pool.observation_space, self._pool.action_space
         self.observations = Observations(
@@ -59,15 +61,19 @@ class EnvPool:
         )
         self.actions = Actions(action)
 
-    def reset(self) -> Outcome:
-        obs, info = self._pool.reset()
-        no = np.zeros(self.num_envs, bool)
-        return self._outcome(obs, np.zeros(self.num_envs), no, no, info)
+    def reset(self, envs: np.ndarray | None = None) -> Outcome:
+        obs, info = self._pool.reset(envs if envs is None else envs.astype(np.int32))
+        no = np.zeros(len(info["env_id"]), bool)
+        return self._noted(self._outcome(obs, np.zeros(len(no)), no, no, info), envs)
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> Outcome:
-        return self._outcome(
-            *self._pool.step(action, envs if envs is None else envs.astype(np.int32))
-        )
+        result = self._pool.step(action, envs if envs is None else envs.astype(np.int32))
+        return self._noted(self._outcome(*result), envs)
+
+    def _noted(self, outcome: Outcome, envs: np.ndarray | None) -> Outcome:
+        if envs is None or envs[0] == 0:
+            self._latest = outcome.obs  # for `render`
+        return outcome
 
     def traced(self) -> tuple[PyTree, TracedStep] | None:
         return self._traced
@@ -93,6 +99,8 @@ class EnvPool:
         try:
             return np.asarray(self._pool.render()[0])
         except RuntimeError as error:
+            if "not implemented" in str(error):
+                return sketch(self.observations.space, jax.tree.map(lambda x: x[0], self._latest))
             advice = GL_ADVICE if "GL" in str(error) else "Evaluate it without --video."
             raise InputError(f"{self._env_id} cannot be drawn ({error}). {advice}") from error
 
@@ -103,12 +111,15 @@ class EnvPool:
         self._pool.close()
         self._scratch.cleanup()
 
-    def _edited_model(self, setup: Setup, arguments: dict[str, Any]) -> dict[str, str]:
+    def _scratch_files(self, setup: Setup, arguments: dict[str, Any]) -> dict[str, str]:
+        """Writes an edited model or a launcher, and returns the arguments that point to it."""
         family, fast = families()[self._env_id], setup.render == "fast"
-        if not (fast or setup.parameters):
-            return {}
         config = {**default_options(self._env_id), **arguments}
         scratch = Path(self._scratch.name)
+        if family == "vizdoom":
+            return vizdoom.in_folder(config, scratch)
+        if not (fast or setup.parameters):
+            return {}
         if family == "mujoco.gym":
             return mujoco_models.edited_gym(config, setup.parameters, fast, scratch)
         return mujoco_models.fast_dm_control(config, scratch) if family == "mujoco.dmc" else {}

@@ -41,6 +41,8 @@ def envpool_frame_rate(env_id: str, config: dict[str, Any]) -> float:
                 if env_id.lower().startswith(model.stem.lower().replace("_", ""))
             ]
             return _mujoco_rate(max(models, key=lambda m: len(m.stem)), config["frame_skip"])
+        case "mujoco.playground":
+            return float(1 / config["ctrl_dt"])
     named = (rate for start, rate in _BY_NAME.items() if env_id.startswith(start))
     return float(next(named, _BY_FAMILY.get(family, UNKNOWN_RATE)))
 

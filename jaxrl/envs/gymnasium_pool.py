@@ -64,8 +64,16 @@ class GymnasiumPool:
         self.unsaved_statistics = unsaved_statistics(self._envs[0])
         self._frame_shape: tuple[int, ...] = ()
         self._over = np.zeros(self.num_envs, bool)
-        self.observations = Observations(self._envs[0].observation_space)
-        self.actions = Actions(self._envs[0].action_space)
+        observed = self._envs[0].observation_space
+        try:
+            self.observations = Observations(observed)
+        except InputError as error:
+            flatten = ", such as gymnasium.wrappers:FlattenObservation" * observed.is_np_flattenable
+            raise InputError(f"{error} Convert it with a --wrapper{flatten}.") from None
+        try:
+            self.actions = Actions(self._envs[0].action_space)
+        except InputError as error:
+            raise InputError(f"{error} Convert it with a --wrapper.") from None
         spec = self._envs[0].spec
         self.time_limit = task.max_episode_steps or (spec.max_episode_steps if spec else None)
         self.stepping_thread: int | None = None

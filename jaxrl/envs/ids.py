@@ -30,7 +30,7 @@ def resolve(task: AnyTask) -> AnyTask:
     )
     task = replace(task, env_option=tuple(dict.fromkeys(task.env_option)))
     wants_gymnasium = task.wrapper is not None or task.backend == "gymnasium"
-    pooled = None if ":" in typed else _find_in_envpool(typed)
+    pooled = None if ":" in typed else find_in_envpool(typed)
     if pooled and is_atari(pooled):
         require(
             task.transform.action_repeat == 1 and not task.transform.grey,
@@ -62,7 +62,7 @@ def resolve(task: AnyTask) -> AnyTask:
     bare = re.sub(r"^(ale/|dm[./-])|noframeskip-v4$|-v5$", "", typed, flags=re.I)
     raise InputError(
         f"Unknown environment {typed!r}.{near_matches(bare, sorted(known))} "
-        "Name an environment of your own as module:Name-v0."
+        "`jaxrl envs` lists EnvPool's. Name an environment of your own as module:Name-v0."
     )
 
 
@@ -91,7 +91,8 @@ def describe(task: Task) -> str:
     return "; ".join([*parts, *task.env_option])
 
 
-def _find_in_envpool(typed: str) -> str | None:
+def find_in_envpool(typed: str) -> str | None:
+    """The id that a spelling such as dm.cheetah.run or ALE/Pong-v5 stands for."""
     if typed in families():
         return typed
     if dm_control := _DM_CONTROL.fullmatch(typed):

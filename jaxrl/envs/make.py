@@ -10,11 +10,13 @@ import jax
 from jaxrl.core import Box, Discrete, PyTree, Space, Spec
 from jaxrl.envs import ant_maze
 from jaxrl.envs.action_repeat import ActionRepeat
+from jaxrl.envs.envpool_options import limit_to_impose
 from jaxrl.envs.envpool_pool import EnvPool
 from jaxrl.envs.gymnasium_pool import GymnasiumPool
 from jaxrl.envs.pool import Pool, Setup
 from jaxrl.envs.registry import is_atari
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
+from jaxrl.envs.time_limit import TimeLimit
 from jaxrl.envs.transforms import Transform
 from jaxrl.spaces import placeholders
 
@@ -33,7 +35,9 @@ def make_pool(task: Task, seeds: Sequence[int], **settings: Any) -> Pool:
     elif task.env == ant_maze.ID:
         pool = cast(Pool, ant_maze.AntMaze(task, seeds, setup))
     else:
-        pool = EnvPool(task, seeds, setup)
+        pool = pooled = EnvPool(task, seeds, setup)
+        if limit := limit_to_impose(task):
+            pool = cast(Pool, TimeLimit(pooled, limit))
     pool.actions = pool.actions.within(task.transform.action_low, task.transform.action_high)
     return pool if repeat == 1 else cast(Pool, ActionRepeat(pool, repeat))
 

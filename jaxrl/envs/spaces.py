@@ -68,7 +68,7 @@ def _entries(space: Any, path: tuple[str, ...]) -> dict[tuple[str, ...], Any]:
     where = f" (at {'/'.join(map(str, path))})" if path else ""
     raise InputError(
         f"The observation space {type(space).__name__}{where} is not supported; Box, Discrete "
-        "and Dict are. On Gymnasium, use --wrapper gymnasium.wrappers:FlattenObservation."
+        "and Dict are."
     )
 
 
@@ -116,8 +116,7 @@ class Actions:
     def __init__(self, space: spaces.Space[Any]) -> None:
         if not isinstance(space, spaces.Box | spaces.Discrete):
             raise InputError(
-                f"The action space {type(space).__name__} is not supported; Box and Discrete "
-                "are. On Gymnasium, convert it with a --wrapper."
+                f"The action space {type(space).__name__} is not supported; Box and Discrete are."
             )
         self.native = space
         self.dtype = np.dtype(space.dtype)

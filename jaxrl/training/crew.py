@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxrl.affinity import SharedCore
 from jaxrl.core import PyTree, Trajectory
+from jaxrl.envs.envpool_options import caveat
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.seeds import Stream, derive_key, derive_seed
 from jaxrl.envs.transforms import Transform
@@ -69,7 +70,8 @@ class Crew:
             for wrapper in getattr(actor.pool, "unsaved_statistics", [])
         ]
         unbounded = [] if actor.pool.actions.bounded else [warning]
-        return [f"Rollout: {way}{threads}", *unbounded, *unsaved]
+        quirk = [f"Warning: {text}"] if (text := caveat(config)) else []
+        return [f"Rollout: {way}{threads}", *unbounded, *unsaved, *quirk]
 
     def collect(self, policy: PyTree) -> tuple[Trajectory, Report]:
         """The next rollout of this host's environments. The caller may then consume `policy`."""

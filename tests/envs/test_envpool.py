@@ -40,18 +40,6 @@ def test_an_option_reaches_the_simulator():
         assert pool.step(np.zeros((1, 3))).score[0] == pytest.approx(100, abs=1)
 
 
-@pytest.mark.parametrize(
-    ("task", "message"),
-    [
-        (Task(env="Go9x9-v1"), "2 players"),
-        (Task(env="highway-v0", max_episode_steps=5), "ignores --max-episode-steps"),
-    ],
-)
-def test_what_the_pool_cannot_honour_is_refused(task, message):
-    with pytest.raises(InputError, match=message):
-        make_pool(ids.resolve(task), [0])
-
-
 def test_missing_gl_libraries_are_named_with_their_packages(monkeypatch):
     real_import = builtins.__import__
 
