@@ -8,9 +8,13 @@ from jaxrl.envs.task import TransformConfig
 from jaxrl.errors import require
 from jaxrl.spaces import image_axes
 
+CAMERA_SIDE = 36  # the least that the Nature CNN takes
+
 
 def reshape_images(config: TransformConfig, obs: PyTree) -> PyTree:
-    """Each image keeps its type and the order of its axes."""
+    """Crops, greys and resizes each image, which keeps its type and the order of its axes."""
+    if not config.tables_as_images and any(map(_is_camera, jax.tree.leaves(obs))):
+        obs = jax.tree.map(_flat_if_table, obs)
     if not (any(config.crop) or config.grey or config.resize):
         return obs
     shapes = [x.shape[1:] for x in jax.tree.leaves(obs)]
@@ -20,6 +24,19 @@ def reshape_images(config: TransformConfig, obs: PyTree) -> PyTree:
         f"{', '.join(map(str, shapes))}. Use an experiment for vector observations.",
     )
     return jax.tree.map(lambda x: _reshape_image(config, x), obs)
+
+
+def _is_camera(batch: Array) -> bool:
+    """Whether these are surely pictures: large ones, or bytes with channels."""
+    if not (axes := image_axes(shape := batch.shape[1:])):
+        return False
+    large = min(shape[axis] for axis in axes) >= CAMERA_SIDE
+    return large or (batch.dtype == jnp.uint8 and len(shape) > 2)
+
+
+def _flat_if_table(batch: Array) -> Array:
+    is_table = image_axes(batch.shape[1:]) and not _is_camera(batch)
+    return batch.reshape(batch.shape[0], -1) if is_table else batch
 
 
 def _reshape_image(config: TransformConfig, batch: Array) -> Array:

@@ -80,6 +80,8 @@ class TransformConfig:
     """Multiplies the agent's reward."""
     reward_shift: float = 0.0
     """Is then added to it, at each step."""
+    tables_as_images: bool = False
+    """A small table beside a camera in a Dict is taken for an image too, and not made flat."""
 
     def __post_init__(self) -> None:
         require_range(self, "frame_stack action_repeat", 1, 1000)

@@ -1,6 +1,7 @@
 """A controller as one file, which needs only JAX and flatbuffers: a zip of two entries."""
 
 import io
+import json
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from jaxrl.errors import InputError
 from jaxrl.evaluation.controller import Controller
 from jaxrl.ops.switch import without_kernel
 from jaxrl.runs import folder
+from jaxrl.runs.migrations import keep_tables_as_images
 from jaxrl.spaces import placeholders
 from jaxrl.training import stored
 from jaxrl.training.devices import jax_option
@@ -65,7 +67,9 @@ def write_export(controller: Controller, path: Path) -> None:
 def read_export(path: Path, trust: bool) -> Controller:
     try:
         with zipfile.ZipFile(path) as archive:
-            about = folder.decode_versioned(archive.read(ABOUT), About, FORMAT_VERSION, path)
+            values = json.loads(archive.read(ABOUT))
+            keep_tables_as_images(values.get("task", {}), values.get("spec", {}))
+            about = folder.decode_versioned(json.dumps(values), About, FORMAT_VERSION, path)
             program = jax.export.deserialize(bytearray(archive.read(PROGRAM)))
     except InputError:
         raise

@@ -224,7 +224,7 @@ class Checkpoints:
     def _saving(self, step: int) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:  # Orbax reports a full disk as a ValueError
+        except (OSError, ValueError) as error:  # Orbax raises the latter
             raise RunError(
                 f"Could not save step {step} in {self._root}: {error}. "
                 "Earlier checkpoints are intact."

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, TypeVar
 import msgspec
 
 from jaxrl.errors import InputError, require
+from jaxrl.runs.migrations import keep_tables_as_images
 
 T = TypeVar("T")
 
@@ -84,8 +85,9 @@ def read_manifest(run_dir: Path) -> Manifest:
         manifest = decode_versioned(text, Manifest, FORMAT_VERSION, run_dir)
     except (msgspec.DecodeError, UnicodeError, OSError) as error:
         raise damaged(path, error) from error
-    if manifest.format_version == 1:  # it does not say which values were typed
-        return replace(manifest, defaults=Defaults(None, manifest.config))
+    if manifest.format_version == 1:
+        keep_tables_as_images(manifest.config, manifest.spec)
+        return replace(manifest, defaults=Defaults(None, manifest.config))  # it names no preset
     return manifest
 
 

@@ -5,7 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.spaces import image_axes
+
 _MOMENTS = {"mu", "nu"}  # the fields of optax's states that have the parameters' shape
+
+
+def keep_tables_as_images(task: dict[str, Any], spec: Mapping[str, Any]) -> None:
+    """Version 1 took each entry of a Dict for an image if it had the shape of one."""
+    entries = [x for x in spec.get("obs", {}).values() if isinstance(x, dict)]
+    images = [x for x in entries if image_axes(tuple(x.get("shape", ())))]
+    if len(images) > 1 and isinstance(task.get("transform"), dict):
+        task["transform"].setdefault("tables_as_images", True)
 
 
 def split_optimiser_vectors(stored: Mapping[str, Any], needed: Mapping[str, Any]) -> dict[str, Any]:

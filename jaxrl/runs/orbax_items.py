@@ -1,6 +1,10 @@
 """One tree of arrays as an Orbax folder."""
 
+import errno
 import logging
+import os
+import re
+import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,7 +20,13 @@ from jaxrl.runs.trees import by_path, flatten, unflatten
 
 
 def save_item(path: Path, tree: PyTree) -> None:
-    _checkpointer().save(path, flatten(unpack(jax.device_get(tree))))
+    try:
+        _checkpointer().save(path, flatten(unpack(jax.device_get(tree))))
+    except ValueError as error:  # how TensorStore reports a failed write, at great length
+        if code := re.search(r"os_error_code='(\w+)'", str(error)):
+            number = int(code[1]) if code[1].isdecimal() else getattr(errno, code[1], errno.EIO)
+            raise OSError(number, os.strerror(number)) from error
+        raise
     # Orbax's marker would name this machine's path, in a folder that gets shared.
     (path / "commit_success.txt").write_text("")
     write_checksums(path)
@@ -41,7 +51,12 @@ def _checkpointer() -> Any:
 
     # OCDBT finds its parts by a glob, and silently loses them under a path such as "runs/[old]".
     # Without it, Orbax warns at every save that there are no parts to merge.
-    logging.getLogger("absl").addFilter(lambda log: "merge of OCDBT" not in str(log.msg))
+    # It also logs the traceback of each error that it goes on to raise.
+    noise = re.compile("merge of OCDBT|raised an exception")
+    logging.getLogger("absl").addFilter(lambda log: not noise.search(str(log.msg)))
+    # After a failed write, TensorStore's other writes report to an event loop that has ended.
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda x: None if str(x.exc_value) == "Event loop is closed" else report(x)
     # One host saves, and each loads by itself, so Orbax must not wait for the others.
     own = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})

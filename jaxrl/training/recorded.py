@@ -25,7 +25,7 @@ from jaxrl.training.memory import require_fits
 from jaxrl.training.updater import SeedMetrics, Updater, require_finite
 
 # These change only rewards and where episodes start and end.
-_IRRELEVANT = "life-loss", "clip-rewards", "reward-scale", "reward-shift", "noop-max"
+_IRRELEVANT = "life-loss", "clip-rewards", "reward-scale", "reward-shift", "noop-max", "as-images"
 
 
 def about_demonstrations(task: Task) -> demonstrations.About:

@@ -1,3 +1,4 @@
+import json
 from contextlib import closing
 from dataclasses import replace
 
@@ -150,3 +151,31 @@ def test_the_evaluator_applies_the_transform_and_reports_raw_scores(run):
 def test_transforms_that_do_not_suit_the_environment_are_refused(env, settings, message):
     with pytest.raises(InputError, match=message):
         find_spec(ids.resolve(Task(env=env, transform=TransformConfig(**settings))), 1)
+
+
+def test_a_table_beside_a_camera_is_no_image():
+    config = TransformConfig(grey=True, resize=(8, 8), frame_stack=2)
+    table = np.arange(35, dtype=np.float32).reshape(5, 7)
+    frame = {"camera": np.zeros((20, 20, 3), np.uint8), "table": table}
+    frame["depth"] = np.ones((40, 40), np.float32)
+    seen = Transform(config).first_observation(jax.tree.map(lambda x: x[None], frame))
+    assert seen["camera"].shape == seen["depth"].shape == (1, 2, 8, 8, 1)
+    assert seen["table"].tolist() == [[*range(35)] * 2]
+    assert Transform(config).first_observation(table[None]).shape == (1, 2, 8, 8, 1)
+
+
+def test_a_run_of_format_1_keeps_its_table_as_an_image(run, user_module):
+    module = user_module("""
+import gymnasium, numpy
+from gymnasium.spaces import Box, Dict
+
+def with_table(env):
+    space = Dict(camera=Box(0, 255, (8, 8, 3), numpy.uint8), table=Box(0, 1, (5, 7)))
+    return gymnasium.wrappers.TransformObservation(env, lambda _: space.sample(), space)
+""")
+    old = TransformConfig(resize=(6, 6), tables_as_images=True)
+    folder = run(wrapper=f"{module}:with_table", transform=old, total_steps=64)
+    manifest = json.loads((folder / "config.json").read_text()) | {"format_version": 1}
+    del manifest["config"]["transform"]["tables_as_images"]
+    (folder / "config.json").write_text(json.dumps(manifest))
+    assert evaluate(folder, episodes=1, trust=True).step == 64

@@ -1,14 +1,17 @@
 """What a kill, a careless copy or a stray line does to a run folder."""
 
+import resource
 import shutil
 import threading
 
 import jax
+import numpy as np
 import pytest
 
 from jaxrl import InputError, evaluate
 from jaxrl.runs.events import read_events
 from jaxrl.runs.logs import Logs
+from jaxrl.runs.orbax_items import save_item
 from jaxrl.studies.status import statuses
 from jaxrl.training.devices import uncached
 
@@ -61,3 +64,15 @@ def test_threads_that_leave_in_any_order_leave_the_compilation_cache_on():
     left.set()
     thread.join()
     assert jax.config.values[name] == before
+
+
+def test_a_write_that_fails_is_one_short_error(tmp_path, caplog):
+    weights = np.random.default_rng(0).random(2**21)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**23, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"^\[Errno 27\] File too large$"):
+            save_item(tmp_path / "policy", {"weights": weights})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Traceback" not in caplog.text
