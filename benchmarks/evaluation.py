@@ -20,25 +20,25 @@ from benchmarks.replay import resident_gb
 from jaxrl import evaluate
 from jaxrl.core import PyTree, TimeStep
 from jaxrl.envs.make import make_pool
-from jaxrl.envs.pool import Outcome
-from jaxrl.evaluation.controller import Controller
-from jaxrl.evaluation.drivers import Choice, Pilot
-from jaxrl.evaluation.episodes import Arena
+from jaxrl.envs.pool import EnvStep
+from jaxrl.evaluation.episodes import EpisodeRunner
+from jaxrl.evaluation.inference import InferencePolicy
 from jaxrl.evaluation.options import EvaluationOptions
-from jaxrl.evaluation.saved import load_policy, open_controller
+from jaxrl.evaluation.players import Choice, PolicyPlayer
+from jaxrl.evaluation.saved import load_policy, open_inference_policy
 
 PONG = RESULTS / "ppo_atari/Pong/seed1"
 BARE_EVERY, BARE_STEPS = 100, 5
 
 
-class _BesideABareLoop(Pilot):
+class _BesideABareLoop(PolicyPlayer):
     """The machine's speed drifts, so a plain loop takes short turns all through the games.
 
     That loop steps a full pool of its own, with one batched call of the policy.
     """
 
-    def __init__(self, controller: Controller, count: int) -> None:
-        super().__init__(controller, seed=0)
+    def __init__(self, inference: InferencePolicy, count: int) -> None:
+        super().__init__(inference, seed=0)
         config, agent, policy, _ = load_policy(PONG, "latest", trust=False)
         no, key = jnp.zeros(count, bool), jax.random.key(0)
         carry = agent.init_carry(policy, jnp.arange(count), key)
@@ -55,7 +55,7 @@ class _BesideABareLoop(Pilot):
         self._bare_act(self._obs).block_until_ready()
         self.bare_steps, self.bare_seconds = 0, 0.0
 
-    def act(self, rows: np.ndarray, outcome: Outcome) -> Choice:
+    def act(self, rows: np.ndarray, outcome: EnvStep) -> Choice:
         self._calls += 1
         if self._calls % BARE_EVERY == 0:
             began = time.perf_counter()
@@ -68,15 +68,15 @@ class _BesideABareLoop(Pilot):
 
 def _speed(episodes: int) -> dict[str, float]:
     """The evaluator's time includes making its pool, starting the games and compiling."""
-    controller = open_controller(PONG, "latest", "auto", trust=False)
-    pilot = _BesideABareLoop(controller, episodes)
-    arena = Arena.of(controller.task, None, num_envs=EvaluationOptions.num_envs)
+    inference = open_inference_policy(PONG, "latest", "auto", trust=False)
+    player = _BesideABareLoop(inference, episodes)
+    runner = EpisodeRunner.of(inference.task, None, num_envs=EvaluationOptions.num_envs)
     began = time.perf_counter()
-    played = list(arena.play(pilot, range(episodes)))
-    seconds = time.perf_counter() - began - pilot.bare_seconds
+    played = list(runner.play(player, range(episodes)))
+    seconds = time.perf_counter() - began - player.bare_seconds
     rate, bare = (
         sum(len(x.actions) for x in played) / seconds,
-        pilot.bare_steps / pilot.bare_seconds,
+        player.bare_steps / player.bare_seconds,
     )
     return {"steps_per_second": rate, "bare_steps_per_second": bare, "share": rate / bare}
 

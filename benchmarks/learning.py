@@ -34,7 +34,8 @@ class Score:
 _SHOW_GOAL = "--env-option partially_observable=false"
 FAMILY_TASKS = [
     ("ppo_atari", "D1Basic-v1", 100_000, (1,), "--env-option use_combined_action=true"),
-    ("ppo_atari", "StarpilotEasy-v0", 200_000, (1,), ""),
+    ("ppo_atari", "CoinrunEasy-v0", 400_000, (1,), ""),
+    ("ppo_atari", "StarpilotEasy-v0", 400_000, (1,), ""),
     ("ppo_control", "MiniGrid-DoorKey-5x5-v0", 100_000, (1, 2, 3), ""),
     ("ppo_control", "MetaWorld/Reach-v3", 200_000, (1, 2, 3), _SHOW_GOAL),
     ("ppo_control", "CartpoleSwingup-v1", 200_000, (1, 2, 3), ""),
@@ -114,11 +115,14 @@ SCORES = [
         "--checkpoint-every 2e5 --keep-checkpoints all",
         keep_policy=True,
     ),
-    Score("ppo_atari", "Pong", 512_000, seeds=(1,), keep_policy=True),
+    Score("ppo_atari", "Pong", 500_000, (4, 5, 6, 7, 8)),
+    Score("ppo_atari", "Breakout", 2_000_000, (1,), episodes=100),
+    *(
+        Score("ppo_atari", game, 1_000_000, (1,), flags, variant)
+        for game in ("Qbert", "BeamRider", "Seaquest")
+        for flags, variant in (("", ""), ("--preset cleanrl --schedule-steps 1e7", "cleanrl"))
+    ),
     # These runs stop at their target, part of the way through the default budget's schedules.
-    Score("ppo_atari", "Pong", 241_664, (2,), "--schedule-steps 1.5e6 --xla-threads 1"),
-    Score("ppo_atari", "Pong", 315_392, (3,), "--schedule-steps 1.5e6 --xla-threads 1"),
-    Score("ppo_atari", "Breakout", 2_000_000, (1,)),
     Score("pqn_atari", "Pong", 488_448, (1,), "--schedule-steps 2e6"),
     Score("impala_atari", "Pong", 224_640, (1,), "--schedule-steps 2.5e6"),
     Score("dqn_atari", "Pong", 149_760, (1,), "--schedule-steps 1e6"),

@@ -12,13 +12,12 @@ import jax
 import numpy as np
 
 from benchmarks.rows import CG_ITERATIONS, Row
-from jaxrl.affinity import thread_ids
 from jaxrl.agents.hiro import HIROConfig
 from jaxrl.core import Discrete
 from jaxrl.envs import ids
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.task import Task
-from jaxrl.machine import available_cpus
+from jaxrl.machine import available_cpus, thread_ids
 from jaxrl.ops.layers import dense
 
 SECONDS = 0.25  # for each way of stepping or multiplying
@@ -141,7 +140,7 @@ def _ways_to_step(pool: Any, length: int) -> list[Callable[[], None]]:
     else:
         actions = rng.uniform(-1, 1, (*shape, space.size)).astype(np.float32)
     pool.reset()
-    handle, step = pool.traced()
+    handle, step, _ = pool.traced()
 
     @jax.jit
     def compiled(handle: Any, actions: Any) -> Any:

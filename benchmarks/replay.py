@@ -10,19 +10,19 @@ from pathlib import Path
 import jax
 import numpy as np
 import tyro
+from jaxrl.training.replayed import make_ring
 
 from experiments.dqn_atari import DEFAULTS
 from jaxrl.core import State
 from jaxrl.envs import ids
 from jaxrl.envs.make import find_spec, make_pool
 from jaxrl.envs.transforms import Transform
-from jaxrl.replay.ring import Ring
-from jaxrl.replay.sampling import Priorities, draw_uniformly
+from jaxrl.replay.buffer import Ring
+from jaxrl.replay.host import Priorities, draw_uniformly
 from jaxrl.runs.checkpoints import Checkpoints, Record
 from jaxrl.runs.replay_files import ReplayState
 from jaxrl.runs.trees import by_path
-from jaxrl.training.actor import Actor
-from jaxrl.training.replayed import make_ring
+from jaxrl.training.actors import Actor
 
 BATCH = 1, 32
 

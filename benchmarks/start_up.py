@@ -16,15 +16,15 @@ IMPORTS = "import chex, envpool, flax.linen, jax, optax, orbax.checkpoint, tenso
 COMMAND = """
 import runpy
 from pathlib import Path
-from jaxrl.training.crew import Crew
+from jaxrl.training.actors import ActorGroup
 
-def collect(crew, policy, collect=Crew.collect):
+def collect(crew, policy, collect=ActorGroup.collect):
     peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
     print(peak, file=out, flush=True)
     Path("/proc/self/clear_refs").write_text("5")
     return collect(crew, policy)
 
-out, Crew.collect = open(1, "w"), collect
+out, ActorGroup.collect = open(1, "w"), collect
 runpy.run_module("experiments.ppo_atari", run_name="__main__")
 """
 

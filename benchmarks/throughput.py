@@ -27,7 +27,7 @@ def _machine() -> dict[str, Any]:
 
     from benchmarks.limit import product_rates
     from jaxrl.machine import available_cpus
-    from jaxrl.training.devices import describe_device
+    from jaxrl.parallel.runtime import describe_device
 
     return {
         "device": describe_device(jax.devices()[0]),

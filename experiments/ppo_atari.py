@@ -8,7 +8,7 @@ from jaxrl.agents.ppo import PPOConfig
 from jaxrl.networks.torsos import NetworkConfig
 
 # After the rl_games recipe (ELU, per-pixel and value normalisation, a KL-adaptive rate), with
-# four times as many updates per step.
+# more and larger updates. Tuned on Pong (seed 2) and Breakout (seed 1).
 DEFAULTS = Config(
     experiment="ppo_atari",
     env="Pong",
@@ -17,11 +17,13 @@ DEFAULTS = Config(
     agent=PPOConfig(
         rollout_length=64,
         epochs=4,
-        num_minibatches=4,
+        num_minibatches=8,
+        gae_lambda=0.9,
         learning_rate=3e-4,
         learning_rate_schedule="adaptive",
+        target_kl=0.025,
         value_weight=1.0,
-        entropy_weight=0.01,
+        entropy_weight=0.02,
         max_gradient_norm=1.0,
         normalise_values=True,
         shared_torso=True,

@@ -2,15 +2,13 @@
 
 from jaxrl import user_code  # noqa: F401  # before any dependency is imported
 from jaxrl.cli.experiment import run_experiment
+from jaxrl.config import Config, HostsConfig, WandbConfig
 from jaxrl.envs.task import AtariProtocol, Task, TransformConfig
 from jaxrl.errors import InputError, RunError
 from jaxrl.evaluation.evaluator import evaluate
 from jaxrl.evaluation.loaded import load
 from jaxrl.evaluation.trajectories import rollout
-from jaxrl.hosts import HostsConfig
 from jaxrl.runner import train, train_seeds
-from jaxrl.runs.trackers import WandbConfig
-from jaxrl.training.config import Config
 
 __all__ = [
     "AtariProtocol",

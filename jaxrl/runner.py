@@ -1,15 +1,36 @@
-"""Training with its periodic scores, videos and callbacks wired in."""
+"""`jaxrl.train`: from a config and its seeds to run folders, which the loop then trains."""
 
-from collections.abc import Sequence
-from typing import Any
+import errno
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn, TypeAlias
 
-from jaxrl.errors import require
-from jaxrl.evaluation.periodic import Periodic
-from jaxrl.training import loop
-from jaxrl.training.command import Command
-from jaxrl.training.config import Config
-from jaxrl.training.hooks import Callback
-from jaxrl.training.run import TrainingResult
+import jax
+
+from jaxrl.config import Config, config_type
+from jaxrl.console import say
+from jaxrl.envs import ids
+from jaxrl.errors import RunError, require
+from jaxrl.parallel.hosts import joined
+from jaxrl.parallel.mesh import choose_devices
+from jaxrl.parallel.runtime import arithmetic, debugging, use_compilation_cache
+from jaxrl.runs import stored
+from jaxrl.runs.command import Command
+from jaxrl.runs.folder import CONFIG_FILE
+from jaxrl.signals import StopRequest, stop_requests
+from jaxrl.training.callbacks import Callback, Periodic
+from jaxrl.training.loop import loop
+from jaxrl.training.resume import obstacle_for, restore
+from jaxrl.training.run import Run, TrainingResult, folder_for, has_progress
+from jaxrl.training.setup import Setup
+
+DryRun: TypeAlias = Callable[[Config[Any], Command | None], NoReturn]
+
+_dry_run: ContextVar[DryRun | None] = ContextVar("dry_run", default=None)
 
 
 def train(config: Config[Any], callbacks: Sequence[Callback] | Callback = ()) -> TrainingResult:
@@ -39,6 +60,135 @@ def train_with(
     command: Command | None = None,
 ) -> list[TrainingResult]:
     """`train_seeds`, for a config that may come from a command line."""
-    return loop.train(
-        config, list(seeds), lambda own, agent: [Periodic(own, agent), *callbacks], command=command
-    )
+    if dry_run := _dry_run.get():
+        dry_run(config, command)
+    require(len(set(seeds)) == len(seeds) > 0, f"Give each seed once, not {list(seeds)}.")
+    config = stored.checked(config, config_type(type(config.agent)))
+    config.wandb.check()
+    with ExitStack() as stack:
+        hosts = stack.enter_context(joined(config.hosts))
+        device, learners = choose_devices(config, len(seeds), hosts)
+        command = command and _as_it_began(command, seeds)
+        config = ids.resolve(command.config if command else config)
+        configs = [_for_seed(config, seed, len(seeds) > 1) for seed in seeds]
+        use_compilation_cache()
+        stack.enter_context(arithmetic(device, config.cpu_kernel, hosts.any))
+        # Whatever can be refused is refused before a folder is touched.
+        with jax.default_device(device):
+            setup = Setup(config, len(seeds), device, hosts, learners, bool(callbacks))
+        stack.enter_context(jax.default_device(setup.mesh.home))
+        by_seed: dict[int, Sequence[Callback]] = {
+            x.seed: [Periodic(x, setup.agent), *callbacks] if hosts.is_chief else []
+            for x in configs
+        }
+        runs = [Run(setup, x, command.record if command else None, stack) for x in configs]
+        stop = stack.enter_context(stop_requests())
+        if config.debug:
+            stack.enter_context(debugging())
+        for group in _in_step(setup, runs):
+            if not stop.signal:
+                _train_together(setup, group, by_seed, stop)
+        return [run.result(stop.signal) for run in runs]
+
+
+@contextmanager
+def instead_of_training(dry_run: DryRun) -> Iterator[None]:
+    """Within it, `train` only hands its config to `dry_run`. A sweep checks its flags so."""
+    token = _dry_run.set(dry_run)
+    try:
+        yield
+    finally:
+        _dry_run.reset(token)
+
+
+def _as_it_began(command: Command, seeds: Sequence[int]) -> Command:
+    """The command, on the defaults of the first of its runs that has begun."""
+    config = ids.resolve(command.config)
+    folders = (folder_for(_for_seed(config, seed, len(seeds) > 1)) for seed in seeds)
+    if not (begun := next(filter(has_progress, folders), None)):
+        return command
+    earlier = command.as_it_began(begun)
+    if kept := stored.learning_changes(ids.resolve(earlier.config), config):
+        say(f"{begun} keeps the values with which it began:{''.join(kept.values())}")
+    return earlier
+
+
+def _for_seed(config: Config[Any], seed: int, one_of_many: bool) -> Config[Any]:
+    if config.run_dir:
+        folder = Path(config.run_dir).expanduser()
+        own = folder / f"seed{seed}"
+        require(
+            not (one_of_many and (folder / CONFIG_FILE).exists()),
+            f"{folder} is one run's folder. Give a --run-dir that holds each seed's.",
+        )
+        require(
+            one_of_many or (folder / CONFIG_FILE).exists() or not (own / CONFIG_FILE).exists(),
+            f"{folder} holds the folders of several seeds. For one alone, use --run-dir {own}.",
+        )
+        config = replace(config, run_dir=str(own)) if one_of_many else config
+    return stored.checked(replace(config, seed=seed), config_type(type(config.agent)))
+
+
+def _in_step(setup: Setup, runs: Sequence[Run]) -> list[list[Run]]:
+    """The unfinished runs, in groups that can share a pool and its updates."""
+    groups: dict[object, list[Run]] = {}
+    for run in runs:
+        record = run.record
+        if run.is_finished:
+            run.say(
+                f"{run.folder} is complete at step {record.step:,}. A larger budget extends it."
+            )
+        else:
+            origin = record.actions and record.actions.origin
+            afresh = len(runs) > 1 and bool(obstacle_for(setup, run))
+            place = record.step, origin, afresh, run.config.schedule_steps, run.had_replay_on
+            groups.setdefault(place, []).append(run)
+    return list(groups.values())
+
+
+def _train_together(
+    setup: Setup,
+    runs: Sequence[Run],
+    callbacks: Mapping[int, Sequence[Callback]],
+    stop: StopRequest,
+) -> None:
+    _announce(setup, runs[0])
+    try:
+        with ExitStack() as stack:
+            if restored := restore(setup, runs, stop, stack):
+                loop(setup, runs, *restored, callbacks, stop, stack)
+    except Exception as error:
+        for run in runs:
+            run.note_failure(error)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise RunError(
+                f"The disk is full ({error}). Make room, and the run resumes."
+            ) from error
+        raise
+    if restored and restored[1].source.totals.get("updates") == 0:
+        runs[0].say(
+            "Warning: nothing is learned yet. Train for longer than --agent.replay.warm-up-steps."
+        )
+    for run in runs:
+        step = run.record.step
+        if run.is_finished:
+            trust = " --trust" if stored.needs_trust(run.folder) else ""
+            run.note("done")
+            command = f"jaxrl evaluate {shlex.quote(str(run.folder))}{trust}"
+            run.say(f"Done at step {step:,}. Score it with: {command}")
+        else:
+            run.note(
+                "stopped",
+                f"Stopped and saved at step {step:,}. The same command goes on from there.",
+            )
+
+
+def _announce(setup: Setup, run: Run) -> None:
+    config = run.config
+    run.say(f"Device: {setup.mesh}")
+    run.say(f"Environment: {config.num_envs} x {ids.describe(config)}")
+    if config.total_episodes or config.total_steps > (config.schedule_steps or 0):
+        run.say(
+            f"Schedules end at step {config.schedule_steps:,} and then hold their last value. "
+            "A learning rate that falls to 0 learns nothing after that."
+        )

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array, Discrete, PyTree, Space, Spec
+from jaxrl.core import Array, Discrete, Player, PyTree, Space, Spec, TimeStep, Trajectory
 from jaxrl.errors import require
 
 
@@ -18,6 +18,20 @@ def placeholders(spaces: PyTree, *batch: Any) -> PyTree:
         return jax.ShapeDtypeStruct((*batch, *space.shape), space.dtype)
 
     return jax.tree.map(placeholder, spaces)
+
+
+def example_rollout(agent: Player, policy: PyTree, spec: Spec) -> Trajectory:
+    """The shapes and types of a trajectory, with T = 1 for every field."""
+
+    def act(policy: PyTree, obs: PyTree) -> Trajectory:
+        key, zeros = jax.random.key(0), jnp.zeros(spec.num_envs)
+        step = TimeStep(obs, zeros, *[zeros.astype(bool)] * 3)
+        carry = agent.init_carry(policy, jnp.arange(spec.num_envs), key)
+        action, _, extras = agent.act(policy, carry, step, key, explore=True)
+        steps, action, extras = jax.tree.map(lambda x: x[None], (step, action, extras))
+        return Trajectory(steps, action, extras, None, zeros)
+
+    return jax.eval_shape(act, policy, placeholders(spec.obs, spec.num_envs))
 
 
 def image_axes(shape: tuple[int, ...]) -> tuple[int, int] | None:

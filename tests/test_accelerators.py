@@ -14,9 +14,9 @@ import pytest
 from jaxrl.core import Box, Discrete, Spec
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.runs.events import read_events
+from jaxrl.spaces import example_rollout
 from jaxrl.testing import Trial
 from jaxrl.testing.trial import saved_state
-from jaxrl.training.actor import example_rollout
 from tests.candidates import CANDIDATES
 
 GOALS = {name: Box((2,)) for name in ("observation", "achieved_goal", "desired_goal")}

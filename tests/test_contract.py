@@ -2,6 +2,7 @@ import pytest
 
 from jaxrl.testing import Trial, checks_for
 from tests.candidates import CANDIDATES
+from tests.jax_probes import JaxTrial
 
 # These checks are mostly about the loop, so by default one agent for each of its paths takes them.
 ABOUT_THE_LOOP = (
@@ -26,3 +27,53 @@ def marks(name, check):
 )
 def test_contract(candidate, check, tmp_path):
     check(Trial(candidate, tmp_path))
+
+
+class HostReplayTrial(Trial):
+    """The suite's own runs keep their small replay on the device."""
+
+    def train(self, task, *arguments, **settings):
+        return super().train(task, *arguments, replay_on="host", **settings)
+
+    def trained(self, task, name="run"):
+        return super().trained(task | {"checkpoint_seconds": 10**6}, name)  # under a key of its own
+
+
+def cases(names, by_default, left_out=()):
+    return [
+        pytest.param(
+            CANDIDATES[name],
+            check,
+            id=f"{name}-{check.__name__}",
+            marks=[]
+            if check.__name__.startswith(by_default.get(name, ()))
+            else pytest.mark.thorough,
+        )
+        for name in names
+        for check in checks_for(CANDIDATES[name])
+        if not check.__name__.startswith(left_out)
+    ]
+
+
+WITH_REPLAY = [name for name, x in CANDIDATES.items() if hasattr(x.agent, "replay")]
+
+
+@pytest.mark.parametrize(
+    ("candidate", "check"), cases(WITH_REPLAY, {"dqn": ("time_limits", "resume_is", "nan_stops")})
+)
+def test_contract_with_replay_on_the_host(candidate, check, tmp_path):
+    check(HostReplayTrial(candidate, tmp_path))
+
+
+ON_JAX = {
+    "ppo": ("time_limits", "episodes_are", "evaluation_does", "both_rollout", "intervals_"),
+    "dqn": ("time_limits", "endings_", "resume_is"),
+    "impala": ("resume_is",),
+    "cem": ("episodes_are",),
+}
+
+
+# The probe that turns to NaN counts its steps across episodes, which a pure reset cannot.
+@pytest.mark.parametrize(("candidate", "check"), cases(CANDIDATES, ON_JAX, "nan_stops"))
+def test_contract_on_jax_environments(candidate, check, tmp_path):
+    check(JaxTrial(candidate, tmp_path))

@@ -15,7 +15,7 @@ from tests.conftest import TINY_PPO
 
 
 def test_sizes_are_refused_before_anything_is_made(run, monkeypatch, tmp_path):
-    monkeypatch.setattr("jaxrl.training.memory.available_bytes", lambda: 2 * 10**9)
+    monkeypatch.setattr("jaxrl.machine.available_bytes", lambda: 2 * 10**9)
     wide = replace(TINY_PPO, network=NetworkConfig(hidden_sizes=(16_000, 16_000)))
     for attempt, message in [
         (lambda: NetworkConfig(hidden_sizes=(100_000, 100_000)), "and 16384, not .100000"),

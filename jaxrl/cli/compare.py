@@ -8,13 +8,13 @@ from typing import Annotated, Literal
 import tyro
 
 from jaxrl.cli.running import parse
+from jaxrl.compare.comparison import compare
+from jaxrl.compare.figures import draw_figures
+from jaxrl.compare.sources import ScoreKind, name_and_path, read_source
+from jaxrl.compare.tables import make_tables, runs_csv
+from jaxrl.console import say
 from jaxrl.errors import require, require_range
 from jaxrl.runs.folder import write_output
-from jaxrl.studies.comparison import compare
-from jaxrl.studies.figures import draw_figures
-from jaxrl.studies.sources import ScoreKind, name_and_path, read_source
-from jaxrl.studies.tables import make_tables, runs_csv
-from jaxrl.training.display import say
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,13 +11,13 @@ from typing import Any, NoReturn, TypeVar
 
 from jaxrl.cli.deadline import deadline_after_signals
 from jaxrl.cli.running import exit_with, parse, take_env_options, whole_number
+from jaxrl.config import Config, config_type
+from jaxrl.console import say
 from jaxrl.core import AgentConfig
 from jaxrl.errors import InputError, require
 from jaxrl.runner import train_with
 from jaxrl.runs.agent_names import name_of_main
-from jaxrl.training.command import Command
-from jaxrl.training.config import Config, config_type
-from jaxrl.training.display import say
+from jaxrl.runs.command import Command
 
 T = TypeVar("T")
 

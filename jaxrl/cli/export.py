@@ -11,12 +11,12 @@ import tyro
 
 from jaxrl.cli.running import parse
 from jaxrl.errors import require
-from jaxrl.evaluation.controller import ActionChoice
 from jaxrl.evaluation.exported import write_export
-from jaxrl.evaluation.saved import open_controller
+from jaxrl.evaluation.inference import ActionChoice
+from jaxrl.evaluation.saved import open_inference_policy
 from jaxrl.ops.switch import without_kernel
+from jaxrl.parallel.runtime import find_device
 from jaxrl.runs.checkpoints import CheckpointName
-from jaxrl.training.devices import find_device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ def run(args: Sequence[str]) -> None:
         without_kernel("of an export"),
         redirect_stdout(sys.stderr),
     ):
-        controller = open_controller(run_dir, flags.checkpoint, flags.actions, flags.trust)
-        out = Path(flags.out or run_dir / f"policy-{controller.step}.zip").expanduser()
-        write_export(controller, out)
+        inference = open_inference_policy(run_dir, flags.checkpoint, flags.actions, flags.trust)
+        out = Path(flags.out or run_dir / f"policy-{inference.step}.zip").expanduser()
+        write_export(inference, out)
     print(out)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxrl.cli.running import parse, take_env_options
-from jaxrl.evaluation.keyboard import PlayOptions, play
+from jaxrl.interactive.keyboard import PlayOptions, play
 
 
 def run(args: Sequence[str]) -> None:

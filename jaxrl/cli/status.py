@@ -9,7 +9,7 @@ from pathlib import Path
 import tyro
 
 from jaxrl.cli.running import parse
-from jaxrl.studies.status import statuses
+from jaxrl.sweeps.status import statuses
 
 
 @dataclass(frozen=True, kw_only=True)

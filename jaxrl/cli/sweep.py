@@ -11,16 +11,16 @@ from typing import Annotated, TypeAlias
 import tyro
 
 from jaxrl.cli.running import parse
+from jaxrl.config import MAX_EPISODES
+from jaxrl.console import say
 from jaxrl.errors import RunError, require, require_range
 from jaxrl.runs.folder import is_training
-from jaxrl.studies import slurm
-from jaxrl.studies.grid import make_methods, read_seeds
-from jaxrl.studies.jobs import Job
-from jaxrl.studies.local import run_here
-from jaxrl.studies.planning import plan
-from jaxrl.studies.tickets import Ticket, in_slurm_queue, write_ticket
-from jaxrl.training.config import MAX_EPISODES
-from jaxrl.training.display import say
+from jaxrl.sweeps import slurm
+from jaxrl.sweeps.grid import make_methods, read_seeds
+from jaxrl.sweeps.job_status import JobStatus, in_slurm_queue, write_job_status
+from jaxrl.sweeps.jobs import Job
+from jaxrl.sweeps.local import run_here
+from jaxrl.sweeps.planning import plan
 
 # The words of each time that the flag is given; tyro would keep only the last.
 Repeated: TypeAlias = tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]]
@@ -82,7 +82,7 @@ def run(args: Sequence[str]) -> None:
     if not jobs:
         return
     for job in jobs:
-        write_ticket(job.run_dir, Ticket())
+        write_job_status(job.run_dir, JobStatus())
     if flags.slurm:
         array = slurm.submit(jobs, root, flags.jobs or 1, flags.array_limit, options)
         say(f"Submitted SLURM job {array}. Follow it with: jaxrl status {shlex.quote(str(root))}")

@@ -7,7 +7,7 @@ from pathlib import Path
 import tyro
 
 from jaxrl.cli.running import parse
-from jaxrl.evaluation.viewer import WatchOptions, watch
+from jaxrl.interactive.viewer import WatchOptions, watch
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.envs.pool import Outcome, Pool
+from jaxrl.envs.pool import EnvStep, Pool
 
 
 class ActionRepeat:
@@ -20,13 +20,13 @@ class ActionRepeat:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._pool, name)
 
-    def reset(self) -> Outcome:
+    def reset(self) -> EnvStep:
         self._over[:] = False
         return self._pool.reset()
 
-    def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> Outcome:
+    def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
         envs = np.arange(len(action)) if envs is None else envs
-        total: Outcome = jax.tree.map(np.array, self._pool.step(action, envs))
+        total: EnvStep = jax.tree.map(np.array, self._pool.step(action, envs))
         for _ in range(self._repeat - 1):
             going = np.flatnonzero(~(self._over[envs] | total.terminated | total.truncated))
             if not len(going):

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxrl.core import Discrete, PyTree
-from jaxrl.envs import ant_maze, ids
-from jaxrl.envs.envpool_options import opening, pool_arguments
+from jaxrl.envs import ids
+from jaxrl.envs.backends.envpool_options import opening, pool_arguments
+from jaxrl.envs.backends.jax_suites import SUITES
 from jaxrl.envs.make import find_spec
 from jaxrl.envs.registry import families, import_envpool
 from jaxrl.envs.spaces import Actions, Observations
 from jaxrl.envs.task import Task
+from jaxrl.envs.tasks import ant_maze
 from jaxrl.errors import InputError, near_matches, require
 
 
@@ -25,8 +27,14 @@ class Entry(NamedTuple):
 
 def entries(pattern: str) -> Iterator[Entry]:
     """A family's ids, or else those that contain the pattern, in which * is any text."""
-    known = families() | {ant_maze.ID: "jaxrl"}
     typed = pattern.strip().lower()
+    suite, _, rest = typed.partition("/")
+    if suite in SUITES:  # without their spaces, since making some would download data
+        matching = [x for x in SUITES[suite].ids() if fnmatch.fnmatch(x.lower(), f"*{rest}*")]
+        require(matching, f"No id matches {pattern!r}. `jaxrl envs {suite}` lists them all.")
+        yield from (Entry(f"{suite}/{name}", suite) for name in matching)
+        return
+    known = families() | {ant_maze.ID: "jaxrl"}
     found = [env for env, family in known.items() if typed in (family, *family.split("."))] or [
         env for env in known if fnmatch.fnmatch(env.lower(), f"*{typed}*")
     ]

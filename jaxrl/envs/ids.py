@@ -7,9 +7,11 @@ from typing import TypeVar
 
 import gymnasium
 
-from jaxrl.envs import ant_maze, duckietown
+from jaxrl.envs.backends.jax_suites import SUITES
+from jaxrl.envs.make import backend_of
 from jaxrl.envs.registry import families, is_atari
 from jaxrl.envs.task import AtariProtocol, Task
+from jaxrl.envs.tasks import ant_maze, duckietown
 from jaxrl.errors import InputError, near_matches, require
 
 AnyTask = TypeVar("AnyTask", bound=Task)
@@ -29,6 +31,8 @@ def resolve(task: AnyTask) -> AnyTask:
         "A Gymnasium wrapper cannot wrap EnvPool's C++ environments. Drop --backend envpool.",
     )
     task = replace(task, env_option=tuple(dict.fromkeys(task.env_option)))
+    if task.backend == "jax" or typed.partition("/")[0].lower() in SUITES:
+        return _resolve_jax(task, typed)
     wants_gymnasium = task.wrapper is not None or task.backend == "gymnasium"
     pooled = None if ":" in typed else find_in_envpool(typed)
     if pooled and is_atari(pooled):
@@ -62,8 +66,30 @@ def resolve(task: AnyTask) -> AnyTask:
     bare = re.sub(r"^(ale/|dm[./-])|noframeskip-v4$|-v5$", "", typed, flags=re.I)
     raise InputError(
         f"Unknown environment {typed!r}.{near_matches(bare, sorted(known))} "
-        "`jaxrl envs` lists EnvPool's. Name an environment of your own as module:Name-v0."
+        "`jaxrl envs` lists EnvPool's. JAX environments start with gymnax/ or playground/. Name "
+        "one of your own as module:Name-v0."
     )
+
+
+def _resolve_jax(task: AnyTask, typed: str) -> AnyTask:
+    require(
+        task.backend in ("auto", "jax") and not task.wrapper and task.atari == AtariProtocol(),
+        f"{typed} is taken for a JAX environment, which has no other --backend, no --wrapper and "
+        "no --atari flags. To change it, write a class around it: see docs/environments.md.",
+    )
+    if ":" in typed:
+        return replace(task, env=typed, backend="jax")
+    suite, _, name = typed.partition("/")
+    require(
+        (suite := suite.lower()) in SUITES,
+        f"--backend jax takes {'/Name, '.join(SUITES)}/Name or module:Class, not {typed!r}.",
+    )
+    known = SUITES[suite].ids()
+    require(
+        found := _find(name, known),
+        f"{suite} has no {name!r}.{near_matches(name, known)} `jaxrl envs {suite}` lists its ids.",
+    )
+    return replace(task, env=f"{suite}/{found}", backend="jax")
 
 
 def short_name(env_id: str) -> str:
@@ -79,7 +105,7 @@ def folder_name(task: Task) -> str:
 
 def describe(task: Task) -> str:
     """A resolved task's environment and protocol, in one line."""
-    parts = [f"{task.env} on {'EnvPool' if task.backend == 'envpool' else 'Gymnasium'}"]
+    parts = [f"{task.env} on {backend_of(task).title}"]
     if task.wrapper:
         parts.append(f"wrapped by {task.wrapper}, which needs this back end")
     if is_atari(task.env):

@@ -1,54 +1,93 @@
 """Opens a pool for a resolved task, and says what an agent will see of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 
 from jaxrl.core import Box, Discrete, PyTree, Space, Spec
-from jaxrl.envs import ant_maze
 from jaxrl.envs.action_repeat import ActionRepeat
-from jaxrl.envs.envpool_options import limit_to_impose
-from jaxrl.envs.envpool_pool import EnvPool
-from jaxrl.envs.gymnasium_pool import GymnasiumPool
-from jaxrl.envs.pool import Pool, Setup
+from jaxrl.envs.backends import mujoco_models
+from jaxrl.envs.backends.envpool_options import caveat, limit_to_impose
+from jaxrl.envs.backends.envpool_pool import EnvPool
+from jaxrl.envs.backends.envpool_time_limit import TimeLimit
+from jaxrl.envs.backends.gymnasium_pool import GymnasiumPool, arguments_of
+from jaxrl.envs.backends.jax_pool import JaxPool, option_names
+from jaxrl.envs.pool import Pool, PoolSettings
 from jaxrl.envs.registry import is_atari
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
-from jaxrl.envs.time_limit import TimeLimit
+from jaxrl.envs.tasks import ant_maze
 from jaxrl.envs.transforms import Transform
 from jaxrl.spaces import placeholders
 
 
-def make_pool(task: Task, seeds: Sequence[int], **settings: Any) -> Pool:
-    """One environment for each seed. `settings` are the fields of `Setup`."""
-    setup = Setup(**settings)
-    repeat = task.transform.action_repeat
+class Backend(NamedTuple):
+    """A way to run environments."""
+
+    title: str
+    open: Callable[[Task, Sequence[int], PoolSettings], Pool]
+    parameter_names: Callable[[Task], Collection[str]]  # that it is known to take
+    is_pure: bool = False  # its environments are arrays, which a compiled call steps and repeats
+
+
+def _open_envpool(task: Task, seeds: Sequence[int], settings: PoolSettings) -> Pool:
+    if task.env == ant_maze.ID:
+        return cast(Pool, ant_maze.AntMaze(task, seeds, settings))
+    pool, limit = EnvPool(task, seeds, settings), limit_to_impose(task)
+    return cast(Pool, TimeLimit(pool, limit)) if limit else pool
+
+
+BACKENDS = {
+    "envpool": Backend("EnvPool", _open_envpool, lambda _: mujoco_models.PARAMETERS),
+    "gymnasium": Backend("Gymnasium", GymnasiumPool, arguments_of),
+    "jax": Backend("JAX", JaxPool, option_names, is_pure=True),
+}
+
+
+def backend_of(task: Task) -> Backend:
+    """The back end of a task. That of one not yet resolved is EnvPool."""
+    return BACKENDS["envpool" if task.backend == "auto" else task.backend]
+
+
+def make_pool(task: Task, seeds: Sequence[int], **fields: Any) -> Pool:
+    """One environment for each seed. `fields` are those of `PoolSettings`."""
+    backend, repeat = backend_of(task), task.transform.action_repeat
     if task.max_episode_steps:
         task = replace(
             task, max_episode_steps=min(task.max_episode_steps * repeat, MAX_EPISODE_STEPS)
         )
-    pool: Pool
-    if task.backend == "gymnasium":
-        pool = GymnasiumPool(task, seeds, setup)
-    elif task.env == ant_maze.ID:
-        pool = cast(Pool, ant_maze.AntMaze(task, seeds, setup))
-    else:
-        pool = pooled = EnvPool(task, seeds, setup)
-        if limit := limit_to_impose(task):
-            pool = cast(Pool, TimeLimit(pooled, limit))
+    pool = backend.open(task, seeds, PoolSettings(**fields))
     pool.actions = pool.actions.within(task.transform.action_low, task.transform.action_high)
-    return pool if repeat == 1 else cast(Pool, ActionRepeat(pool, repeat))
+    return pool if repeat == 1 or backend.is_pure else cast(Pool, ActionRepeat(pool, repeat))
+
+
+def warnings_about(task: Task, pool: Pool) -> list[str]:
+    """What may surprise someone who trains on this pool."""
+    found = [
+        f"no checkpoint holds the statistics of {wrapper}, so a resume and an evaluation start "
+        "without them. Use --agent.normalise.observations or --agent.normalise.rewards instead."
+        for wrapper in getattr(pool, "unsaved_statistics", [])
+    ]
+    if not pool.actions.bounded:
+        found.append(
+            "an action has no bounds, so it is not scaled, and most agents reach only -1 to 1. "
+            "Set bounds with --transform.action-low and --transform.action-high."
+        )
+    if task.backend == "envpool" and (text := caveat(task)):
+        found.append(text)
+    return [f"Warning: {text}" for text in found]
 
 
 def raw_spaces(task: Task) -> PyTree:
-    """Of the observations, before any transform."""
+    """The spaces of the observations, before any transform."""
     with closing(make_pool(task, [0])) as pool:
         return pool.observations.space
 
 
 def find_spec(task: Task, num_envs: int) -> Spec:
+    """What an agent sees of the task, after the transforms."""
     with closing(make_pool(task, [0])) as pool:
         raw, action = pool.observations.space, pool.actions.space
     seen = jax.eval_shape(Transform(task.transform).first_observation, placeholders(raw, 1))

@@ -1,8 +1,8 @@
-"""The interface that both back ends implement."""
+"""The interface that every back end implements."""
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from jaxrl.core import Array, PyTree
 from jaxrl.envs.spaces import Actions, Observations
 
 
-class Outcome(NamedTuple):
+class EnvStep(NamedTuple):
     """One step of every environment: NumPy or traced arrays that lead with [B]."""
 
     obs: PyTree
@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
     info: Any = None  # if asked for: an array of dicts, with the entries that are numbers
 
 
-class Setup(NamedTuple):
+class PoolSettings(NamedTuple):
     """What a pool does beyond its task."""
 
     threads: int | None = None
@@ -57,8 +57,12 @@ def read_success(info: Mapping[str, Any], shape: tuple[int, ...]) -> Any:
     return np.full(shape, NO_GOAL, np.int8)
 
 
-# (handle, legal actions) -> (handle, outcome), for use under `jax.jit`.
-TracedStep: TypeAlias = Callable[[PyTree, Array], tuple[PyTree, Outcome]]
+class TracedEnv(NamedTuple):
+    """A pool's environments as functions for use under `jax.jit`."""
+
+    state: PyTree  # the first. For EnvPool it is only a handle, and stepping changes the pool
+    step: Callable[[PyTree, Array], tuple[PyTree, EnvStep]]  # takes legal actions
+    reset: Callable[[PyTree], tuple[PyTree, EnvStep]] | None = None  # only if `state` is all of it
 
 
 class Pool(Protocol):
@@ -73,14 +77,14 @@ class Pool(Protocol):
     actions: Actions
     stepping_thread: int | None  # the system's id, if one thread of its own does all the stepping
 
-    def reset(self) -> Outcome:
+    def reset(self) -> EnvStep:
         """Starts a new game everywhere. It comes before the first step."""
 
-    def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> Outcome:
+    def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
         """Takes what `actions.legalise` returned. With `envs`, for those environments only."""
 
-    def traced(self) -> tuple[PyTree, TracedStep] | None:
-        """The first handle and a step function, or None if stepping needs Python."""
+    def traced(self) -> TracedEnv | None:
+        """The environments for a compiled rollout, or None if stepping needs Python."""
 
     def render(self) -> np.ndarray:
         """The first environment as [H, W, 3] bytes."""

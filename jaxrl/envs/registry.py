@@ -34,4 +34,5 @@ def families() -> dict[str, str]:
 
 
 def is_atari(env_id: str) -> bool:
-    return ":" not in env_id and families().get(env_id) == "atari"
+    """Whether this is EnvPool's id of an Atari game. Most ids answer without importing it."""
+    return env_id.endswith("-v5") and ":" not in env_id and families().get(env_id) == "atari"

@@ -8,7 +8,9 @@ import numpy as np
 from jaxrl.core import Discrete, PyTree
 
 SIDE = 384  # pixels, at least
-_COLOURS = np.array([[255, 210, 0], [60, 140, 255], [255, 255, 255], [255, 40, 40]])
+_COLOURS = np.array(
+    [[255, 210, 0], [60, 140, 255], [255, 255, 255], [255, 40, 40], [40, 200, 80]] * 2
+) // np.repeat([[1], [2]], 5, axis=0)  # and then the same five, darker
 
 
 def sketch(space: PyTree, obs: PyTree) -> np.ndarray:

@@ -4,6 +4,7 @@ import reprlib
 import textwrap
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
@@ -34,15 +35,18 @@ class Observations:
             converted[path] = x - int(entry.start) if isinstance(entry, spaces.Discrete) else x
         return self._gather(converted)
 
-    def checked(self, obs: Any, owner: str) -> PyTree:
-        """`convert` for one observation from a user's code, which may not be what it declared."""
+    def checked(self, obs: Any, owner: str, xp: Any = np) -> PyTree:
+        """`convert` for one observation from a user's code, which may not be what it declared.
+
+        With `jax.numpy` as `xp` it may be traced, and then only its shape and type are checked.
+        """
         converted = {}
         for path, entry in self._entries.items():
             x = obs
             try:
                 for key in path:
                     x = x[key]
-                converted[path] = _as_declared(np.asarray(x), entry)
+                converted[path] = _as_declared(xp.asarray(x), entry)
             except (LookupError, TypeError, ValueError):
                 where = f" at {'/'.join(map(str, path))}" if path else ""
                 raise InputError(
@@ -72,7 +76,7 @@ def _entries(space: Any, path: tuple[str, ...]) -> dict[tuple[str, ...], Any]:
     )
 
 
-def _as_declared(x: np.ndarray, space: Any) -> np.ndarray:
+def _as_declared(x: Any, space: Any) -> np.ndarray:
     """Raises ValueError unless `x` plainly is a value of the space. A Box's bounds do not count."""
     if x.dtype.kind not in "biuf":
         raise ValueError
@@ -80,6 +84,11 @@ def _as_declared(x: np.ndarray, space: Any) -> np.ndarray:
         if x.squeeze().shape != tuple(size for size in space.shape if size != 1):
             raise ValueError
         x = x.reshape(space.shape)
+    if not isinstance(x, np.ndarray):
+        if _agent_dtype(space) != "float32" and x.dtype.kind == "f":
+            raise ValueError
+        start = int(space.start) if isinstance(space, spaces.Discrete) else 0
+        return x.astype(_agent_dtype(space)) - start
     if isinstance(space, spaces.Discrete):
         index = x.item() - int(space.start)
         if not (0 <= index < space.n and index == int(index)):
@@ -93,6 +102,8 @@ def _as_declared(x: np.ndarray, space: Any) -> np.ndarray:
 
 
 def _described(x: Any) -> str:
+    if isinstance(x, jax.Array):
+        return f"{x.dtype} of shape {x.shape}"
     if isinstance(x, np.ndarray) and x.size > 1 and x.dtype.kind in "biuf":
         return f"{x.dtype} of shape {x.shape}, from {x.min():g} to {x.max():g}"
     return f"the keys {list(x)}" if isinstance(x, dict) else reprlib.repr(x)

@@ -103,15 +103,15 @@ class TransformConfig:
 @dataclass(frozen=True, kw_only=True)
 class Task:
     env: str = ""
-    """Such as Pong, CartPole-v1, HalfCheetah, dm.cheetah.run or module:Name-v0."""
+    """Such as Pong, HalfCheetah, dm.cheetah.run, gymnax/CartPole-v1 or module:Name-v0."""
     max_episode_steps: int | None = None
     """Cut episodes after this many agent steps; None keeps the environment's own limit."""
     env_option: tuple[str, ...] = ()
     """KEY=VALUE for the environment's constructor. VALUE is as in Python or JSON, or else text."""
     wrapper: str | None = None
     """module:function that takes a Gymnasium environment and returns one."""
-    backend: Literal["auto", "envpool", "gymnasium"] = "auto"
-    """Auto takes EnvPool if it has the environment and there is no wrapper."""
+    backend: Literal["auto", "envpool", "gymnasium", "jax"] = "auto"
+    """Auto takes EnvPool if it has the environment and no wrapper is given. A JAX class needs jax."""
     atari: AtariProtocol = AtariProtocol()
     transform: TransformConfig = TransformConfig()
 

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 
 from jaxrl.core import Array, PyTree, TimeStep
 from jaxrl.envs.images import reshape_images
-from jaxrl.envs.pool import Outcome
+from jaxrl.envs.pool import EnvStep
 from jaxrl.envs.registry import is_atari
 from jaxrl.envs.task import Task, TransformConfig
 from jaxrl.errors import require
 from jaxrl.spaces import as_image
 
 
-class Position(NamedTuple):
+class TransformState(NamedTuple):
     """Where each environment stands."""
 
     step: TimeStep
@@ -38,10 +38,10 @@ class Transform:
             task.transform, atari and task.atari.life_loss, atari and task.atari.clip_rewards
         )
 
-    def start(self, outcome: Outcome) -> Position:
+    def start(self, outcome: EnvStep) -> TransformState:
         no = jnp.zeros(len(outcome.reward), bool)
         step = TimeStep(self.first_observation(outcome.obs), outcome.reward, ~no, no, no)
-        return Position(step, outcome.lives, no)
+        return TransformState(step, outcome.lives, no)
 
     def first_observation(self, obs: PyTree) -> PyTree:
         """A new game fills each stack with its first frame."""
@@ -68,7 +68,7 @@ class Transform:
             new_game, 0.0, self.config.reward_shift
         )
 
-    def advance(self, position: Position, outcome: Outcome) -> Position:
+    def advance(self, position: TransformState, outcome: EnvStep) -> TransformState:
         terminal = outcome.terminated
         if self.life_loss:
             terminal = terminal | (lost_life(position.lives, outcome.lives) & ~position.game_over)
@@ -79,7 +79,7 @@ class Transform:
             last=terminal | outcome.truncated,
             terminal=terminal,
         )
-        return Position(step, outcome.lives, outcome.terminated | outcome.truncated)
+        return TransformState(step, outcome.lives, outcome.terminated | outcome.truncated)
 
 
 def lost_life(before: Any, now: Any) -> Any:

@@ -11,13 +11,13 @@ import jax
 import numpy as np
 
 from jaxrl.core import PyTree
-from jaxrl.envs import ant_maze
 from jaxrl.envs.make import make_pool, raw_spaces
-from jaxrl.envs.pool import NO_GOAL, Outcome
+from jaxrl.envs.pool import NO_GOAL, EnvStep
 from jaxrl.envs.seeds import Stream, derive_seed
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
+from jaxrl.envs.tasks import ant_maze
 from jaxrl.errors import RunError
-from jaxrl.evaluation.drivers import Driver, take
+from jaxrl.evaluation.players import EpisodePlayer, take
 from jaxrl.spaces import placeholders
 
 DEFAULT_CAP = 27_000
@@ -49,7 +49,7 @@ class Episode:
 
 
 @dataclass(frozen=True)
-class Arena:
+class EpisodeRunner:
     """Where and how episodes are played."""
 
     task: Task
@@ -61,12 +61,12 @@ class Arena:
     render: Literal["fast", "full"] | None = None
 
     @staticmethod
-    def of(task: Task, cap: int | None, **settings: Any) -> "Arena":
+    def of(task: Task, cap: int | None, **settings: Any) -> "EpisodeRunner":
         cap = cap or task.max_episode_steps or DEFAULT_CAP
         if task.max_episode_steps:  # the cap takes its place, and counts what it stops
             task = replace(task, max_episode_steps=min(cap + 1, MAX_EPISODE_STEPS))
         task = replace(task, env_option=task.env_option + ant_maze.for_evaluation(task))
-        return Arena(task, cap, **settings)
+        return EpisodeRunner(task, cap, **settings)
 
     @cached_property
     def _together(self) -> int:
@@ -77,40 +77,40 @@ class Arena:
             min(self.num_envs, DETAIL_BYTES // sum(x.size * x.dtype.itemsize for x in obs)), 1
         )
 
-    def play(self, driver: Driver, numbers: Sequence[int]) -> Iterator[Episode]:
+    def play(self, player: EpisodePlayer, numbers: Sequence[int]) -> Iterator[Episode]:
         """Each environment plays one episode to its end, so short episodes gain no weight."""
         most = self._together
         for row, parameters in enumerate(self.parameters):
             alike = [number for number in numbers if number % len(self.parameters) == row]
             for first in range(0, len(alike), most):
-                yield from self._play_together(driver, alike[first : first + most], parameters)
+                yield from self._play_together(player, alike[first : first + most], parameters)
 
-    def play_steps(self, driver: Driver, steps: int) -> Iterator[Episode]:
+    def play_steps(self, player: EpisodePlayer, steps: int) -> Iterator[Episode]:
         """Episodes 0, 1 and so on, until their lengths add up to `steps`."""
         count = total = 0
         while True:
             guess = math.ceil((steps - total) * count / total) if count else 1
             numbers = range(count, count + min(guess, self._together))
-            for episode in sorted(self.play(driver, numbers), key=lambda x: x.number):
+            for episode in sorted(self.play(player, numbers), key=lambda x: x.number):
                 yield episode
                 count, total = count + 1, total + len(episode.actions)
                 if total >= steps:
                     return
 
     def _play_together(
-        self, driver: Driver, numbers: Sequence[int], parameters: Mapping[str, Any]
+        self, player: EpisodePlayer, numbers: Sequence[int], parameters: Mapping[str, Any]
     ) -> Iterator[Episode]:
         seeds = [derive_seed(self.seed, Stream.EVALUATION_ENVS, number) for number in numbers]
         pool = make_pool(
             self.task, seeds, render=self.render, info=self.details, parameters=parameters
         )
         with closing(pool):
-            driver.begin(pool, numbers)
+            player.begin(pool, numbers)
             rows, outcome = np.arange(len(seeds)), pool.reset()
             first = outcome.obs
             log: list[PyTree] = []
             for time in range(self.cap):
-                action, extras = driver.act(rows, outcome)
+                action, extras = player.act(rows, outcome)
                 outcome = pool.step(action, rows)
                 kept = outcome if self.details else outcome._replace(obs=None)
                 log.append((rows, action, extras, kept))
@@ -144,7 +144,7 @@ def _joined(trees: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *parts: np.concatenate(parts), *trees)
 
 
-def _details(first: PyTree, steps: Outcome) -> Details:
+def _details(first: PyTree, steps: EnvStep) -> Details:
     return Details(_joined([first, steps.obs]), _stack_entries(steps.info))
 
 

@@ -12,24 +12,24 @@ from typing import Any
 
 import jax
 
+from jaxrl.console import say
 from jaxrl.envs import ids
 from jaxrl.envs.registry import is_atari
 from jaxrl.errors import InputError, RunError, require
 from jaxrl.evaluation import parameters, plots, video
-from jaxrl.evaluation.controller import Controller
-from jaxrl.evaluation.drivers import Pilot
-from jaxrl.evaluation.episodes import Arena, Episode
+from jaxrl.evaluation.episodes import Episode, EpisodeRunner
 from jaxrl.evaluation.frames import frame_rate
+from jaxrl.evaluation.inference import InferencePolicy
 from jaxrl.evaluation.options import EvaluationOptions
+from jaxrl.evaluation.players import PolicyPlayer
 from jaxrl.evaluation.recording import Recorder
 from jaxrl.evaluation.result import CurvePoint, EvaluationResult, summarise
-from jaxrl.evaluation.saved import at_step, open_controller
+from jaxrl.evaluation.saved import at_step, open_inference_policy
 from jaxrl.evaluation.trajectories import save_trajectory
+from jaxrl.parallel.runtime import arithmetic, describe_device, find_device, use_compilation_cache
+from jaxrl.runs import stored
 from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.runs.folder import as_json, is_training, read_manifest
-from jaxrl.training import stored
-from jaxrl.training.devices import arithmetic, describe_device, find_device, use_compilation_cache
-from jaxrl.training.display import say
 
 POLL_SECONDS, START_SECONDS = 1, 120
 
@@ -51,34 +51,40 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
     use_compilation_cache()
     with jax.default_device(device), arithmetic(device, options.cpu_kernel):
         first = "latest" if options.checkpoint == "all" else options.checkpoint
-        controller = open_controller(source, first, options.actions, options.trust)
-        scorer = _Scorer(controller, options)
+        inference = open_inference_policy(source, first, options.actions, options.trust)
+        scorer = _Scorer(inference, options)
         say(f"Device: {describe_device(device)}")
-        shown = replace(scorer.arena.task, max_episode_steps=scorer.arena.cap)
+        shown = replace(scorer.runner.task, max_episode_steps=scorer.runner.cap)
         say(f"Environment: {ids.describe(shown)}")
         with _output_folder(source, options.out) as out:
             if is_curve:
-                result = _score_curve(scorer, _checkpoints(source, controller, options), out)
+                result = _score_curve(scorer, _checkpoints(source, inference, options), out)
             else:
-                result = scorer.score(controller, out)
+                result = scorer.score(inference, out)
     return replace(result, videos=[str(out / name) for name in result.videos], out=str(out))
 
 
 class _Scorer:
     """Refuses all that it can before the first episode."""
 
-    def __init__(self, controller: Controller, options: EvaluationOptions) -> None:
+    def __init__(self, inference: InferencePolicy, options: EvaluationOptions) -> None:
         self._options = options
         self._rows: Sequence[dict[str, Any]] = ({},)
         if options.env_params:
             self._rows = parameters.read_parameters(Path(options.env_params).expanduser())
         details = bool(options.trajectories or options.plots or options.record)
-        self.arena = replace(self._arena(controller), details=details)
+        self.runner = replace(self._runner(inference), details=details)
         one_by_one = (
             options.trajectories or options.plots or (options.draws and options.video_of == "all")
         )
         usual = (
-            4 if options.grid else 3 if one_by_one else 20 if is_atari(self.arena.task.env) else 100
+            4
+            if options.grid
+            else 3
+            if one_by_one
+            else 20
+            if is_atari(self.runner.task.env)
+            else 100
         )
         self._count = options.episodes or (len(self._rows) if options.env_params else usual)
         require(
@@ -92,51 +98,51 @@ class _Scorer:
         )
         self._fps, tiles = 0.0, self._count if options.grid else 2 if options.beside else 1
         if options.draws:
-            self._fps = frame_rate(self.arena.task, options.quality, options.scale, tiles)
+            self._fps = frame_rate(self.runner.task, options.quality, options.scale, tiles)
         self._rival = None
         if options.beside:
             other = Path(options.beside).expanduser()
-            self._rival = open_controller(other, "latest", options.actions, options.trust)
-            self._rival_arena = self._arena(self._rival)
-            fps = frame_rate(self._rival_arena.task, options.quality)
+            self._rival = open_inference_policy(other, "latest", options.actions, options.trust)
+            self._rival_runner = self._runner(self._rival)
+            fps = frame_rate(self._rival_runner.task, options.quality)
             require(
                 options.fps or fps == self._fps,
                 f"One run plays {self._fps:g} steps a second and the other {fps:g}. Give --fps.",
             )
         self._recorder = None
         if options.record:
-            self._recorder = Recorder(options.record, controller.task, "policy", options.min_return)
+            self._recorder = Recorder(options.record, inference.task, "policy", options.min_return)
 
-    def score(self, controller: Controller, out: Path) -> EvaluationResult:
-        options, pilot = self._options, Pilot(controller, self._options.seed)
+    def score(self, inference: InferencePolicy, out: Path) -> EvaluationResult:
+        options, player = self._options, PolicyPlayer(inference, self._options.seed)
         budget = f"{options.steps:,} steps in" if options.steps else self._count
         say(
-            f"Playing {budget} whole episodes at step {controller.step:,}, "
-            f"with {controller.actions} actions."
+            f"Playing {budget} whole episodes at step {inference.step:,}, "
+            f"with {inference.actions} actions."
         )
         played = (
-            self.arena.play_steps(pilot, options.steps)
+            self.runner.play_steps(player, options.steps)
             if options.steps
-            else self.arena.play(pilot, range(self._count))
+            else self.runner.play(player, range(self._count))
         )
         episodes = sorted((self._keep(episode, out) for episode in played), key=lambda x: x.number)
         if len(episodes) < len(self._rows):
             say(f"Warning: --steps reached only {len(episodes)} of the {len(self._rows)} rows.")
         if self._recorder:
             say(self._recorder.describe())
-        result = summarise(controller, self.arena, episodes)
+        result = summarise(inference, self.runner, episodes)
         (out / "result.json").write_bytes(as_json(result))  # a video that fails loses no score
         if options.draws:
-            result = replace(result, videos=list(self._draw(episodes, controller.step, out)))
+            result = replace(result, videos=list(self._draw(episodes, inference.step, out)))
             (out / "result.json").write_bytes(as_json(result))
         return result
 
-    def _arena(self, controller: Controller) -> Arena:
-        options, task, rows = self._options, controller.task, self._rows
+    def _runner(self, inference: InferencePolicy) -> EpisodeRunner:
+        options, task, rows = self._options, inference.task, self._rows
         if options.env_params:
             task, rows = parameters.task_for(task, rows, Path(options.env_params))
         settings = {"seed": options.seed, "num_envs": options.num_envs, "parameters": rows}
-        return Arena.of(task, options.max_episode_steps, **settings)
+        return EpisodeRunner.of(task, options.max_episode_steps, **settings)
 
     def _keep(self, episode: Episode, out: Path) -> Episode:
         """Writes what needs the observations, and then lets them go."""
@@ -151,14 +157,14 @@ class _Scorer:
 
     def _draw(self, episodes: Sequence[Episode], step: int, out: Path) -> Iterator[str]:
         options = self._options
-        takes = [video.Take(self.arena, x, step) for x in video.chosen(episodes, options.video_of)]
-        videos = {f"episode-{take.episode.number:03}": [take] for take in takes}
-        for name, shown in ({"grid": takes} if options.grid else videos).items():
+        clips = [video.Clip(self.runner, x, step) for x in video.chosen(episodes, options.video_of)]
+        videos = {f"episode-{clip.episode.number:03}": [clip] for clip in clips}
+        for name, shown in ({"grid": clips} if options.grid else videos).items():
             if self._rival:
-                pilot = Pilot(self._rival, options.seed)
-                [other] = self._rival_arena.play(pilot, [shown[0].episode.number])
-                shown.append(video.Take(self._rival_arena, other, self._rival.step))
-            say(f"Drawing {name}: {max(len(take.episode.actions) for take in shown):,} steps.")
+                player = PolicyPlayer(self._rival, options.seed)
+                [other] = self._rival_runner.play(player, [shown[0].episode.number])
+                shown.append(video.Clip(self._rival_runner, other, self._rival.step))
+            say(f"Drawing {name}: {max(len(clip.episode.actions) for clip in shown):,} steps.")
             yield video.write_video(shown, out / name, options.fps or self._fps, options).name
 
 
@@ -173,8 +179,8 @@ def _wait_for_a_checkpoint(run_dir: Path) -> None:
 
 
 def _checkpoints(
-    run_dir: Path, latest: Controller, options: EvaluationOptions
-) -> Iterator[Controller]:
+    run_dir: Path, latest: InferencePolicy, options: EvaluationOptions
+) -> Iterator[InferencePolicy]:
     done = -1
     if options.follow and not read_manifest(run_dir).config.get("keep_checkpoints"):
         say("A checkpoint that the run removes before its turn is missed. See --keep-checkpoints.")
@@ -188,24 +194,26 @@ def _checkpoints(
                 continue
             done = step
             try:
-                controller = at_step(latest, run_dir, step)
+                inference = at_step(latest, run_dir, step)
             except InputError as error:
                 say(f"Warning: step {step:,} is left out. {error}")
                 continue
-            if controller:
-                yield controller
+            if inference:
+                yield inference
         if not going:
             return
         time.sleep(POLL_SECONDS)
 
 
-def _score_curve(scorer: _Scorer, controllers: Iterator[Controller], out: Path) -> EvaluationResult:
+def _score_curve(
+    scorer: _Scorer, controllers: Iterator[InferencePolicy], out: Path
+) -> EvaluationResult:
     """The files are whole after each checkpoint, so Ctrl-C loses nothing."""
     curve, videos = [], []
-    for controller in controllers:
-        name = f"step-{controller.step}"
+    for inference in controllers:
+        name = f"step-{inference.step}"
         (out / name).mkdir()
-        result = scorer.score(controller, out / name)
+        result = scorer.score(inference, out / name)
         say(f"Step {result.step:,}: mean return {result.mean_return:.2f}")
         curve.append(
             CurvePoint(result.step, result.mean_return, result.interval, result.success_rate)

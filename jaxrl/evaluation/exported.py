@@ -1,4 +1,4 @@
-"""A controller as one file, which needs only JAX and flatbuffers: a zip of two entries."""
+"""A policy as one file, which needs only JAX and flatbuffers: a zip of two entries."""
 
 import io
 import json
@@ -15,13 +15,12 @@ from jaxrl.envs import ids
 from jaxrl.envs.make import find_spec, raw_spaces
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError
-from jaxrl.evaluation.controller import Controller
+from jaxrl.evaluation.inference import InferencePolicy
 from jaxrl.ops.switch import without_kernel
-from jaxrl.runs import folder
+from jaxrl.parallel.runtime import jax_option
+from jaxrl.runs import folder, stored
 from jaxrl.runs.migrations import keep_tables_as_images
 from jaxrl.spaces import placeholders
-from jaxrl.training import stored
-from jaxrl.training.devices import jax_option
 
 FORMAT_VERSION = 1
 ABOUT, PROGRAM = "about.json", "policy.jaxexport"
@@ -38,23 +37,23 @@ class About:
     versions: dict[str, str]
 
 
-def write_export(controller: Controller, path: Path) -> None:
+def write_export(inference: InferencePolicy, path: Path) -> None:
     (batch,) = jax.export.symbolic_shape("batch")
-    obs = placeholders(controller.observations, batch)
-    memory = jax.ShapeDtypeStruct((batch, controller.memory_size), np.uint32)
+    obs = placeholders(inference.observations, batch)
+    memory = jax.ShapeDtypeStruct((batch, inference.memory_size), np.uint32)
 
     def policy(obs: PyTree, memory: Any) -> PyTree:
-        return controller.function(controller.policy, obs, memory)
+        return inference.function(inference.policy, obs, memory)
 
     # A lowered program otherwise names the file and the line of each operation.
     with jax_option("jax_traceback_in_locations_limit", 0), without_kernel("of an export"):
         program = jax.export.export(jax.jit(policy), platforms=["cpu"])(obs, memory)
     about = About(
-        task=controller.task,
-        spec=stored.spec_as_json(find_spec(controller.task, 1)),
-        step=controller.step,
-        actions=controller.actions,
-        memory_size=controller.memory_size,
+        task=inference.task,
+        spec=stored.spec_as_json(find_spec(inference.task, 1)),
+        step=inference.step,
+        actions=inference.actions,
+        memory_size=inference.memory_size,
         versions=folder.package_versions(),
     )
     content = io.BytesIO()
@@ -64,7 +63,7 @@ def write_export(controller: Controller, path: Path) -> None:
     folder.write_output(path, content.getvalue())
 
 
-def read_export(path: Path, trust: bool) -> Controller:
+def read_export(path: Path, trust: bool) -> InferencePolicy:
     try:
         with zipfile.ZipFile(path) as archive:
             values = json.loads(archive.read(ABOUT))
@@ -88,6 +87,6 @@ def read_export(path: Path, trust: bool) -> Controller:
         with jax.default_device(cpu):
             return call(obs, memory)
 
-    return Controller(
+    return InferencePolicy(
         task, about.step, about.actions, raw_spaces(task), about.memory_size, function, None
     )

@@ -10,13 +10,13 @@ import numpy as np
 from jaxrl.core import Discrete
 from jaxrl.envs.make import make_pool
 from jaxrl.errors import InputError, require
-from jaxrl.evaluation.controller import ActionChoice, Controller
-from jaxrl.evaluation.drivers import Pilot, take
+from jaxrl.evaluation.inference import ActionChoice, InferencePolicy
 from jaxrl.evaluation.options import PolicyOptions
-from jaxrl.evaluation.saved import open_controller
+from jaxrl.evaluation.players import PolicyPlayer, take
+from jaxrl.evaluation.saved import open_inference_policy
+from jaxrl.runs import stored
 from jaxrl.runs.checkpoints import CheckpointName
 from jaxrl.spaces import placeholders
-from jaxrl.training import stored
 
 
 class Policy:
@@ -25,11 +25,11 @@ class Policy:
     It stacks frames, repeats actions and remembers as it did in training.
     """
 
-    def __init__(self, controller: Controller, seed: int) -> None:
-        self.controller, self.step, self.env = controller, controller.step, controller.task.env
+    def __init__(self, inference: InferencePolicy, seed: int) -> None:
+        self.inference, self.step, self.env = inference, inference.step, inference.task.env
         self.extras: dict[str, np.ndarray] = {}  # of the latest decisions, such as "value"
-        self._pilot, self._episodes = Pilot(controller, seed), 0
-        with closing(make_pool(controller.task, [0])) as pool:
+        self._player, self._episodes = PolicyPlayer(inference, seed), 0
+        with closing(make_pool(inference.task, [0])) as pool:
             self._observations, self._dtype = pool.observations, pool.actions.dtype
         self.reset()
 
@@ -42,17 +42,17 @@ class Policy:
         obs, single = self._as_batch(obs)
         count = len(jax.tree.leaves(obs)[0])
         if fresh := count != len(self._age):
-            self._pilot.resize(count)
+            self._player.resize(count)
             self._age, self._paid = np.zeros(count, int), np.zeros(count)
         first, reward, lives = (np.broadcast_to(x, count) for x in (first, reward, lives))
         if len(starting := np.flatnonzero(fresh | first.astype(bool))):
-            self._pilot.restart(starting, self._episodes + np.arange(len(starting)))
+            self._player.restart(starting, self._episodes + np.arange(len(starting)))
             self._episodes, self._age[starting] = self._episodes + len(starting), 0
         self._paid += reward
-        due = np.flatnonzero(self._age % self.controller.task.transform.action_repeat == 0)
+        due = np.flatnonzero(self._age % self.inference.task.transform.action_repeat == 0)
         if len(due):
             seen = take(obs, due)
-            action, extras = self._pilot.decide(due, seen, self._paid[due], lives[due])
+            action, extras = self._player.decide(due, seen, self._paid[due], lives[due])
             if fresh:
                 self._held = np.array(action, self._dtype), extras
             for column, rows in zip(
@@ -65,13 +65,13 @@ class Policy:
         return action
 
     def _as_batch(self, obs: Any) -> tuple[Any, bool]:
-        shapes = jax.tree.map(lambda x: x.shape, placeholders(self.controller.observations))
+        shapes = jax.tree.map(lambda x: x.shape, placeholders(self.inference.observations))
         wanted = f"This policy takes observations of {self.env}, of shape {shapes}, or a batch."
         try:
             obs = jax.tree.map(np.asarray, self._observations.convert(obs))
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise InputError(f"{wanted} It cannot read this one: {error!r}.") from error
-        spaces = self.controller.observations
+        spaces = self.inference.observations
         obs = jax.tree.map(
             lambda space, x: x[None] if not x.ndim and getattr(space, "shape", ()) == (1,) else x,
             spaces,
@@ -108,4 +108,4 @@ def load(
     options = PolicyOptions(checkpoint=checkpoint, actions=actions, seed=seed, trust=trust)
     options = stored.checked(options, PolicyOptions)
     source = Path(run_dir).expanduser()
-    return Policy(open_controller(source, options.checkpoint, actions, trust), options.seed)
+    return Policy(open_inference_policy(source, options.checkpoint, actions, trust), options.seed)

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from jaxrl.config import MAX_ENVS, MAX_EPISODES, DeviceName
 from jaxrl.errors import require, require_range
-from jaxrl.evaluation.controller import ActionChoice
+from jaxrl.evaluation.inference import ActionChoice
 from jaxrl.runs.checkpoints import CheckpointName
-from jaxrl.training.config import MAX_ENVS, MAX_EPISODES
-from jaxrl.training.devices import DeviceName
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,13 +13,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from jaxrl.envs import mujoco_models
-from jaxrl.envs.gymnasium_pool import arguments_of
-from jaxrl.envs.make import make_pool, raw_spaces
+from jaxrl.console import say
+from jaxrl.envs.backends import mujoco_models
+from jaxrl.envs.make import backend_of, make_pool, raw_spaces
 from jaxrl.envs.registry import families
 from jaxrl.envs.task import Task, read_value
 from jaxrl.errors import InputError, require
-from jaxrl.training.display import say
 from jaxrl.user_tables import Line, Row, read_rows, read_text
 
 _WORDS = "true", "false", "none", "null", "nan"  # values that look like names
@@ -102,7 +101,7 @@ def _read_cell(row: Row, name: str) -> Any:
 
 def _in_its_spelling(task: Task, rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """The rows, with each name in the letter case that the environment gives it."""
-    known = list(mujoco_models.PARAMETERS) if task.backend == "envpool" else arguments_of(task)
+    known = backend_of(task).parameter_names(task)
     spelling = {name.lower(): name for name in known} | {name: name for name in known}
 
     def spelled(name: str) -> str:

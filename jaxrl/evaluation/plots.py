@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jaxrl.console import say
 from jaxrl.errors import require
 from jaxrl.evaluation.episodes import Episode
 from jaxrl.evaluation.result import CurvePoint
@@ -19,7 +20,6 @@ from jaxrl.runs import folder
 from jaxrl.runs.logs import read_episodes
 from jaxrl.runs.trees import by_name
 from jaxrl.spaces import as_image, image_axes
-from jaxrl.training.display import say
 
 MAX_LINES, MAX_LEGEND, MAX_POINTS = 32, 8, 5000
 STRIP = 8  # images shown of an episode

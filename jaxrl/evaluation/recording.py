@@ -12,8 +12,8 @@ from jaxrl.envs.task import Task
 from jaxrl.envs.transforms import Transform
 from jaxrl.evaluation.episodes import Episode
 from jaxrl.runs import demonstrations
+from jaxrl.runs.dataset import about_demonstrations
 from jaxrl.runs.trees import by_path
-from jaxrl.training.recorded import about_demonstrations
 
 
 class Recorder:

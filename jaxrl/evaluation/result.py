@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxrl.evaluation.controller import Controller
-from jaxrl.evaluation.episodes import Arena, Episode
+from jaxrl.evaluation.episodes import Episode, EpisodeRunner
 from jaxrl.evaluation.human_scores import human_normalised
+from jaxrl.evaluation.inference import InferencePolicy
 from jaxrl.runs.folder import RESULT_VERSION
 
 
@@ -53,30 +53,30 @@ class EvaluationResult:
 
 
 def summarise(
-    controller: Controller, arena: Arena, episodes: Sequence[Episode]
+    inference: InferencePolicy, runner: EpisodeRunner, episodes: Sequence[Episode]
 ) -> EvaluationResult:
     """`episodes` are numbered from 0, in order."""
     returns, verdicts = [x.score for x in episodes], [x.success for x in episodes]
-    mean, count = statistics.fmean(returns), len(arena.parameters)
+    mean, count = statistics.fmean(returns), len(runner.parameters)
     return EvaluationResult(
-        env=arena.task.env,
-        step=controller.step,
-        seed=arena.seed,
-        actions=controller.actions,
-        max_episode_steps=arena.cap,
+        env=runner.task.env,
+        step=inference.step,
+        seed=runner.seed,
+        actions=inference.actions,
+        max_episode_steps=runner.cap,
         mean_return=mean,
         interval=mean_interval(returns),
         median_return=statistics.median(returns),
         std_return=statistics.pstdev(returns),
         success_rate=verdicts.count(True) / len(verdicts) if set(verdicts) != {None} else None,
-        human_normalised=human_normalised(arena.task.env, mean),
+        human_normalised=human_normalised(runner.task.env, mean),
         capped=sum(x.capped for x in episodes),
         returns=returns,
         lengths=[len(x.actions) for x in episodes],
         rows=[
             RowScore(parameters, statistics.fmean(returns[row::count]), returns[row::count])
-            for row, parameters in enumerate(arena.parameters[: len(returns)])
-            if any(arena.parameters)
+            for row, parameters in enumerate(runner.parameters[: len(returns)])
+            if any(runner.parameters)
         ],
     )
 

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxrl.config import Config
+from jaxrl.console import say
 from jaxrl.core import Agent, PyTree
 from jaxrl.envs import ids
 from jaxrl.envs.make import find_spec
 from jaxrl.errors import InputError, RunError, require
-from jaxrl.evaluation.controller import ActionChoice, Controller, make_controller
 from jaxrl.evaluation.exported import read_export
+from jaxrl.evaluation.inference import ActionChoice, InferencePolicy, make_inference_policy
+from jaxrl.runs import stored
 from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
-from jaxrl.training import stored
-from jaxrl.training.config import Config
-from jaxrl.training.display import say
 
 
 class SavedPolicy(NamedTuple):
@@ -44,24 +44,24 @@ def load_policy(run_dir: Path, checkpoint: CheckpointName, trust: bool) -> Saved
             return SavedPolicy(config, agent, policy, step)
 
 
-def open_controller(
+def open_inference_policy(
     source: Path, checkpoint: CheckpointName, actions: ActionChoice, trust: bool
-) -> Controller:
+) -> InferencePolicy:
     if not source.is_file():
-        return make_controller(*load_policy(source, checkpoint, trust), actions)
-    controller = read_export(source, trust)
+        return make_inference_policy(*load_policy(source, checkpoint, trust), actions)
+    inference = read_export(source, trust)
     require(
-        checkpoint in ("latest", controller.step) and actions in ("auto", controller.actions),
-        f"{source} holds one policy: step {controller.step}, with {controller.actions} actions. "
+        checkpoint in ("latest", inference.step) and actions in ("auto", inference.actions),
+        f"{source} holds one policy: step {inference.step}, with {inference.actions} actions. "
         "Leave out --checkpoint and --actions, or export it again.",
     )
-    return controller
+    return inference
 
 
-def at_step(controller: Controller, run_dir: Path, step: int) -> Controller | None:
+def at_step(inference: InferencePolicy, run_dir: Path, step: int) -> InferencePolicy | None:
     """Another checkpoint's weights, with nothing compiled again. None if it is gone."""
-    policy = _unless_pruned(Checkpoints(run_dir), step, controller.policy)
-    return None if policy is None else replace(controller, policy=policy, step=step)
+    policy = _unless_pruned(Checkpoints(run_dir), step, inference.policy)
+    return None if policy is None else replace(inference, policy=policy, step=step)
 
 
 def _unless_pruned(checkpoints: Checkpoints, step: int, template: PyTree) -> PyTree:

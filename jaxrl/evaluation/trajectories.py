@@ -9,17 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl.config import MAX_EPISODES
 from jaxrl.core import PyTree
 from jaxrl.envs import ids
 from jaxrl.envs.task import Task
 from jaxrl.errors import require, require_range
-from jaxrl.evaluation.drivers import Driver, FunctionDriver, Pilot
-from jaxrl.evaluation.episodes import Arena, Episode
+from jaxrl.evaluation.episodes import Episode, EpisodeRunner
 from jaxrl.evaluation.loaded import Policy, load
+from jaxrl.evaluation.players import EpisodePlayer, FunctionPlayer, PolicyPlayer
+from jaxrl.runs import stored
 from jaxrl.runs.folder import RESULT_VERSION
 from jaxrl.runs.trees import by_name
-from jaxrl.training import stored
-from jaxrl.training.config import MAX_EPISODES
 
 MAX_COLUMNS = 1024  # of one entry in a CSV file
 
@@ -75,19 +75,23 @@ def rollout(
     asked = stored.checked(_Request(episodes, seed, max_episode_steps, discount), _Request)
     policy = load(policy) if isinstance(policy, str | Path) else policy
     task = Task(env=env) if isinstance(env, str) else env
-    driver: Driver
+    player: EpisodePlayer
     if isinstance(policy, Policy):
         require(
             task is None or (isinstance(env, str) and ids.resolve(task).env == policy.env),
             f"This policy plays {policy.env} as its run did. Leave out env.",
         )
-        task, driver, together = policy.controller.task, Pilot(policy.controller, asked.seed), 50
+        task, player, together = (
+            policy.inference.task,
+            PolicyPlayer(policy.inference, asked.seed),
+            50,
+        )
     else:
-        task, driver, together = ids.resolve(task or Task()), FunctionDriver(policy), 1
-    arena = Arena.of(
+        task, player, together = ids.resolve(task or Task()), FunctionPlayer(policy), 1
+    runner = EpisodeRunner.of(
         task, asked.max_episode_steps, seed=asked.seed, num_envs=together, details=True
     )
-    return _joined(list(arena.play(driver, range(asked.episodes))), asked.discount, flatten)
+    return _joined(list(runner.play(player, range(asked.episodes))), asked.discount, flatten)
 
 
 def step_arrays(episode: Episode) -> dict[str, PyTree]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl.errors import RunError
-from jaxrl.evaluation.episodes import Arena, Episode
+from jaxrl.evaluation.episodes import Episode, EpisodeRunner
 from jaxrl.evaluation.frames import replay, require_size, tiled
 from jaxrl.evaluation.options import VideoOptions
 from jaxrl.runs.folder import RESULT_VERSION, as_json
@@ -20,10 +20,10 @@ GIF_RATE = 50  # browsers slow down a quicker one
 _GIF_FILTER = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=none"
 
 
-class Take(NamedTuple):
+class Clip(NamedTuple):
     """An episode, where it was played, and by which checkpoint."""
 
-    arena: Arena
+    runner: EpisodeRunner
     episode: Episode
     step: int
 
@@ -46,10 +46,10 @@ def chosen(episodes: Sequence[Episode], which: str) -> Sequence[Episode]:
     return [{"first": episodes[0], "worst": ranked[0], "median": median, "best": ranked[-1]}[which]]
 
 
-def write_video(takes: Sequence[Take], stem: Path, fps: float, options: VideoOptions) -> Path:
-    """The takes side by side, and a JSON file that says what they are."""
+def write_video(clips: Sequence[Clip], stem: Path, fps: float, options: VideoOptions) -> Path:
+    """The clips side by side, and a JSON file that says what they are."""
     path = stem.with_suffix(f".{options.video_format}")
-    films = [replay(take.arena.task, take.episode, options) for take in takes]
+    films = [replay(clip.runner.task, clip.episode, options) for clip in clips]
     frames = tiled(films) if len(films) > 1 else films[0]
     try:
         encode(_also_as_png(frames, stem) if options.frames else frames, path, fps)
@@ -58,14 +58,14 @@ def write_video(takes: Sequence[Take], stem: Path, fps: float, options: VideoOpt
             film.close()
     shown = [
         _Shown(
-            env=arena.task.env,
+            env=runner.task.env,
             checkpoint=step,
-            seed=arena.seed,
+            seed=runner.seed,
             episode=episode.number,
             score=episode.score,
             length=len(episode.actions),
         )
-        for arena, episode, step in takes
+        for runner, episode, step in clips
     ]
     about = {"format_version": RESULT_VERSION, "fps": fps, **vars(shown[0]), "others": shown[1:]}
     stem.with_suffix(".json").write_bytes(as_json(about))

@@ -22,8 +22,8 @@ MAX_WIDTH = 16_384  # orthogonal weights for a wider layer take a CPU hours to d
 class NetworkConfig:
     """The shape of the network."""
 
-    torso: Literal["mlp", "nature", "impala"] = "mlp"
-    """What images pass through first: nothing, the Nature CNN or the IMPALA ResNet."""
+    torso: Literal["mlp", "nature", "impala", "minatar"] = "mlp"
+    """What images pass through first: nothing, the Nature CNN, the IMPALA ResNet or one layer."""
     hidden_sizes: tuple[int, ...] = (64, 64)
     """Widths of the dense layers."""
     activation: Literal["tanh", "relu", "elu"] = "tanh"
@@ -101,6 +101,7 @@ class ImpalaResNet(nn.Module):
     """The deep convolutions of Espeholt et al. 2018, figure 3."""
 
     config: NetworkConfig
+    planar: bool = False
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -112,6 +113,20 @@ class ImpalaResNet(nn.Module):
                 first, second = convolution(), convolution()
                 x += second(_activated(self, self.config, first, activate(x)))
         return activate(x)
+
+
+class MinAtarCNN(nn.Module):
+    """The one convolution of Young and Tian 2019, for small grids."""
+
+    config: NetworkConfig
+    planar: bool = False
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        return _activated(self, self.config, Convolution(16, 3, dtype=self.config.dtype), x)
+
+
+ENCODERS = {"nature": NatureCNN, "impala": ImpalaResNet, "minatar": MinAtarCNN}
 
 
 class Torso(nn.Module):
@@ -131,14 +146,9 @@ class Torso(nn.Module):
                 f"{', '.join(str(part.shape[1:]) for part in parts)}. "
                 "Use --agent.network.torso mlp, or an experiment for vector observations.",
             )
-
-            def encoder(part: Array) -> nn.Module:
-                if config.torso == "nature":
-                    return NatureCNN(config, is_planar(part.shape[1:]))
-                return ImpalaResNet(config)
-
+            encoder = partial(ENCODERS[config.torso], config)
             parts = [
-                part if image is None else encoder(part)(image)
+                part if image is None else encoder(is_planar(part.shape[1:]))(image)
                 for part, image in zip(parts, images, strict=True)
             ]
         x = jnp.concatenate([part.reshape(len(part), -1) for part in parts], axis=-1)

@@ -1,7 +1,7 @@
 """Checkpoints: `checkpoints/<step>/` holds record.json and the Orbax items policy and learner.
 
-Each host adds its replay and its bookmark. All items are flat mappings of host arrays, so they
-open on any number of devices.
+Each host adds its replay and its state dict, as `bookmark`. All items are flat mappings of host
+arrays, so they open on any number of devices.
 """
 
 import shutil
@@ -17,13 +17,13 @@ import numpy as np
 
 from jaxrl.core import PyTree, State
 from jaxrl.errors import InputError, RunError, require
-from jaxrl.hosts import ALONE, Hosts
+from jaxrl.parallel.hosts import ALONE, Hosts
 from jaxrl.runs import action_log
 from jaxrl.runs.durable import CHECKSUMS, checksum, flush_to_disk, verify_checksums, write_checksums
 from jaxrl.runs.folder import RESTORE_ADVICE, as_json, damaged, write_atomically
 from jaxrl.runs.orbax_items import load_item, save_item
-from jaxrl.runs.replay_files import ReplayFiles, ReplayState
-from jaxrl.runs.trees import Bookmark
+from jaxrl.runs.replay_files import ReplayFiles, SavedReplay
+from jaxrl.runs.trees import StateDict
 
 CheckpointName: TypeAlias = int | Literal["latest", "best"]
 
@@ -110,8 +110,8 @@ class Checkpoints:
         record: Record,
         state: State,
         keep: Literal["all"] | int | None,
-        replay: ReplayState | None = None,
-        bookmark: Bookmark | None = None,
+        replay: SavedReplay | None = None,
+        state_dict: StateDict | None = None,
     ) -> None:
         """Every host calls it. The folder gets its name only when it is whole."""
         partial, hosts = self._root / "partial", self._hosts
@@ -129,10 +129,10 @@ class Checkpoints:
             if replay:
                 items.append(item := partial / _of_host("replay", hosts.rank))
                 self._replay.save(replay, item)
-            if bookmark:
+            if state_dict:
                 items.append(item := partial / _of_host("bookmark", hosts.rank))
                 item.mkdir()
-                np.savez(item / "arrays.npz", allow_pickle=False, **bookmark)
+                np.savez(item / "arrays.npz", allow_pickle=False, **state_dict)
                 write_checksums(item)
             for path in [x for item in items for x in (*item.rglob("*"), item)]:
                 flush_to_disk(path)
@@ -169,21 +169,21 @@ class Checkpoints:
     def fingerprint(self, step: int, item: str) -> str:
         return f"{checksum(self._root / str(step) / item / CHECKSUMS):08x}"
 
-    def load_replay(self, step: int, columns: dict[str, np.ndarray]) -> ReplayState:
+    def load_replay(self, step: int, columns: dict[str, np.ndarray]) -> SavedReplay:
         """`latest_sound` has verified it."""
         try:
             return self._replay.load(self._hosts_items(step, "replay"), columns)
         except (OSError, ValueError, KeyError) as error:
             raise self._replay_is_lost(error) from error
 
-    def has_bookmark(self, step: int) -> bool:
-        return self._bookmark_file(step).exists()
+    def has_state_dict(self, step: int) -> bool:
+        return self._state_dict_file(step).exists()
 
-    def load_bookmark(self, step: int) -> Bookmark:
-        with np.load(self._bookmark_file(step)) as arrays:
-            return Bookmark(arrays)
+    def load_state_dict(self, step: int) -> StateDict:
+        with np.load(self._state_dict_file(step)) as arrays:
+            return StateDict(arrays)
 
-    def _bookmark_file(self, step: int) -> Path:
+    def _state_dict_file(self, step: int) -> Path:
         return self._root / str(step) / _of_host("bookmark", self._hosts.rank) / "arrays.npz"
 
     def _hosts_items(self, step: int, name: str) -> list[Path]:

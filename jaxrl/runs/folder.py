@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
+from jaxrl.config import ReplayPlace
 from jaxrl.errors import InputError, require
 from jaxrl.runs.migrations import keep_tables_as_images
 
@@ -46,6 +47,7 @@ class Manifest:
     spec: dict[str, Any]
     device: str
     cpu_kernel: bool = False  # whether the latest start computed with it
+    replay_on: ReplayPlace = "host"  # where that start kept any replay
     versions: dict[str, str]
     git_commit: str | None
     inputs: dict[str, str] = field(default_factory=dict)  # fingerprints of files that it reads

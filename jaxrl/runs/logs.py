@@ -3,7 +3,7 @@
 import csv
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -15,13 +15,13 @@ from jaxrl.runs.folder import damaged, written_atomically
 EPISODES_HEADER = "step,env,return,length,seconds\n"
 
 
-class Episode(NamedTuple):
-    """A whole game, with its raw score."""
+class Episodes(NamedTuple):
+    """Whole episodes with their raw scores, as an array for each column. On Atari, whole games."""
 
-    step: int  # of the run, when the game ended
-    env: int
-    score: float
-    length: int
+    step: np.ndarray  # of the run, when each ended
+    env: np.ndarray
+    score: np.ndarray
+    length: np.ndarray
 
 
 def has_rows(run_dir: Path) -> bool:
@@ -61,10 +61,11 @@ class Logs:
             _cut_back(self._evaluations, "", _step_in_json, step or -1)
         self._episodes, self._metrics = episodes.open("a"), metrics.open("a")
 
-    def write_episodes(self, episodes: Iterable[Episode], seconds: float) -> None:
+    def write_episodes(self, episodes: Episodes, seconds: float) -> None:
+        """Appends a row for each episode."""
+        row = f"%d,%d,%.10g,%d,{seconds:.2f}\n"
         self._episodes.writelines(
-            f"{step},{env},{score:.10g},{length},{seconds:.2f}\n"
-            for step, env, score, length in episodes
+            map(row.__mod__, zip(*(x.tolist() for x in episodes), strict=True))
         )
         self._episodes.flush()
 

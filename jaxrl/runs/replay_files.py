@@ -1,4 +1,4 @@
-"""A ring's rows in `replay/`. Each is written once, and checkpoints list the files they need."""
+"""A replay buffer's rows in `replay/`. Each is written once, and checkpoints list their files."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,14 +8,14 @@ import jax
 import msgspec
 import numpy as np
 
-from jaxrl.hosts import ALONE, Hosts
+from jaxrl.parallel.hosts import ALONE, Hosts
 from jaxrl.runs.durable import checksum, flush_to_disk, verify, verify_checksums, write_checksums
 from jaxrl.runs.folder import as_json
 
 SEGMENT_BYTES = 32_000_000  # bounds the memory that a save or a load adds
 
 
-class ReplayState(NamedTuple):
+class SavedReplay(NamedTuple):
     columns: dict[str, np.ndarray]  # [length, envs, ...], with row r at r % length
     newest: int  # this row may still change, so the next save writes it again
     other: dict[str, np.ndarray]  # saved whole each time: scalars, or [rows, envs]
@@ -33,7 +33,7 @@ class ReplayFiles:
         self._root, self._hosts = run_dir / "replay", hosts
         self._segments: list[Segment] = []  # of the checkpoint last saved or loaded
 
-    def save(self, state: ReplayState, item: Path) -> None:
+    def save(self, state: SavedReplay, item: Path) -> None:
         """Write the rows that are new, and the list of all files into a checkpoint's `item`."""
         length = len(next(iter(state.columns.values())))
         most = max(SEGMENT_BYTES // sum(x[0].nbytes for x in state.columns.values()), 1)
@@ -57,7 +57,7 @@ class ReplayFiles:
         write_checksums(item)
         self._segments = segments
 
-    def load(self, items: list[Path], columns: dict[str, np.ndarray]) -> ReplayState:
+    def load(self, items: list[Path], columns: dict[str, np.ndarray]) -> SavedReplay:
         """Fills `columns` in place, from the items of however many hosts saved the checkpoint."""
         width = next(iter(columns.values())).shape[1]
         saved_width = width * self._hosts.count // len(items)
@@ -75,7 +75,7 @@ class ReplayFiles:
         # Files of another width are no use to later checkpoints.
         self._segments = segments if saved_width == width else []
         joined = jax.tree.map(lambda *x: np.hstack(x) if x[0].ndim else max(x), *others)
-        return ReplayState(columns, segments[-1].stop - 1 if segments else -1, joined)
+        return SavedReplay(columns, segments[-1].stop - 1 if segments else -1, joined)
 
     def verify(self, item: Path) -> None:
         verify_checksums(item)

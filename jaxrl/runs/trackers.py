@@ -1,35 +1,11 @@
 """Copies of the metrics for TensorBoard and Weights & Biases."""
 
-import importlib.util
 import uuid
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from jaxrl.errors import InputError, require
-
-
-@dataclass(frozen=True)
-class WandbConfig:
-    """Weights & Biases, which needs the wandb extra."""
-
-    project: str | None = None
-    """Naming a project turns tracking on."""
-    entity: str | None = None
-    """The team or user that owns the project."""
-    tags: tuple[str, ...] = ()
-    """Labels for the run."""
-    notes: str | None = None
-    """A description of the run."""
-
-    def check(self) -> None:
-        require(
-            self.project or self == WandbConfig(), "The --wandb options need a --wandb.project."
-        )
-        require(
-            not self.project or importlib.util.find_spec("wandb"),
-            '--wandb.project needs the wandb extra. In the checkout: pip install ".[wandb]"',
-        )
+from jaxrl.config import WandbConfig
+from jaxrl.errors import InputError
 
 
 class Tracker(Protocol):

@@ -41,13 +41,20 @@ def unflatten(arrays: Mapping[str, Any], template: PyTree) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(template), leaves)
 
 
-class Bookmark(dict[str, np.ndarray]):
-    """Where a run stood beyond its state: named trees, flattened together."""
+class StateDict(dict[str, np.ndarray]):
+    """The saved state of a run's parts: named trees, flattened together."""
 
     def has(self, name: str) -> bool:
+        """Whether a tree of this name was saved."""
         return any(path.split(".")[0] == name for path in self)
 
+    def fits(self, name: str, template: PyTree) -> bool:
+        """Whether the tree of this name has the template's paths and shapes."""
+        saved = {path: x.shape for path, x in self.items() if path.split(".")[0] == name}
+        return saved == {path: x.shape for path, x in flatten({name: template}).items()}
+
     def read(self, name: str, template: PyTree) -> PyTree:
+        """The tree of this name, in the template's structure."""
         return unflatten(self, {name: template})[name]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from jaxrl.config import Config
 from jaxrl.core import AgentConfig, PyTree, State, Trajectory
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.transforms import Transform
@@ -17,8 +18,8 @@ from jaxrl.evaluation.saved import load_policy
 from jaxrl.runner import train
 from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.testing.probes import probe
-from jaxrl.training.actor import Actor, Report
-from jaxrl.training.config import Config
+from jaxrl.training.actors import Actor
+from jaxrl.training.rollout import RolloutInfo
 
 _TRAINED: dict[str, Path] = {}
 
@@ -91,7 +92,7 @@ def saved_state(run_dir: Path) -> State:
     return Checkpoints(run_dir).load_state(saved.step, template)
 
 
-def rollout(run_dir: Path, *, compile_rollout: bool = True) -> tuple[Trajectory, Report]:
+def rollout(run_dir: Path, *, compile_rollout: bool = True) -> tuple[Trajectory, RolloutInfo]:
     """What the latest policy collects in training, on fixed seeds."""
     config, agent, policy, _ = load_policy(run_dir, "latest", trust=True)
     with closing(make_pool(config, range(config.num_envs))) as pool:

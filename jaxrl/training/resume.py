@@ -1,125 +1,199 @@
-"""Brings the environments back to where a checkpoint left them, or else starts fresh episodes.
+"""`save` writes all of a run into a checkpoint, and `restore` brings all of it back.
 
-A simulator cannot be saved, but the same seeds and the same actions lead to the same state.
+A checkpoint has three layers. The agent's state and any replay come back at every resume. The
+state dicts of the `Parts` make it exact. A JAX environment's state is among them; any other
+simulator is led back to its state by the same seeds and the logged actions.
 """
 
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from enum import IntEnum, auto
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
+from jaxrl.console import Display
 from jaxrl.core import PyTree
+from jaxrl.envs.seeds import Stream, derive_key
+from jaxrl.parallel.seed_axis import SeedAxis
 from jaxrl.runs import action_log
 from jaxrl.runs.action_log import Mark
-from jaxrl.runs.trees import Bookmark
-from jaxrl.training.crew import Crew
-from jaxrl.training.display import Display
-from jaxrl.training.job import Job
+from jaxrl.runs.trees import StateDict, flatten
+from jaxrl.signals import StopRequest
+from jaxrl.training.actors import ActorGroup, NotRestoredError
+from jaxrl.training.metrics import EpisodeTally, Logger
 from jaxrl.training.run import Run
-from jaxrl.training.signals import StopRequest
+from jaxrl.training.setup import Setup
+from jaxrl.training.sources import Source, make_source
+from jaxrl.training.update import TrainState
 
-ESTIMATE_SECONDS = 3  # of replay, after which the time that is left is judged
+ESTIMATE_SECONDS = 3  # of replaying actions, after which the time that is left is judged
 
-_OBSTACLES = (
-    "",
-    "the checkpoint holds no replay of its episodes, as when its actions pass "
+
+class Parts(NamedTuple):
+    """All of a run that lives on the host. Each has `state_dict` and `load_state_dict`."""
+
+    actors: ActorGroup
+    source: Source
+    episodes: EpisodeTally
+
+
+class Obstacle(IntEnum):
+    """Why a resume is not exact. They are numbers, so that hosts can agree on the highest."""
+
+    NONE = 0
+    NOT_KEPT = auto()
+    OTHER_HOSTS = auto()
+    DAMAGED = auto()
+    TOO_SLOW = auto()
+    DIVERGED = auto()
+    CHANGED = auto()
+
+
+_REASONS = {
+    Obstacle.NOT_KEPT: "the checkpoint holds no replay of its episodes, as when its actions pass "
     f"{action_log.MAX_BYTES / 1e9:g} GB",
-    "the run had another number of hosts",
-    "the log in actions/ is missing or damaged",
-    "replaying its actions would take longer than --exact-resume-seconds",
-    "the environment did not repeat itself when its actions were replayed",
-)
-_NONE, _NOT_KEPT, _OTHER_HOSTS, _DAMAGED, _TOO_SLOW, _DIVERGED = range(len(_OBSTACLES))
+    Obstacle.OTHER_HOSTS: "the run had another number of hosts",
+    Obstacle.DAMAGED: "the log in actions/ is missing or damaged",
+    Obstacle.TOO_SLOW: "replaying its actions would take longer than --exact-resume-seconds",
+    Obstacle.DIVERGED: "the environment did not repeat itself when its actions were replayed",
+    Obstacle.CHANGED: "the environment's state has other fields or shapes than the saved one",
+}
 
 
-class Footing(NamedTuple):
-    crew: Crew
-    marks: list[Mark]  # from which each run's action log goes on
-    bookmarks: list[Bookmark]  # one for each run, or none if the episodes are fresh
-
-
-def take_up(
-    job: Job, runs: Sequence[Run], policy: PyTree, stop: StopRequest, stack: ExitStack
-) -> Footing | None:
-    """The runs stand at one step, and share the outcome. None if a signal came first."""
-    step, seeds = runs[0].record.step, [run.config.seed for run in runs]
-    marks = [run.record.actions for run in runs if run.record.actions]
-    [obstacle] = job.hosts.highest(max(obstacle_for(job, run) for run in runs))
-    if not obstacle:
-        bookmarks = [run.checkpoints.load_bookmark(step) for run in runs]
-        with ExitStack() as attempt:
-            crew = Crew(job, seeds, policy, marks[0].origin, attempt)
-            obstacle = _retrace(job, runs, marks, crew, policy, stop)
-            if not (obstacle or stop.signal or crew.go_to(bookmarks, policy)):
-                obstacle = _DIVERGED
-            obstacle, signal = job.hosts.highest(obstacle, stop.signal)
-            if signal:
-                stop.signal = stop.signal or signal
-                return None
-            if not obstacle:
-                stack.push(attempt.pop_all())
-                for run in runs:
-                    run.note(
-                        "resumed exactly",
-                        f"Resuming from step {step:,} exactly: the replay of "
-                        f"{step - marks[0].origin:,} steps is verified.{run.rounding_warning}",
-                    )
-                return Footing(crew, marks, bookmarks)
-    for run in runs:
-        if step == 0:
-            run.note("started")
-            continue
-        run.note(
-            "resumed afresh",
-            f"Resuming from step {step:,}, with fresh episodes on new seeds: "
-            f"{_OBSTACLES[obstacle]}.",
-        )
-    return Footing(Crew(job, seeds, policy, step, stack), [Mark(step)] * len(runs), [])
-
-
-def obstacle_for(job: Job, run: Run) -> int:
-    """What is known to rule out a replay before it begins, or 0."""
-    if run.record.hosts != job.hosts.count:
-        return _OTHER_HOSTS
-    if not (run.record.actions and run.checkpoints.has_bookmark(run.record.step)):
-        return _NOT_KEPT
-    if not run.actions_are_intact:
-        return _DAMAGED
-    return _NONE if job.config.exact_resume_seconds else _TOO_SLOW
-
-
-def _retrace(
-    job: Job,
+def save(
+    setup: Setup,
     runs: Sequence[Run],
-    marks: Sequence[Mark],
-    crew: Crew,
-    policy: PyTree,
-    stop: StopRequest,
-) -> int:
-    num_envs, limit = job.config.num_envs, job.config.exact_resume_seconds
-    action = crew.examples(policy)[0][1].action
-    rollout = np.dtype((action.dtype, (job.plan.rollout_length, num_envs, *action.shape[1:])))
+    loggers: Sequence[Logger],
+    state: TrainState,
+    parts: Parts,
+    hurry: bool,
+) -> None:
+    """Saves a checkpoint of each run. In a `hurry`, a stuck actor costs it its exactness."""
+    at_rest, local = parts.actors.come_to_rest(hurry), setup.mesh.local((state.agent, state.key))
+    for seed, (run, logger) in enumerate(zip(runs, loggers, strict=True)):
+        agent, key = SeedAxis(len(runs)).pick(local, seed)
+        trees = {"learning_key": key}
+        for part in parts if at_rest else []:
+            trees |= part.state_dict(seed)
+        state_dict = StateDict(flatten(trees)) if at_rest else None
+        run.save(
+            logger.take_checkpoint(), agent, parts.source.saved_replay(state, seed), state_dict
+        )
+
+
+def restore(
+    setup: Setup, runs: Sequence[Run], stop: StopRequest, stack: ExitStack
+) -> tuple[TrainState, Parts] | None:
+    """Starts runs, or restores runs that stopped at the same step. None if a signal comes first.
+
+    If the environments of one cannot be restored, all start new episodes.
+    """
+    step, axis = runs[0].record.step, SeedAxis(len(runs))
+    agents = [run.load_state() for run in runs]
+    source, replay = make_source(setup, runs)
+    for run, agent in zip(runs, agents, strict=True):
+        run.begin(agent, replay_on="device" if replay else "host")
+    agent = setup.mesh.replicate(axis.stack(agents))
+    episodes = EpisodeTally(setup.config.num_envs, setup.plan.restarts, len(runs))
+    keys = [jax.random.key_data(derive_key(x.config.seed, Stream.LEARNING, step)) for x in runs]
+
+    actors, saved, obstacle = _restore_actors(setup, runs, agent.policy, stop, stack)
+    if actors:
+        source.load_state_dict(saved)
+        episodes.load_state_dict(saved)
+        keys = [jax.numpy.array(x["learning_key"]) for x in saved]
+    elif obstacle:
+        actors = ActorGroup(setup, [run.config.seed for run in runs], agent.policy, step, stack)
+    else:
+        return None
+    for run in runs:
+        _note_start(run, obstacle)
+        if not setup.has_pure_env:
+            run.open_action_log(Mark(step) if obstacle else run.record.actions, stack)
+    state = TrainState(agent, *setup.mesh.replicate((axis.stack(keys), replay)))
+    return state, Parts(actors, source, episodes)
+
+
+def obstacle_for(setup: Setup, run: Run) -> Obstacle:
+    """What is known to rule out an exact resume before it is tried."""
+    needs_actions = not setup.has_pure_env
+    if run.record.hosts != setup.hosts.count:
+        return Obstacle.OTHER_HOSTS
+    if not run.checkpoints.has_state_dict(run.record.step) or (
+        needs_actions and not run.record.actions
+    ):
+        return Obstacle.NOT_KEPT
+    if needs_actions and not run.actions_are_intact:
+        return Obstacle.DAMAGED
+    return Obstacle.NONE if setup.config.exact_resume_seconds else Obstacle.TOO_SLOW
+
+
+def _restore_actors(
+    setup: Setup, runs: Sequence[Run], policy: PyTree, stop: StopRequest, stack: ExitStack
+) -> tuple[ActorGroup | None, list[StateDict], Obstacle]:
+    """The actors as they were, with each run's state dict. Or none, by an obstacle or a signal."""
+    record, seeds = runs[0].record, [run.config.seed for run in runs]
+    [obstacle] = setup.hosts.highest(max(obstacle_for(setup, run) for run in runs))
+    if obstacle:
+        return None, [], Obstacle(obstacle)
+    saved = [run.checkpoints.load_state_dict(record.step) for run in runs]
+    with ExitStack() as attempt:
+        origin = record.actions.origin if record.actions else record.step
+        actors = ActorGroup(setup, seeds, policy, origin, attempt)
+        obstacle = _replay_action_logs(setup, runs, actors, stop) if record.actions else 0
+        try:
+            if not (obstacle or stop.signal):
+                actors.load_state_dict(saved, record.step)
+        except NotRestoredError:
+            obstacle = Obstacle.DIVERGED if record.actions else Obstacle.CHANGED
+        obstacle, signal = setup.hosts.highest(obstacle, stop.signal)
+        stop.signal = stop.signal or signal
+        if signal or obstacle:
+            return None, [], Obstacle.NONE if signal else Obstacle(obstacle)
+        stack.push(attempt.pop_all())
+    return actors, saved, Obstacle.NONE
+
+
+def _replay_action_logs(
+    setup: Setup, runs: Sequence[Run], actors: ActorGroup, stop: StopRequest
+) -> Obstacle:
+    """Plays every logged action again, unless that turns out to take too long."""
+    num_envs, limit = setup.config.num_envs, setup.config.exact_resume_seconds
+    action, own = actors.examples()[0][1].action, setup.hosts.share(num_envs)
+    rollout = np.dtype((action.dtype, (setup.plan.rollout_length, num_envs, *action.shape[1:])))
+    marks = [run.record.actions for run in runs if run.record.actions]
     logs = [
         action_log.read_rollouts(run.folder, mark, rollout)
         for run, mark in zip(runs, marks, strict=True)
     ]
-    total = marks[0].size // rollout.itemsize
-    with closing(
-        Display("steps replayed", 0, total * job.rollout_steps, job.hosts.is_chief)
-    ) as display:
-        for done, parts in enumerate(zip(*logs, strict=True)):
-            crew.retrace(
-                np.concatenate([x[:, job.hosts.share(num_envs)] for x in parts], 1), policy
-            )
+    total, steps = marks[0].size // rollout.itemsize, setup.rollout_steps
+    with closing(Display("steps replayed", 0, total * steps, setup.hosts.is_chief)) as display:
+        for done, seeds in enumerate(zip(*logs, strict=True)):
+            actors.replay_actions(np.concatenate([x[:, own] for x in seeds], 1))
             if done == 0:  # which compiled
                 began = time.monotonic()
                 continue
             seconds = time.monotonic() - began
-            display.update((done + 1) * job.rollout_steps, None, done * job.rollout_steps / seconds)
+            display.update((done + 1) * steps, None, done * steps / seconds)
             if stop.signal:
                 break
             if seconds > min(ESTIMATE_SECONDS, limit) and seconds * (total - done) / done > limit:
-                return _TOO_SLOW
-    return _NONE
+                return Obstacle.TOO_SLOW
+    return Obstacle.NONE
+
+
+def _note_start(run: Run, obstacle: Obstacle) -> None:
+    step, actions = run.record.step, run.record.actions
+    if not obstacle:
+        how = f": the replay of {step - actions.origin:,} steps is verified" if actions else ""
+        run.note(
+            "resumed exactly", f"Resuming from step {step:,} exactly{how}.{run.rounding_warning}"
+        )
+    elif step:
+        fresh = f"Resuming from step {step:,}, with fresh episodes on new seeds"
+        run.note("resumed afresh", f"{fresh}: {_REASONS[obstacle]}.")
+    else:
+        run.note("started")

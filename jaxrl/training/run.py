@@ -6,26 +6,28 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from jaxrl.config import Config, ReplayPlace
+from jaxrl.console import say
 from jaxrl.core import State
 from jaxrl.envs import ids
 from jaxrl.errors import require
 from jaxrl.ops import switch
+from jaxrl.runs import stored
 from jaxrl.runs.action_log import ActionLog, Mark, is_intact
 from jaxrl.runs.checkpoints import Checkpoints, Record
 from jaxrl.runs.events import Event, EventKind, add_event
 from jaxrl.runs.folder import Defaults, Manifest, claim, package_versions, read_manifest
 from jaxrl.runs.logs import has_rows
-from jaxrl.runs.replay_files import ReplayState
-from jaxrl.runs.trees import Bookmark
-from jaxrl.training import stored
-from jaxrl.training.config import Config
-from jaxrl.training.display import say
-from jaxrl.training.job import Job
-from jaxrl.training.journal import is_finished
+from jaxrl.runs.replay_files import SavedReplay
+from jaxrl.runs.trees import StateDict
+from jaxrl.training.metrics import is_finished
+from jaxrl.training.setup import Setup
 
 
 @dataclass(frozen=True)
 class TrainingResult:
+    """Where a run stands when `jaxrl.train` returns."""
+
     run_dir: str
     steps: int
     episodes: int
@@ -34,6 +36,7 @@ class TrainingResult:
 
 
 def folder_for(config: Config[Any]) -> Path:
+    """The run folder of a resolved config."""
     default = Path("runs", config.experiment, ids.folder_name(config), f"seed{config.seed}")
     return Path(config.run_dir or default).expanduser()
 
@@ -57,18 +60,23 @@ def _rounding_warning(last_start: Manifest, device: str) -> str:
 
 
 class Run:
-    """Every host reads the folder. Beside their parts of a checkpoint, only the chief writes."""
+    """One seed's run folder, locked and checked against the config.
+
+    Every host reads it. Beside their parts of a checkpoint, only the chief writes.
+    """
 
     def __init__(
-        self, job: Job, config: Config[Any], defaults: Defaults | None, stack: ExitStack
+        self, setup: Setup, config: Config[Any], defaults: Defaults | None, stack: ExitStack
     ) -> None:
         self._defaults = defaults
-        self._job, self._inputs, hosts = job, job.inputs, job.hosts
+        self._setup, self._inputs, hosts = setup, setup.inputs, setup.hosts
         self._actions: ActionLog | None = None
         self.folder = folder_for(config)
         self.checkpoints = Checkpoints(self.folder, hosts)
         self.record = Record()  # of the latest checkpoint
         self.rounding_warning = ""
+        self.had_replay_on: ReplayPlace = "auto"
+        self.log_folder = self.folder if hosts.is_chief else None
         if hosts.is_chief:
             stack.enter_context(claim(self.folder))
         hosts.wait()
@@ -78,10 +86,11 @@ class Run:
         )
         self._resuming = has_progress(self.folder)
         if self._resuming:
-            self.config = stored.continued(self.folder, config, job.spec, job.inputs)
+            self.config = stored.continued(self.folder, config, setup.spec, setup.inputs)
             manifest = read_manifest(self.folder)
             self._inputs, self._defaults = manifest.inputs, manifest.defaults
-            self.rounding_warning = _rounding_warning(manifest, str(job.layout))
+            self.had_replay_on = manifest.replay_on
+            self.rounding_warning = _rounding_warning(manifest, str(setup.mesh))
         else:
             self.config = replace(
                 config, schedule_steps=config.schedule_steps or config.total_steps
@@ -97,62 +106,81 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
+        """Whether the latest checkpoint has used the budget, and has any score that is due."""
         unscored = self.config.evaluate_every and self.record.evaluation is None  # by a signal
         return is_finished(self.config, self.record) and not unscored
 
     @cached_property
     def actions_are_intact(self) -> bool:
+        """Whether the action log matches the latest checkpoint's checksum."""
         return self.record.actions is not None and is_intact(self.folder, self.record.actions)
 
     def load_state(self) -> State:
+        """The agent's state at the latest checkpoint, or a new one."""
         if self._resuming:
-            return self.checkpoints.load_state(self.record.step, self._job.template)
-        return self._job.initial_state(self.config.seed)
+            return self.checkpoints.load_state(self.record.step, self._setup.template)
+        return self._setup.initial_state(self.config.seed)
 
-    def begin(self, state: State) -> None:
-        job = self._job
+    def begin(self, state: State, replay_on: ReplayPlace) -> None:
+        """Writes the config of this start, and for a new run the checkpoint of step 0."""
+        setup = self._setup
         self.say(f"Run folder: {self.folder}")
-        if job.hosts.is_chief:
+        if setup.hosts.is_chief:
             stored.write_config(
-                self.folder, self.config, job.spec, str(job.layout), self._inputs, self._defaults
+                self.folder,
+                self.config,
+                setup.spec,
+                str(setup.mesh),
+                self._inputs,
+                self._defaults,
+                replay_on,
             )
         if not self._resuming:
             self.checkpoints.save(self.record, state, self.config.keep_checkpoints)
 
-    def open_action_log(self, mark: Mark, stack: ExitStack) -> ActionLog | None:
-        if self._job.hosts.is_chief:
+    def open_action_log(self, mark: Mark | None, stack: ExitStack) -> None:
+        """Logs actions from `mark` on, until `stack` closes."""
+        if mark and self._setup.hosts.is_chief:
             self._actions = stack.enter_context(closing(ActionLog(self.folder, mark)))
-        return self._actions
+
+    def log_actions(self, actions: Any) -> None:
+        """Appends a rollout's actions to the log, if one is open."""
+        if self._actions:
+            self._actions.add(actions)
 
     def save(
-        self, record: Record, state: State, replay: ReplayState | None, bookmark: Bookmark | None
+        self, record: Record, state: State, replay: SavedReplay | None, state_dict: StateDict | None
     ) -> None:
+        """Writes a checkpoint."""
         if record.step != self.record.step:
             record = replace(record, actions=self._actions.mark() if self._actions else None)
-            self.checkpoints.save(record, state, self.config.keep_checkpoints, replay, bookmark)
-        elif self._job.hosts.is_chief:  # only its evaluation is new
+            self.checkpoints.save(record, state, self.config.keep_checkpoints, replay, state_dict)
+        elif self._setup.hosts.is_chief:  # only its evaluation is new
             self.checkpoints.add_evaluation(record.step, record.evaluation)
         self.record = record
 
     def say(self, message: str) -> None:
-        if self._job.hosts.is_chief:
+        """Prints a line, on the chief only."""
+        if self._setup.hosts.is_chief:
             say(message)
 
     def note(self, kind: EventKind, message: str = "") -> None:
-        """On screen and in the folder."""
+        """Notes an event on screen and in the folder."""
         if message:
             self.say(message)
-        if self._job.hosts.is_chief:
+        if self._setup.hosts.is_chief:
             add_event(
                 self.folder, Event(kind, self.record.step, message.replace(str(self.folder), "."))
             )
 
     def note_failure(self, error: Exception) -> None:
-        if self._job.hosts.is_chief:
+        """Notes in the folder why the run failed."""
+        if self._setup.hosts.is_chief:
             with suppress(OSError):  # a full disk must not hide the error itself
                 add_event(self.folder, Event("failed", self.record.step, str(error) or repr(error)))
 
     def result(self, signal: int) -> TrainingResult:
+        """The run at its latest checkpoint, and the signal that stopped it, if one did."""
         record = self.record
         score = record.score if record.evaluation is None else record.evaluation
         stopped_by = None if self.is_finished else signal or None

@@ -1,90 +1,319 @@
-"""What an agent learns from: each rollout once, windows drawn from replay, or recordings."""
+"""Where an agent's batches come from. A source takes each rollout and runs the updates after it.
 
+`DeviceSource` learns from the rollout itself or from replay on the device, in one call.
+`HostReplaySource` and `DatasetSource` gather batches on the host, and send them over.
+"""
+
+import math
 from collections.abc import Sequence
-from typing import Protocol
+from fractions import Fraction
+from functools import partial
+from typing import Any, Protocol, TypeAlias
 
+import jax
 import numpy as np
 
-from jaxrl.core import PyTree, State, Trajectory
-from jaxrl.envs.seeds import Stream, derive_key, derive_seed
-from jaxrl.runs.replay_files import ReplayState
-from jaxrl.runs.trees import Bookmark, by_path
-from jaxrl.training.actor import Report
-from jaxrl.training.job import Job
-from jaxrl.training.recorded import Recorded
-from jaxrl.training.replayed import Buffer, Replayed, make_ring
+from jaxrl.core import Metrics, PyTree, Trajectory
+from jaxrl.envs.seeds import Stream, derive_seed
+from jaxrl.parallel.seed_axis import SeedAxis
+from jaxrl.replay.buffer import ReplayBuffer, ReplayState, Sample
+from jaxrl.replay.device import DeviceReplay
+from jaxrl.replay.host import generator_at, generator_state
+from jaxrl.runs.replay_files import SavedReplay
+from jaxrl.runs.trees import StateDict, by_path
+from jaxrl.training.metrics import read_summary, require_sound
+from jaxrl.training.rollout import RolloutInfo
 from jaxrl.training.run import Run
-from jaxrl.training.seed_axis import SeedAxis
-from jaxrl.training.updater import NotFiniteError, SeedMetrics, Updater, require_finite
+from jaxrl.training.setup import Setup
+from jaxrl.training.update import (
+    Learning,
+    Schedule,
+    Summary,
+    TrainState,
+    first_fault,
+    update,
+    update_on_batches,
+)
+
+DISPATCH_BYTES = 16_000_000  # of a seed's batches from the host in one call, unless one is larger
+LONGEST_SCAN = 256  # gradient steps on a device's replay
+
+SeedMetrics: TypeAlias = list[dict[str, float]]  # of one call, for each seed
+
+
+class ReplayClock:
+    """Counts a replay's rows and gradient steps, which are the same for all seeds and hosts."""
+
+    def __init__(self, setup: Setup, buffer: ReplayBuffer) -> None:
+        self._setup, self._buffer = setup, buffer
+        self._steps_per_update = Fraction(str(buffer.config.steps_per_update))  # 0.1 exactly
+        self.steps = self.updates = 0
+        self.newest, self.continues = -1, False
+
+    @property
+    def totals(self) -> dict[str, float]:
+        """The counts for the logs."""
+        size = len(self._buffer.starts(self.newest)) * self._setup.config.num_envs
+        return {"updates": self.updates, "replay_size": size}
+
+    def share(self, most: int) -> int:
+        """The size of the fewest equal groups, of up to `most`, of a rollout's gradient steps."""
+        per_rollout = self._setup.rollout_steps / self._steps_per_update
+        return math.ceil(per_rollout / math.ceil(per_rollout / most))
+
+    def tick(self, progress: float) -> Schedule:
+        """Counts the next rollout, and the gradient steps that are due after it."""
+        length = self._setup.plan.rollout_length
+        cursor = self._buffer.cursor(self.newest, self.continues, length)
+        self.newest, self.continues = self.newest + length + (not self.continues), True
+        self.steps += self._setup.rollout_steps
+        due = (self.steps - self._buffer.config.warm_up_steps) // self._steps_per_update
+        count = max(due - self.updates, 0) if cursor.stop > cursor.first else 0
+        self.updates += count
+        return Schedule(np.float32(progress), np.int32(count), cursor)
+
+    def saved(self, columns: PyTree, priorities: Any, highest: Any) -> SavedReplay:
+        """One seed's replay in the form that either kind of buffer opens."""
+        other = {"steps": np.array(self.steps), "updates": np.array(self.updates)}
+        if priorities is not None:
+            length, width = self._buffer.length, self._buffer.num_envs
+            rows = priorities[: length * width].reshape(length, width)[: self.newest + 1]
+            other |= {"priorities": rows, "highest_priority": np.array(highest)}
+        return SavedReplay(by_path(columns), self.newest, other)
+
+    def load(self, run: Run) -> ReplayState:
+        """The replay of the run's latest checkpoint, on the host. It also sets the counts."""
+        columns = self._buffer.empty_columns()
+        if not run.record.step:
+            return self._buffer.init(columns)
+        _, self.newest, other = run.checkpoints.load_replay(run.record.step, by_path(columns))
+        self.steps, self.updates = int(other["steps"]), int(other["updates"])
+        highest = float(other.get("highest_priority", 1))
+        return self._buffer.init(columns, other.get("priorities"), highest)
 
 
 class Source(Protocol):
+    """Turns rollouts into updates. Its calls consume the `TrainState` that they are given."""
+
     @property
     def totals(self) -> dict[str, float]:
         """Counts for the logs."""
 
     def learn(
-        self, state: State, rollout: Trajectory, report: Report, progress: float
-    ) -> tuple[State, list[SeedMetrics]]:
-        """Take in a rollout, and make the updates that it earns. Consumes `state`."""
+        self, state: TrainState, trajectory: Trajectory, info: RolloutInfo, progress: float
+    ) -> tuple[TrainState, list[SeedMetrics]]:
+        """Takes in a rollout, and makes the updates that are due after it."""
 
-    def replay_state(self, seed_index: int) -> ReplayState | None:
-        """What every resume needs."""
+    def saved_replay(self, state: TrainState, seed: int) -> SavedReplay | None:
+        """The rows of the seed at this index, which every resume needs."""
 
-    def bookmark(self, seed_index: int) -> dict[str, PyTree]:
-        """What an exact resume needs too."""
+    def state_dict(self, seed: int) -> dict[str, PyTree]:
+        """What an exact resume of the seed at this index needs too."""
 
-    def go_to(self, bookmarks: Sequence[Bookmark]) -> None: ...
+    def load_state_dict(self, saved: Sequence[StateDict]) -> None:
+        """Restores each seed's `state_dict`."""
 
 
-class Fresh:
-    def __init__(self, updater: Updater) -> None:
-        self._updater = updater
-        self.totals: dict[str, float] = {}
+def make_source(setup: Setup, runs: Sequence[Run]) -> tuple[Source, ReplayState | None]:
+    """The source for runs at one step, with their saved replay, and any that `TrainState` holds."""
+    step, rank, axis = runs[0].record.step, setup.hosts.rank, SeedAxis(len(runs))
+    indices = (step, rank) if rank else (step,)
+    seeds = [derive_seed(run.config.seed, Stream.REPLAY, *indices) for run in runs]
+    if setup.dataset:
+        return DatasetSource(setup, seeds[0]), None
+    if not (buffer := setup.replay_buffer(runs[0].had_replay_on)):
+        return DeviceSource(setup, axis), None
+    clock = ReplayClock(setup, buffer)
+    replays = [clock.load(run) for run in runs]
+    if isinstance(buffer, DeviceReplay):
+        return DeviceSource(setup, axis, buffer, clock), axis.stack(replays)
+    return HostReplaySource(setup, buffer, clock, replays, seeds), None
+
+
+class DeviceSource:
+    """Runs the pure `update`: on the rollout once, or on replay that the `TrainState` holds."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        axis: SeedAxis,
+        buffer: DeviceReplay | None = None,
+        clock: ReplayClock | None = None,
+    ) -> None:
+        self._mesh, self._axis, self._clock = setup.mesh, axis, clock
+        self._num_envs = setup.config.num_envs
+        self.learning = Learning(setup.agent, buffer, clock.share(LONGEST_SCAN) if clock else 1)
+        each = setup.mesh.for_each_seed(partial(update, self.learning), axis, (0, 0, 0, None))
+
+        def learn(state: TrainState, trajectory: Trajectory, reset: Any, schedule: Schedule) -> Any:
+            return each(state, axis.split_rollout(trajectory), axis.split(reset, 1), schedule)
+
+        self._learn = setup.mesh.compile(learn)
+
+    @property
+    def totals(self) -> dict[str, float]:
+        return self._clock.totals if self._clock else {}
+
+    def schedule(self, progress: float) -> Schedule:
+        """The next iteration's schedule. Each call counts an iteration."""
+        return self._clock.tick(progress) if self._clock else Schedule(np.float32(progress))
 
     def learn(
-        self, state: State, rollout: Trajectory, report: Report, progress: float
-    ) -> tuple[State, list[SeedMetrics]]:
-        state, pending = self._updater.once(state, rollout, progress)
-        try:
-            metrics = self._updater.wait(pending)
-            if not np.isfinite(report.score).all():
-                raise NotFiniteError("a score")
-        except NotFiniteError:
-            require_finite(
-                rollout, report, self._updater.axis
-            )  # the earliest cause, if it is there
-            raise
-        return state, [metrics]
+        self, state: TrainState, trajectory: Trajectory, info: RolloutInfo, progress: float
+    ) -> tuple[TrainState, list[SeedMetrics]]:
+        schedule = self.schedule(progress)
+        inputs = self._mesh.replicate((info.reset if self._clock else None, schedule))
+        state, summary = self._learn(state, self._mesh.shard(trajectory), *inputs)
+        metrics = _read(summary, self._num_envs)
+        return state, [] if schedule.gradient_steps == 0 else [metrics]
 
-    def replay_state(self, seed_index: int) -> None:
+    def saved_replay(self, state: TrainState, seed: int) -> SavedReplay | None:
+        if not self._clock:
+            return None
+        columns, tree, highest = self._axis.pick(jax.device_get(state.replay), seed)
+        return self._clock.saved(columns, tree and tree.levels[0], highest)
+
+    def state_dict(self, seed: int) -> dict[str, PyTree]:
+        return {}
+
+    def load_state_dict(self, saved: Sequence[StateDict]) -> None:
+        if self._clock:
+            self._clock.continues = True
+
+
+class HostReplaySource:
+    """Keeps each seed's replay on the host, and gathers batches while the device learns."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        buffer: ReplayBuffer,
+        clock: ReplayClock,
+        replays: list[ReplayState],
+        seeds: Sequence[int],
+    ) -> None:
+        self._buffer, self._clock, self._replays = buffer, clock, replays
+        self._mesh, self._axis = setup.mesh, SeedAxis(len(seeds))
+        self._generators = [np.random.default_rng(seed) for seed in seeds]
+        self._learn = _compile_update_on_batches(setup, self._axis)
+        size = buffer.config.batch_size
+        most = max(DISPATCH_BYTES // (size * buffer.window_bytes), 1)
+        self._shape = clock.share(most), size // setup.hosts.count
+        self._own = setup.hosts.share(size)
+        self._ahead: list[tuple[Sample, Trajectory]] = []  # for each seed
+        self._sent: Trajectory | None = None  # the same batches, on their way to the device
+
+    @property
+    def totals(self) -> dict[str, float]:
+        return self._clock.totals
+
+    def learn(
+        self, state: TrainState, trajectory: Trajectory, info: RolloutInfo, progress: float
+    ) -> tuple[TrainState, list[SeedMetrics]]:
+        buffer, axis, (fraction, due, cursor) = self._buffer, self._axis, self._clock.tick(progress)
+        assert cursor
+        trajectory = jax.device_get(trajectory._replace(carry=None))
+        arrived = axis.split_rollout(trajectory), axis.split(info.reset, 1)
+        for seed, replay in enumerate(self._replays):
+            own, reset = axis.pick(arrived, seed)
+            require_sound(first_fault(own), buffer.can_rebuild(own, reset), buffer.num_envs, seed)
+            self._replays[seed] = buffer.add(replay, cursor, own, reset)
+
+        def sample_ahead() -> None:
+            pairs = list(zip(self._replays, self._generators, strict=True))
+            samples = [buffer.sample(x, cursor, self._shape, rng, progress) for x, rng in pairs]
+            self._send(list(zip(samples, map(buffer.gather, self._replays, samples), strict=True)))
+
+        metrics = []
+        for done in range(0, due, self._shape[0]):
+            if not self._ahead:
+                sample_ahead()
+            count, samples = min(due - done, self._shape[0]), [sample for sample, _ in self._ahead]
+            schedule = self._mesh.replicate(Schedule(fraction, np.int32(count)))
+            state, summary, errors = self._learn(state, self._sent, schedule)
+            sample_ahead()
+            metrics.append(_read(summary, buffer.num_envs))
+            if buffer.config.prioritised and errors is not None:
+                errors = jax.device_get(errors)
+                for seed, sample in enumerate(samples):
+                    used = Sample(*(x[:count] for x in sample))
+                    found = axis.pick(errors, seed)[:count, self._own]
+                    self._replays[seed] = buffer.reprioritise(
+                        self._replays[seed], cursor, used, found
+                    )
+        return state, metrics
+
+    def saved_replay(self, state: TrainState, seed: int) -> SavedReplay:
+        columns, tree, highest = self._replays[seed]
+        return self._clock.saved(columns, tree and tree.weights, highest)
+
+    def state_dict(self, seed: int) -> dict[str, PyTree]:
+        ahead = self._ahead[seed] if self._ahead else None
+        return {"generator": generator_state(self._generators[seed]), "drawn": ahead}
+
+    def load_state_dict(self, saved: Sequence[StateDict]) -> None:
+        self._clock.continues = True
+        if all(x.has("generator") for x in saved):  # or else the device had the replay
+            self._generators = [generator_at(x["generator"]) for x in saved]
+        if all(x.has("drawn") for x in saved):
+            sample = Sample(*np.zeros((3, 1, 1), int))
+            template = sample, self._buffer.gather(self._replays[0], sample)
+            self._send([x.read("drawn", template) for x in saved])
+
+    def _send(self, ahead: list[tuple[Sample, Trajectory]]) -> None:
+        batches, alone = self._axis.stack([batch for _, batch in ahead]), self._axis.size == 1
+        self._ahead = ahead
+        self._sent = self._mesh.send(batches) if alone else self._mesh.replicate(batches)
+
+
+class DatasetSource:
+    """Learns from recorded episodes. The agent's own rollouts only show how well it plays."""
+
+    def __init__(self, setup: Setup, seed: int) -> None:
+        assert setup.dataset and setup.plan.cloning
+        self._dataset, self._mesh, self._config = setup.dataset, setup.mesh, setup.plan.cloning
+        self._generator = np.random.default_rng(seed)
+        self._size = self._config.batch_size // setup.hosts.count
+        self._learn = _compile_update_on_batches(setup, SeedAxis())
+        self.totals: dict[str, float] = {}
+
+        def test(state: TrainState, batch: Trajectory, progress: Any) -> Metrics:
+            key = jax.random.wrap_key_data(state.key)
+            return setup.agent.learn(state.agent, batch, progress, key)[1]
+
+        self._test = setup.mesh.compile(test, consumes=False)
+
+    def learn(
+        self, state: TrainState, trajectory: Trajectory, info: RolloutInfo, progress: float
+    ) -> tuple[TrainState, list[SeedMetrics]]:
+        num_envs, count = len(trajectory.weight), self._config.updates
+        require_sound(first_fault(jax.device_get(trajectory._replace(carry=None))), True, num_envs)
+        schedule = self._mesh.replicate(Schedule(np.float32(progress), np.int32(count)))
+        batches = self._dataset.training.sample((count, self._size), self._generator)
+        state, summary, _ = self._learn(state, self._mesh.send(batches), schedule)
+        [metrics] = _read(summary, num_envs)
+        if held_out := self._dataset.held_out:
+            batch = jax.tree.map(lambda x: x[0], held_out.sample((1, self._size), self._generator))
+            tested = jax.device_get(self._test(state, self._mesh.shard(batch), schedule.progress))
+            metrics |= {f"held_out/{name}": float(value) for name, value in tested.items()}
+        return state, [[metrics]]
+
+    def saved_replay(self, state: TrainState, seed: int) -> None:
         return None
 
-    def bookmark(self, seed_index: int) -> dict[str, PyTree]:
-        return self._updater.bookmark(seed_index)
+    def state_dict(self, seed: int) -> dict[str, PyTree]:
+        return {"generator": generator_state(self._generator)}
 
-    def go_to(self, bookmarks: Sequence[Bookmark]) -> None:
-        self._updater.go_to(bookmarks)
+    def load_state_dict(self, saved: Sequence[StateDict]) -> None:
+        self._generator = generator_at(saved[0]["generator"])
 
 
-def make_source(job: Job, runs: Sequence[Run]) -> Source:
-    """With the replay of the runs' latest checkpoints, and new random streams."""
-    plan, hosts, step, axis = job.plan, job.hosts, runs[0].record.step, SeedAxis(len(runs))
-    keys = [derive_key(run.config.seed, Stream.LEARNING, step) for run in runs]
-    updater = Updater(job.agent, axis.stack(keys), job.layout, axis)
-    indices = (step, hosts.rank) if hosts.rank else (step,)
-    seeds = [derive_seed(run.config.seed, Stream.REPLAY, *indices) for run in runs]
-    if job.recordings and plan.cloning:
-        return Recorded(updater, job.recordings, plan.cloning, seeds[0])
-    if plan.replay is None:
-        return Fresh(updater)
-    rings = [
-        make_ring(job.config, job.agent, job.template.policy, job.spec, hosts.count) for _ in runs
-    ]
-    buffers = [Buffer(ring, plan.replay, x) for ring, x in zip(rings, seeds, strict=True) if ring]
-    source = Replayed(updater, buffers, plan.replay, plan.rollout_length)
-    for index, run in enumerate(runs if step else []):
-        source.restore(
-            index, run.checkpoints.load_replay(step, by_path(buffers[index].ring.columns))
-        )
-    return source
+def _compile_update_on_batches(setup: Setup, axis: SeedAxis) -> Any:
+    learn = partial(update_on_batches, setup.agent)
+    return setup.mesh.compile(setup.mesh.for_each_seed(learn, axis, (0, 0, None)))
+
+
+def _read(summary: Summary, num_envs: int) -> SeedMetrics:
+    """Waits for an update, and gives each seed's metrics."""
+    rows = np.atleast_2d(jax.device_get(summary.values)).tolist()
+    return [read_summary(x, summary.metric_names, num_envs, seed) for seed, x in enumerate(rows)]

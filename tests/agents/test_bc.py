@@ -15,8 +15,8 @@ from jaxrl.agents.ppo import PPOConfig
 from jaxrl.agents.uniform import RandomConfig
 from jaxrl.core import CloningConfig
 from jaxrl.envs import ids
-from jaxrl.evaluation.drivers import FunctionDriver
-from jaxrl.evaluation.episodes import Arena
+from jaxrl.evaluation.episodes import EpisodeRunner
+from jaxrl.evaluation.players import FunctionPlayer
 from jaxrl.evaluation.recording import Recorder
 from jaxrl.evaluation.saved import load_policy
 from jaxrl.maths.distributions import Categorical, Gaussian
@@ -34,8 +34,8 @@ CLONER = BCConfig(
 def record(folder, teacher, episodes=10, **task):
     task = ids.resolve(Task(**task))
     recorder = Recorder(folder, task, "policy", None)
-    for episode in Arena.of(task, None, details=True).play(
-        FunctionDriver(teacher), range(episodes)
+    for episode in EpisodeRunner.of(task, None, details=True).play(
+        FunctionPlayer(teacher), range(episodes)
     ):
         recorder.add(episode)
     return folder

@@ -10,8 +10,8 @@ from jaxrl.envs import ids
 from jaxrl.envs.make import find_spec, make_pool
 from jaxrl.envs.task import AtariProtocol, Task
 from jaxrl.envs.transforms import Transform
-from jaxrl.training.actor import Actor
-from jaxrl.training.tallies import GameTally
+from jaxrl.training.actors import Actor
+from jaxrl.training.metrics import EpisodeTally
 
 pytestmark = pytest.mark.parametrize("backend", ["envpool", "gymnasium"])
 
@@ -31,26 +31,23 @@ def test_training_sees_lives_and_signs_while_the_log_holds_whole_raw_games(backe
     spec, steps, report = play(backend, "SpaceInvaders", 1200)
     assert (spec.obs, spec.action) == (Box((4, 84, 84), "uint8"), Discrete(6))
     assert steps.obs.dtype == np.uint8
-    game = GameTally(1).add(report, 0)[0]
-    rows = slice(1, game.length + 1)
+    _, _, score, length = game = [x[0] for x in EpisodeTally(1).add(report, 0)]
+    rows = slice(1, length + 1)
     assert steps.terminal[rows].sum() == 3  # lives
     assert set(steps.reward.ravel()) == {0, 1}
-    assert game.score >= 5 * steps.reward[rows].sum() > 0  # an invader is worth 5 or more
+    assert score >= 5 * steps.reward[rows].sum() > 0  # an invader is worth 5 or more
     np.testing.assert_array_equal(steps.first[1:], steps.last[:-1])
 
     # The same game with the training rules off: one episode, whose rewards are the score.
     _, raw, same = play(backend, "SpaceInvaders", 1200, life_loss=False, clip_rewards=False)
-    assert GameTally(1).add(same, 0)[0] == game
-    assert raw.last[rows].sum() == 1 and raw.reward[rows].sum() == game.score
+    assert [x[0] for x in EpisodeTally(1).add(same, 0)] == game
+    assert raw.last[rows].sum() == 1 and raw.reward[rows].sum() == score
 
 
 def test_a_time_limit_cuts_the_game_and_is_no_ending(backend):
     _, steps, report = play(backend, "Pong", 65, limit=20)
-    assert [(game.step, game.length) for game in GameTally(1).add(report, 0)] == [
-        (20, 20),
-        (41, 20),
-        (62, 20),
-    ]
+    games = EpisodeTally(1).add(report, 0)
+    assert games.step.tolist() == [20, 41, 62] and games.length.tolist() == [20] * 3
     assert not steps.terminal.any()
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from jaxrl import InputError
 from jaxrl.envs import ids, registry
-from jaxrl.envs.frame_rates import envpool_frame_rate
+from jaxrl.envs.backends.envpool_frame_rates import envpool_frame_rate
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.seeds import Stream, derive_seed
 from jaxrl.envs.task import Task

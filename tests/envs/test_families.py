@@ -17,8 +17,8 @@ from gymnasium import spaces
 from jaxrl import InputError
 from jaxrl.cli.main import main
 from jaxrl.envs import ids
+from jaxrl.envs.backends.envpool_options import caveat
 from jaxrl.envs.catalogue import entries
-from jaxrl.envs.envpool_options import caveat
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.registry import families, import_envpool
 from jaxrl.envs.sketch import sketch
@@ -91,7 +91,7 @@ def test_each_family_has_a_sample():
 def test_the_compiled_step_is_raw_envpool_s_and_the_actions_matter(sample, tmp_path):
     with opened(sample[0]) as pool:
         moves = list(random_moves(pool.actions.native, 12, len(SEEDS)))
-        seen, (handle, step) = [flat(pool.reset().obs)], pool.traced()
+        seen, (handle, step, _) = [flat(pool.reset().obs)], pool.traced()
         play = jax.jit(lambda handle, action: step(handle, pool.actions.legalise(action)))
         for action, _ in moves:
             handle, x = play(handle, action)

@@ -10,7 +10,7 @@ import pytest
 from jaxrl import InputError, TransformConfig, evaluate
 from jaxrl.envs import ids
 from jaxrl.envs.make import find_spec, make_pool
-from jaxrl.envs.pool import Outcome
+from jaxrl.envs.pool import EnvStep
 from jaxrl.envs.task import Task
 from jaxrl.envs.transforms import Transform
 from jaxrl.testing import probe
@@ -21,7 +21,7 @@ def test_lives_and_rewards_over_two_games():
 
     def outcome(reward, lives, over=False):
         fields = reward, reward, over, False, lives, 0
-        return Outcome(None, *(np.array([field]) for field in fields))
+        return EnvStep(None, *(np.array([field]) for field in fields))
 
     position, seen = transform.start(outcome(0.0, 3)), []
     # An extra life, a lost one, the last one ahead of the game's end, and a new game with fewer.
@@ -37,7 +37,7 @@ def observe(config, *frames, over=()):
     for time, frame in enumerate(frames):
         reward = 0.0 if time == 0 or time - 1 in over else 2.0
         fields = frame, reward, reward, time in over, False, 0, 0
-        outcome = Outcome(*jax.tree.map(lambda x: jnp.asarray(x)[None], fields))
+        outcome = EnvStep(*jax.tree.map(lambda x: jnp.asarray(x)[None], fields))
         position = transform.advance(position, outcome) if position else transform.start(outcome)
         seen.append(jax.tree.map(lambda x: np.asarray(x[0]), position.step))
     return seen

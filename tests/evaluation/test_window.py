@@ -16,7 +16,7 @@ from jaxrl.agents.uniform import RandomConfig
 from jaxrl.envs.registry import families, import_envpool, is_atari
 from jaxrl.envs.spaces import Actions
 from jaxrl.envs.task import Task
-from jaxrl.evaluation.keymaps import atari_actions, keymap
+from jaxrl.interactive.keymaps import atari_actions, keymap
 
 
 class Desktop:

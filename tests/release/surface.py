@@ -48,7 +48,7 @@ NAMES = {
 # Types that programs get but never name. A move changes the right side only.
 RESULTS = {
     "jaxrl.train()": "jaxrl.training.run:TrainingResult",
-    "jaxrl.train(callbacks)": "jaxrl.training.hooks:Progress",
+    "jaxrl.train(callbacks)": "jaxrl.training.callbacks:Progress",
     "jaxrl.evaluate(**settings)": "jaxrl.evaluation.options:EvaluationOptions",
     "jaxrl.evaluate()": "jaxrl.evaluation.result:EvaluationResult",
     "jaxrl.rollout()": "jaxrl.evaluation.trajectories:Episodes",

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from jaxrl import InputError, evaluate
+from jaxrl.parallel.runtime import uncached
 from jaxrl.runs.events import read_events
 from jaxrl.runs.logs import Logs
 from jaxrl.runs.orbax_items import save_item
-from jaxrl.studies.status import statuses
-from jaxrl.training.devices import uncached
+from jaxrl.sweeps.status import statuses
 
 
 def test_a_copy_without_empty_files_and_with_a_stray_last_line_resumes(run):

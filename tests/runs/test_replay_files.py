@@ -3,10 +3,10 @@ import pytest
 
 from jaxrl import InputError
 from jaxrl.core import State
-from jaxrl.hosts import Hosts
+from jaxrl.parallel.hosts import Hosts
 from jaxrl.runs import replay_files
 from jaxrl.runs.checkpoints import Checkpoints, Record
-from jaxrl.runs.replay_files import ReplayFiles, ReplayState
+from jaxrl.runs.replay_files import ReplayFiles, SavedReplay
 
 LENGTH = 20
 
@@ -16,7 +16,7 @@ def ring(newest):
     rows = np.arange(max(newest + 1 - LENGTH, 0), newest + 1)
     columns = {"row": np.zeros((LENGTH, 1), int), "newest": np.zeros((LENGTH, 1), int)}
     columns["row"][rows % LENGTH, 0], columns["newest"][newest % LENGTH] = rows, 1
-    return ReplayState(columns, newest, {"steps": np.array(newest)})
+    return SavedReplay(columns, newest, {"steps": np.array(newest)})
 
 
 def save(checkpoints, *steps):
@@ -78,7 +78,7 @@ def test_another_number_of_hosts_takes_over_the_environments(tmp_path, before, n
     items = [tmp_path / f"item{rank}" for rank in range(before)]
     for rank, item in enumerate(items):
         own = whole[:, Hosts(rank, before).share(6)]
-        state = ReplayState({"x": own}, 25, {"priorities": -own, "highest": np.array(rank)})
+        state = SavedReplay({"x": own}, 25, {"priorities": -own, "highest": np.array(rank)})
         ReplayFiles(tmp_path, Hosts(rank, before)).save(state, item)
     for hosts in (Hosts(rank, now) for rank in range(now)):
         own, files = whole[:, hosts.share(6)], ReplayFiles(tmp_path, hosts)

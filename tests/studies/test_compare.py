@@ -7,9 +7,9 @@ from PIL import Image
 
 from jaxrl import AtariProtocol, InputError
 from jaxrl.agents.uniform import RandomConfig
-from jaxrl.studies.foreign import read_monitors, read_scores
-from jaxrl.studies.scales import choose_scale
-from jaxrl.studies.tables import Cell, Table
+from jaxrl.compare.foreign import read_monitors, read_scores
+from jaxrl.compare.scales import choose_scale
+from jaxrl.compare.tables import Cell, Table
 
 SCORES = "method,env,seed,score\nb,cartpole,1,-1.5\nb,Own task,2,2e3\n"
 

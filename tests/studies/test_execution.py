@@ -11,11 +11,11 @@ import pytest
 
 from jaxrl import RunError
 from jaxrl.runs.folder import claim
-from jaxrl.studies.jobs import Job
-from jaxrl.studies.local import share_machine, visible_gpus
-from jaxrl.studies.progress import Budget, latest_record
-from jaxrl.studies.slurm import run_task
-from jaxrl.studies.tickets import log_of
+from jaxrl.sweeps.job_status import log_of
+from jaxrl.sweeps.jobs import Job
+from jaxrl.sweeps.local import share_machine, visible_gpus
+from jaxrl.sweeps.progress import Budget, latest_record
+from jaxrl.sweeps.slurm import run_task
 
 SCRIPT = """
 import json, os, pathlib, signal, sys, time

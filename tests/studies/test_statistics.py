@@ -3,9 +3,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-from jaxrl.studies import statistics
-from jaxrl.studies.comparison import AGGREGATES
-from jaxrl.studies.figures import mean_curve
+from jaxrl.compare import statistics
+from jaxrl.compare.comparison import AGGREGATES
+from jaxrl.compare.figures import mean_curve
 
 # [runs, environments], as rliable takes them.
 OURS = np.array([[0.1, 0.9, 1.4], [0.3, 0.7, 0.2], [0.5, 1.1, 0.8], [0.2, 0.4, 2.5], [0.6, 0.9, 1]])

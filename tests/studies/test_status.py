@@ -3,8 +3,8 @@ import shutil
 
 from jaxrl.runs.events import Event, add_event
 from jaxrl.runs.folder import claim
-from jaxrl.studies.progress import evaluation_at
-from jaxrl.studies.tickets import Ticket, log_of, write_ticket
+from jaxrl.sweeps.job_status import JobStatus, log_of, write_job_status
+from jaxrl.sweeps.progress import evaluation_at
 
 
 def test_every_state(jaxrl, write_run, tmp_path):
@@ -17,9 +17,9 @@ def test_every_state(jaxrl, write_run, tmp_path):
     add_event(write_run("stopped", step=50), Event("stopped", 50))
     add_event(diverged := write_run("diverged", step=50), Event("failed", 50, "NaN."))
     log_of(diverged).touch()
-    write_ticket(write_run("unscored", scored=False), Ticket(failure="Scoring failed."))
+    write_job_status(write_run("unscored", scored=False), JobStatus(failure="Scoring failed."))
     (write_run("damaged") / "config.json").write_text("{")
-    write_ticket(tmp_path / "runs/planned/Pong/seed1", Ticket())
+    write_job_status(tmp_path / "runs/planned/Pong/seed1", JobStatus())
     with claim(write_run("live", step=50)):
         runs = json.loads(jaxrl("status runs --json")[1])["runs"]
         lines = jaxrl("status")[1].splitlines()

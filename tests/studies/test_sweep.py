@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxrl.studies.grid import read_seeds
+from jaxrl.sweeps.grid import read_seeds
 
 FORK = """
 from dataclasses import dataclass

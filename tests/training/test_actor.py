@@ -13,7 +13,7 @@ from jaxrl.envs.make import find_spec, make_pool
 from jaxrl.envs.task import Task
 from jaxrl.envs.transforms import Transform
 from jaxrl.testing import probe
-from jaxrl.training.actor import Actor
+from jaxrl.training.actors import Actor
 
 KEY = jax.random.key(0)
 
@@ -24,7 +24,7 @@ def collect(env, build, compile_rollout=True, rollouts=1):
         agent = build(find_spec(task, 2))
         policy = jax.jit(agent.init)(KEY).policy
         actor = Actor(agent, pool, Transform(), policy, KEY, compile_rollout=compile_rollout)
-        assert actor.compiled == (compile_rollout and task.backend == "envpool")
+        assert bool(actor.acting.env) == (compile_rollout and task.backend == "envpool")
         return [jax.device_get(actor.collect(policy)) for _ in range(rollouts)]
 
 

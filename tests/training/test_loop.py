@@ -12,13 +12,12 @@ from tensorboardX.proto.event_pb2 import Event
 from jaxrl import Config, InputError, RunError, evaluate, train_seeds
 from jaxrl.agents.ppo import PPOConfig
 from jaxrl.agents.uniform import RandomAgent, RandomConfig
+from jaxrl.config import WandbConfig
 from jaxrl.core import Plan, State
 from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.runs.folder import claim
-from jaxrl.runs.trackers import WandbConfig
 from jaxrl.testing import probe
-from jaxrl.testing.trial import logged_episodes, logged_metrics, rollout
-from jaxrl.training.updater import Updater
+from jaxrl.testing.trial import logged_episodes, logged_metrics
 
 
 def test_the_run_folder(run, tmp_path):
@@ -162,10 +161,11 @@ def test_a_diverging_update_is_named_and_never_saved(run, tmp_path):
 
 
 def test_the_update_donates_the_state(run):
-    batch, _ = rollout(run())
-    state = State(jnp.float32(5), ())
-    Updater(Diverging(Plan(16), None), jax.random.key(0)).once(state, batch, 0.0)
-    assert state.policy.is_deleted()
+    seen = []
+    run(
+        callbacks=lambda progress: seen.append(jax.tree.leaves(progress.policy)[0]), total_steps=192
+    )
+    assert [x.is_deleted() for x in seen] == [True, True, True, False]
 
 
 def test_the_update_is_cached_on_disk_and_the_rollout_is_not(run):

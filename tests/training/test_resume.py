@@ -13,15 +13,15 @@ import pytest
 from jaxrl import RunError, TransformConfig, evaluate
 from jaxrl.agents.uniform import RandomAgent, RandomConfig
 from jaxrl.core import Plan, State
-from jaxrl.evaluation.periodic import Periodic
 from jaxrl.runs import action_log
 from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.runs.events import read_events
 from jaxrl.runs.logs import Logs
 from jaxrl.testing import probe
 from jaxrl.testing.trial import logged_episodes, saved_state
-from jaxrl.training import journal
-from jaxrl.training.actor import Actor
+from jaxrl.training import metrics
+from jaxrl.training.actors import Actor
+from jaxrl.training.callbacks import Periodic
 
 RANDOM = RandomConfig(16)
 
@@ -109,7 +109,7 @@ def test_an_environment_that_ignores_its_seed_gets_fresh_episodes(run, user_modu
 
 
 def slow_down_the_replay(patch, run_dir):
-    patch.setattr(Actor, "retrace", lambda *_: time.sleep(0.1))
+    patch.setattr(Actor, "replay_actions", lambda *_: time.sleep(0.1))
     return {"exact_resume_seconds": 0.05}
 
 
@@ -192,14 +192,14 @@ def test_a_signal_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(run, m
 def test_a_signal_during_the_replay_leaves_the_run_as_it_was(run, monkeypatch):
     run_dir = run(agent=RANDOM, total_steps=640)
     with monkeypatch.context() as patch:
-        patch.setattr(Actor, "retrace", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+        patch.setattr(Actor, "replay_actions", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
         run(agent=RANDOM, total_steps=704)
     run(agent=RANDOM, total_steps=704)
     assert kinds(run_dir) == ["started", "done", "stopped", "resumed exactly", "done"]
 
 
 def test_updates_too_slow_to_wait_for_are_each_saved(run, monkeypatch):
-    monkeypatch.setattr(journal, "SLOW_SECONDS", 0)
+    monkeypatch.setattr(metrics, "SLOW_SECONDS", 0)
     run_dir = run(agent=RANDOM, total_steps=256, keep_checkpoints="all")
     assert Checkpoints(run_dir).steps() == [0, 128, 192, 256]
 

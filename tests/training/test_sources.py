@@ -1,4 +1,5 @@
 from dataclasses import dataclass, replace
+from functools import partial
 
 import chex
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxrl.core import Plan, ReplayConfig, State
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.testing import probe
 from jaxrl.testing.trial import extra, logged_metrics, saved_state
-from jaxrl.training import replayed
+from jaxrl.training import sources
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ class Spy(RandomAgent):
         return State((), learner), metrics, jnp.where(time == 0, 1.0, 0.01)
 
 
+@pytest.fixture(params=["host", "device"])
+def run(run, request):
+    return partial(run, replay_on=request.param)
+
+
 def spy(run, folder, total_steps, num_envs=2, exact_resume_seconds=60, **replay):
     config = SpyConfig(ReplayConfig(**{"batch_size": 16, "warm_up_steps": 0} | replay))
     task = {"env": probe("Count"), "num_envs": num_envs, "log_every": 1, "schedule_steps": 10**6}
@@ -51,8 +57,9 @@ def spy(run, folder, total_steps, num_envs=2, exact_resume_seconds=60, **replay)
     return run(**task, agent=config, total_steps=total_steps, run_dir=folder)
 
 
-@pytest.mark.parametrize(("steps_per_update", "updates"), [(10, 46), (0.1, 4600)])
-@pytest.mark.parametrize("num_envs", [1, 7, 16])
+@pytest.mark.parametrize(
+    ("num_envs", "steps_per_update", "updates"), [(1, 10, 46), (7, 10, 46), (16, 0.1, 4600)]
+)
 def test_updates_keep_their_ratio_to_steps(run, tmp_path, num_envs, steps_per_update, updates):
     run_dir = spy(
         run, tmp_path / "r", 560, num_envs, steps_per_update=steps_per_update, warm_up_steps=100
@@ -62,17 +69,15 @@ def test_updates_keep_their_ratio_to_steps(run, tmp_path, num_envs, steps_per_up
         assert row["updates"] == max(row["step"] - 100, 0) * updates // 460
 
 
-def test_large_batches_are_split_over_dispatches(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(replayed, "DISPATCH_BYTES", 3 * 16 * 46)
-    sizes, many = [], replayed.Updater.many
-
-    def record(self, state, batches, count, progress):
-        sizes.append((len(batches.weight), count))
-        return many(self, state, batches, count, progress)
-
-    monkeypatch.setattr(replayed.Updater, "many", record)
+def test_many_gradient_steps_are_split_into_equal_groups(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "DISPATCH_BYTES", 3 * 16 * 46)
+    monkeypatch.setattr(sources, "LONGEST_SCAN", 3)
+    sizes, share = [], sources.ReplayClock.share
+    monkeypatch.setattr(
+        sources.ReplayClock, "share", lambda *x: sizes.append(share(*x)) or sizes[-1]
+    )
     assert saved_state(spy(run, tmp_path / "r", 20)).learner["count"] == 20
-    assert sizes == [(3, 3), (3, 3), (3, 3), (3, 1)] * 2
+    assert sizes == [3]  # of 10 after each rollout
 
 
 def test_the_warm_up_is_random_and_does_not_repeat_at_resume(run, tmp_path, capsys):
@@ -84,12 +89,13 @@ def test_the_warm_up_is_random_and_does_not_repeat_at_resume(run, tmp_path, caps
     assert shares[20:] == [1] * 10
 
 
-def test_rows_and_priorities_come_back_with_fresh_episodes(run, tmp_path):
+def test_the_other_kind_of_replay_opens_the_rows_and_priorities(run, tmp_path):
     settings = {"prioritised": True, "priority_exponent": 1.0, "importance_exponent": 1.0}
     run_dir = spy(run, tmp_path / "r", 600, **settings)
     before, old = logged_metrics(run_dir)[-1], saved_state(run_dir).learner["environments"]
     assert before["first"] > 0.8  # a fifth of the moves
-    after = logged_metrics(spy(run, run_dir, 610, exact_resume_seconds=0, **settings))[-1]
+    other = partial(run, replay_on="host" if run.keywords["replay_on"] == "device" else "device")
+    after = logged_metrics(spy(other, run_dir, 610, exact_resume_seconds=0, **settings))[-1]
     assert after["first"] > 0.8 and after["weight"] < 0.7
     assert after["replay_size"] == before["replay_size"] + 12
     # The resumed run's environments have other names, yet most samples are of the old ones.

@@ -1,0 +1,1 @@
+"""The statistics, figures and tables that compare many runs."""

@@ -1,0 +1,66 @@
+"""What would make a comparison unfair."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxrl.compare.results import Cells, Result, envs_of
+from jaxrl.errors import require
+
+# A log of finished episodes misses the last steps, and a library rounds up to whole rollouts.
+INEXACT_BUDGET_TOLERANCE = 0.05
+
+
+def require_sound(results: Sequence[Result]) -> None:
+    """No flag goes on from these."""
+    seen: dict[tuple[str, str, str], Result] = {}
+    for result in results:
+        require(math.isfinite(result.score), f"{result.source} has the score {result.score}.")
+        first = seen.setdefault((result.method, result.env, result.seed), result)
+        require(
+            first is result,
+            f"{first.source} and {result.source} are both seed {result.seed} of {result.method} "
+            f"on {result.env}. Leave one out, or name their methods apart as NAME=PATH.",
+        )
+
+
+def problems(cells: Cells) -> Iterator[str]:
+    fullest = max((runs for row in cells.values() for runs in row.values()), key=len)
+    for env in envs_of(cells):
+        for method, row in cells.items():
+            runs = row.get(env, [])
+            if len(runs) < len(fullest):
+                yield _missing_seeds(f"{method} on {env}", runs, fullest)
+            yield from _differences(f"Runs of {method} on {env}", runs, [x.settings for x in runs])
+        runs = [run for row in cells.values() for run in row.get(env, [])]
+        yield from _differences(f"Protocols on {env}", runs, [x.protocol for x in runs])
+        yield from _unequal_budgets(env, runs)
+
+
+def _missing_seeds(cell: str, runs: list[Result], fullest: list[Result]) -> str:
+    own, full = {run.seed for run in runs}, {run.seed for run in fullest}
+    numbered = own <= full and all(map(str.isdecimal, full))
+    absent = f" Missing: seed {', '.join(sorted(full - own, key=int))}." if numbered else ""
+    return f"{cell} has {len(runs)} of {len(fullest)} seeds.{absent}"
+
+
+def _differences(subject: str, runs: list[Result], tables: list[dict[str, Any]]) -> Iterator[str]:
+    for name in dict.fromkeys(name for table in tables for name in table):
+        examples: dict[str, str] = {}
+        for run, table in zip(runs, tables, strict=True):
+            if name in table:
+                examples.setdefault(json.dumps(table[name]), run.source)
+        if len(examples) > 1:
+            shown = ", ".join(f"{value} in {source}" for value, source in examples.items())
+            yield f"{subject} differ in {name}: {shown}."
+
+
+def _unequal_budgets(env: str, runs: list[Result]) -> Iterator[str]:
+    examples = {run.budget: run.source for run in reversed(runs) if run.budget}
+    exact = {run.budget for run in runs if run.budget and run.budget_is_exact}
+    sizes = [budget.size for budget in examples] or [0]
+    apart = min(sizes) < (1 - INEXACT_BUDGET_TOLERANCE) * max(sizes)
+    if len(exact) > 1 or apart or len({budget.unit for budget in examples}) > 1:
+        shown = ", ".join(f"{budget} in {source}" for budget, source in examples.items())
+        yield f"Budgets on {env} differ: {shown}."

@@ -1,0 +1,121 @@
+"""Other libraries' results: a CSV file of scores, and Stable-Baselines3's monitor.csv."""
+
+import itertools
+import re
+from decimal import Context, Decimal
+from functools import cache
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from jaxrl.compare.results import SCORE_KIND, Episodes, Result, Unusable, loose
+from jaxrl.envs import ids
+from jaxrl.envs.task import Task
+from jaxrl.errors import InputError, require
+from jaxrl.sweeps.progress import Budget
+from jaxrl.user_tables import Row, read_columns, read_text
+
+MONITOR = "*[Mm][Oo][Nn][Ii][Tt][Oo][Rr].[Cc][Ss][Vv]"
+FRAME_SKIP = 4  # of Stable-Baselines3's AtariWrapper, under which its Monitor counts frames
+ALIASES = {
+    **dict.fromkeys(["algorithm", "agent"], "method"),
+    **dict.fromkeys(["environment", "env_id", "task", "game"], "env"),
+}
+
+
+class _MonitorHeader(msgspec.Struct):
+    t_start: float
+    env_id: str | None = None
+
+
+@cache
+def canonical_env(typed: str) -> str:
+    """As a run folder would name it, so that PongNoFrameskip-v4 meets Pong-v5."""
+    try:
+        task = ids.resolve(Task(env=typed))
+    except InputError:
+        return typed
+    return task.env + ("-ram" if task.atari.ram else "")
+
+
+def read_scores(path: Path) -> list[Result]:
+    rows = read_columns(path, read_text(path), ["env", "seed", "score"], ALIASES)
+    require(rows, f"{path} holds no scores. It needs a header, and a line for each run.")
+    return [
+        Result(
+            source=row.place,
+            method=row.text("method") if "method" in row.cells else path.stem,
+            env=canonical_env(row.text("env")),
+            seed=_seed(row),
+            score=row.number("score"),
+            budget=Budget(round(row.number("steps"))) if row.cells.get("steps") else None,
+        )
+        for row in rows
+    ]
+
+
+def _seed(row: Row) -> str:
+    """1, 01 and 1.0 are one seed. Any other label is a seed too."""
+    number = row.as_plain_number("seed")
+    return (
+        f"{Decimal(number).normalize(Context(prec=100)):f}" if number else loose(row.text("seed"))
+    )
+
+
+def read_monitors(path: Path, window: int) -> list[Result | Unusable]:
+    """The files of one folder are the environments of one run."""
+    root = path.parent if path.is_file() else path
+    files = [path] if path.is_file() else sorted(path.rglob(MONITOR), key=lambda x: (x.parent, x))
+    by_folder = itertools.groupby(files, lambda file: file.parent)
+    return [_read_run(list(group), root.resolve().name, window) for _, group in by_folder]
+
+
+def _read_monitor(file: Path) -> tuple[_MonitorHeader, np.ndarray]:
+    """Its first line, and each game's time since the start, length and return."""
+    text = read_text(file)
+    try:
+        first = next(iter(re.findall(r"#\s*(\{.*\})", text)), "")
+        # A spreadsheet that has saved the file has taken this line for cells, and quoted them.
+        fields = re.findall(r'"+(t_start|env_id)"+:\s*"*([^",;\t}]+)', first)
+        header = msgspec.convert(dict(fields), _MonitorHeader, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(
+            f'{file} must begin with a line like #{{"t_start": 0, "env_id": "CartPole-v1"}}, '
+            "as Stable-Baselines3 writes it. Use the original file."
+        ) from error
+    rows = read_columns(file, text, ["r", "l", "t"])
+    games = np.array([[row.number(name) for name in "tlr"] for row in rows]).reshape(-1, 3)
+    # A job that restarts appends to the file, and its clock begins again.
+    times = games[:, 0]
+    times[1:] += np.cumsum(np.where(np.diff(times) < 0, times[:-1], 0))
+    return header, games
+
+
+def _read_run(files: list[Path], method: str, window: int) -> Result | Unusable:
+    folder, (headers, logs) = files[0].parent, zip(*map(_read_monitor, files), strict=True)
+    named = {header.env_id for header in headers} - {None, "None", "null"}
+    require(len(named) < 2, f"{folder} holds several environments. Give each run its own folder.")
+    env, began = (
+        next(iter(named), None) or folder.resolve().parent.name,
+        min(x.t_start for x in headers),
+    )
+    games = np.concatenate(
+        [log + np.array([x.t_start - began, 0, 0]) for x, log in zip(headers, logs, strict=True)]
+    )
+    if not len(games):
+        return Unusable(f"{folder} holds no finished episode.")
+    seconds, lengths, returns = games[np.argsort(games[:, 0], kind="stable")].T
+    steps = np.cumsum(lengths) / (FRAME_SKIP if "noframeskip" in env.lower() else 1)
+    episodes = Episodes(steps, seconds, returns)
+    return Result(
+        source=str(files[0] if len(files) == 1 else folder),
+        method=method,
+        env=canonical_env(env),
+        seed=str(files[0] if len(files) == 1 else folder),  # the files do not tell it
+        score=episodes.final_score(window),
+        budget=Budget(int(episodes.steps[-1])),
+        budget_is_exact=False,
+        protocol={SCORE_KIND: "training"},
+        episodes=episodes,
+    )

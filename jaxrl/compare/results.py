@@ -1,0 +1,70 @@
+"""What a comparison knows of one run, whichever library made it."""
+
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from jaxrl.sweeps.progress import Budget
+
+SCORE_KIND = "the kind of score (--score training suits all)"
+
+
+class Episodes(NamedTuple):
+    """Training games, in the order of their ends."""
+
+    steps: np.ndarray
+    seconds: np.ndarray
+    returns: np.ndarray
+
+    def final_score(self, window: int) -> float:
+        return float(self.returns[-window:].mean())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    source: str  # where a message sends the user
+    method: str
+    env: str
+    seed: str
+    score: float
+    budget: Budget | None = None
+    budget_is_exact: bool = True
+    # Only what the source tells: runs are compared on the entries that both have.
+    protocol: dict[str, Any] = field(default_factory=dict)  # the same for all on an environment
+    settings: dict[str, Any] = field(default_factory=dict)  # the same for a method's seeds
+    episodes: Episodes | None = None
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """A run that has no score to give."""
+
+    reason: str
+
+
+Cells: TypeAlias = dict[str, dict[str, list[Result]]]
+
+
+def loose(name: str) -> str:
+    """A name apart from its letter case and spacing."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def with_one_spelling(results: Iterable[Result]) -> list[Result]:
+    """Names of environments that differ only in case or spacing become the first of them."""
+    envs: dict[str, str] = {}
+    return [replace(x, env=envs.setdefault(loose(x.env), x.env)) for x in results]
+
+
+def by_method_and_env(results: Iterable[Result]) -> Cells:
+    cells: Cells = {}
+    for result in results:
+        cells.setdefault(result.method, {}).setdefault(result.env, []).append(result)
+    return cells
+
+
+def envs_of(cells: Cells) -> list[str]:
+    return sorted({env for row in cells.values() for env in row})

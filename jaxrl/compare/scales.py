@@ -1,0 +1,75 @@
+"""Which scores count as 0 and 1 on each environment."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from jaxrl.compare.foreign import ALIASES, canonical_env
+from jaxrl.compare.results import loose
+from jaxrl.errors import near_matches, require
+from jaxrl.evaluation.human_scores import random_and_human
+from jaxrl.user_tables import read_columns, read_text
+
+CHOICES = "auto", "human", "min-max", "none"
+
+
+@dataclass(frozen=True)
+class Scale:
+    label: str
+    bounds: Mapping[str, tuple[float, float]]
+    highest_shown: float = np.inf  # in a performance profile
+    warning: str | None = None
+
+    def normalise(self, env: str, scores: np.ndarray) -> np.ndarray:
+        low, high = self.bounds[env]
+        # Where all runs tie, each is the best.
+        return (scores - low) / (high - low) if high != low else np.ones_like(scores)
+
+
+def choose_scale(choice: str, scores: Mapping[str, Sequence[float]]) -> Scale:
+    """`scores` are those of all methods on each environment."""
+    human = {env + ram: x for env, x in random_and_human().items() for ram in ("", "-ram")}
+    if choice == "none":
+        return Scale("score", dict.fromkeys(scores, (0, 1)))
+    if choice == "min-max" or (choice == "auto" and not set(scores) <= set(human)):
+        others = [env for env in scores if env not in human]
+        warning = (
+            f"Scores are min-max and not human-normalised, as {', '.join(others)} is no Atari game "
+            "with a human score. Check its name, or give --normalise."
+        )
+        return Scale(
+            "min-max normalised score",
+            {env: (min(x), max(x)) for env, x in scores.items()},
+            warning=warning if choice == "auto" and len(others) < len(scores) else None,
+        )
+    if choice in CHOICES:
+        scale = Scale("human-normalised score", human, 8)  # a few games reach hundreds
+    else:
+        bounds = _read_bounds(choice)
+        scale = Scale(
+            "normalised score", {x: bounds[loose(x)] for x in scores if loose(x) in bounds}
+        )
+    absent = [env for env in scores if env not in scale.bounds]
+    require(
+        not absent,
+        f"--normalise {choice} has no scores for {', '.join(absent)}. Use min-max, or a CSV file "
+        "with env,low,high for every environment.",
+    )
+    return scale
+
+
+def _read_bounds(typed: str) -> dict[str, tuple[float, float]]:
+    path, bounds = Path(typed).expanduser(), {}
+    require(
+        path.is_file(),
+        f"--normalise takes {', '.join(CHOICES)} or a CSV file, not {typed!r}."
+        + near_matches(typed, CHOICES),
+    )
+    for row in read_columns(path, read_text(path), ["env", "low", "high"], ALIASES):
+        env, low, high = canonical_env(row.text("env")), row.number("low"), row.number("high")
+        require(loose(env) not in bounds, f"{row.place} gives {env} a second time. Drop one line.")
+        require(low < high, f"{row.place} needs a high that is above its low.")
+        bounds[loose(env)] = low, high
+    return bounds

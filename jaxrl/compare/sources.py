@@ -1,0 +1,102 @@
+"""Results from what a user names: run folders, or other libraries' files.
+
+A run folder is read as data only. No agent, wrapper or environment that it names is imported.
+"""
+
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from jaxrl.compare.foreign import MONITOR, read_monitors, read_scores
+from jaxrl.compare.results import SCORE_KIND, Episodes, Result, Unusable
+from jaxrl.config import Operation
+from jaxrl.errors import require
+from jaxrl.runs.folder import CONFIG_FILE, damaged, read_manifest
+from jaxrl.runs.logs import read_episodes
+from jaxrl.runs.stored import by_flag
+from jaxrl.sweeps.progress import evaluation_at, latest_record, read_budget
+from jaxrl.sweeps.status import find_planned_runs
+
+ScoreKind: TypeAlias = Literal["evaluation", "training"]
+
+# These change the task or what its score means. Frame stacks, reward clipping and the like are
+# a method's own choices.
+PROTOCOL = (
+    *("max-episode-steps", "env-option", "wrapper"),
+    *("atari.noop-max", "atari.fire-on-reset", "atari.frame-skip"),
+    *("atari.sticky-actions", "atari.full-action-space"),
+    *("transform.keep", "transform.action-repeat", "transform.action-low", "transform.action-high"),
+)
+_FREE = {field.name for field in fields(Operation)} | {"seed"}
+
+
+def name_and_path(typed: str) -> tuple[str, Path]:
+    """Splits NAME=PATH where a path that exists begins. A bare PATH has an empty name."""
+    splits = [("", typed), *((typed[:i], typed[i + 1 :]) for i, x in enumerate(typed) if x == "=")]
+    existing = [(name, x) for name, x in splits if x and Path(x).expanduser().exists()]
+    require(existing, f"There is no {typed}. Name a folder of runs, or a CSV file.")
+    return existing[0][0], Path(existing[0][1]).expanduser()
+
+
+def read_source(typed: str, score: ScoreKind, window: int) -> list[Result | Unusable]:
+    """`typed` is PATH, or NAME=PATH to name the method."""
+    name, path = name_and_path(typed)
+    found: list[Result | Unusable] = []
+    if path.is_file() and not path.match(MONITOR):
+        found += read_scores(path)
+    else:
+        found += (_read_run(run, score, window) for run in find_planned_runs(path))
+        found += read_monitors(path, window)
+    require(found, f"There is no run folder and no monitor.csv in or under {path}.")
+    return [replace(x, method=name) if name and isinstance(x, Result) else x for x in found]
+
+
+def _read_run(run_dir: Path, score: ScoreKind, window: int) -> Result | Unusable:
+    if not (run_dir / CONFIG_FILE).exists():
+        return Unusable(f"{run_dir} has not started. Run its sweep again.")
+    config, budget = read_manifest(run_dir).config, read_budget(run_dir)
+    try:
+        method, seed = str(config["experiment"]), str(config["seed"])
+        settings = by_flag({name: value for name, value in config.items() if name not in _FREE})
+        env = config["env"] + ("-ram" if settings.get("atari.ram") else "")
+        settings["env-option"] = sorted(settings.get("env-option", []))
+    except (KeyError, TypeError) as error:
+        raise damaged(run_dir / CONFIG_FILE, repr(error)) from error
+    if not budget.is_spent(record := latest_record(run_dir)):
+        return Unusable(f"{run_dir} is at {budget.used_by(record):,} of {budget}. Finish it.")
+
+    if len(log := read_episodes(run_dir)) < record.episodes:
+        return Unusable(
+            f"{run_dir}/episodes.csv has {len(log):,} of the run's {record.episodes:,} episodes. "
+            "Restore it from a copy."
+        )
+    episodes = Episodes(log["step"], log["seconds"], log["return"]) if len(log) else None
+    protocol = {f"--{flag}": settings.pop(flag) for flag in PROTOCOL if flag in settings}
+    protocol[SCORE_KIND] = score
+    settings = {f"--{flag}": value for flag, value in settings.items()}
+    if score == "training":
+        if not episodes:
+            return Unusable(f"{run_dir} finished no training episode. Use --score evaluation.")
+        value = episodes.final_score(window)
+    elif evaluation := evaluation_at(run_dir, record.step):
+        value = evaluation.mean_return
+        protocol["the evaluation's --episodes"] = len(evaluation.returns)
+        protocol["the evaluation's --max-episode-steps"] = evaluation.max_episode_steps
+        if evaluation.actions != "epsilon-greedy":  # a Q-learner's own form of sampling
+            protocol["the evaluation's --actions"] = evaluation.actions
+    else:
+        return Unusable(
+            f"{run_dir} has no score at its last step. Run jaxrl evaluate on it, or use "
+            "--score training."
+        )
+    return Result(
+        source=str(run_dir),
+        method=method,
+        env=env,
+        seed=seed,
+        score=value,
+        budget=budget,
+        protocol=protocol,
+        settings=settings,
+        episodes=episodes,
+    )

@@ -1,0 +1,133 @@
+"""A comparison's tables, as Markdown, LaTeX and CSV. A name stays text in each."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jaxrl.compare.comparison import AGGREGATES, Comparison
+from jaxrl.compare.results import Result, envs_of
+from jaxrl.compare.statistics import Estimate
+from jaxrl.evaluation.result import mean_interval
+from jaxrl.user_tables import escaped
+
+_LATEX = str.maketrans(
+    {char: f"\\{char}" for char in "&%$#_{}"}
+    | {char: f"{{{char}}}" for char in "[]*"}  # a row's end would take them as its option
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+)
+
+
+class Cell(NamedTuple):
+    value: float
+    low: float = math.nan
+    high: float = math.nan
+
+    def __str__(self) -> str:
+        size = abs(self.value)
+        decimals = 0 if size >= 1000 else 1 if size >= 10 else 2 if size > 1 else 3
+        value, low, high = (f"{x:z.{decimals}f}" for x in self)
+        return value if math.isnan(self.low) else f"{value} [{low}, {high}]"
+
+
+@dataclass(frozen=True)
+class Table:
+    caption: str
+    labels: list[str]  # the headings of the columns of names
+    columns: list[str]  # and those of numbers
+    rows: list[tuple[list[str], list[Cell | None]]]
+
+    def markdown(self) -> str:
+        header = [_markdown(name) for name in self.labels + self.columns]
+        rule = ["---"] * len(self.labels) + ["---:"] * len(self.columns)
+        body = [[*map(_markdown, names), *_shown(cells)] for names, cells in self.rows]
+        lines = (f"| {' | '.join(row)} |\n" for row in [header, rule, *body])
+        return f"{self.caption}\n\n{''.join(lines)}"
+
+    def latex(self) -> str:
+        rows = [list(map(_latex, self.labels + self.columns))]
+        for names, cells in self.rows:
+            rows.append([*map(_latex, names), *(f"${x}$" if x else "" for x in _shown(cells))])
+        header, *body = (" & ".join(row) + r" \\" for row in rows)
+        begin = rf"\begin{{tabular}}{{{'l' * len(self.labels)}{'r' * len(self.columns)}}}"
+        lines = [f"% {self.caption}", begin, r"\toprule", header, r"\midrule", *body]
+        return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""]).replace(" [", r"\;[")
+
+    def csv(self) -> str:
+        ends = [f"{name}{end}" for name in self.columns for end in ("", " low", " high")]
+        rows = [
+            [*names, *(x for cell in cells for x in cell or Cell(math.nan))]
+            for names, cells in self.rows
+        ]
+        return _csv([self.labels + ends, *rows])
+
+
+def make_tables(comparison: Comparison) -> dict[str, Table]:
+    cells = comparison.cells
+    tables = {
+        "scores": Table(
+            "Mean score over seeds, with 95% t intervals.",
+            ["env"],
+            list(cells),
+            [([env], [_mean(row.get(env)) for row in cells.values()]) for env in envs_of(cells)],
+        ),
+        "aggregates": Table(
+            f"{comparison.scale.label.capitalize()}, with 95% stratified bootstrap intervals.",
+            ["method"],
+            list(AGGREGATES),
+            [([k], [*map(_cell, row.values())]) for k, row in comparison.aggregates.items()],
+        ),
+        "improvement": Table(
+            "Probability of improvement, with 95% stratified bootstrap intervals.",
+            ["method", "over"],
+            ["probability"],
+            [([*pair], [_cell(x)]) for pair, x in comparison.improvements.items()],
+        ),
+    }
+    return {name: table for name, table in tables.items() if table.rows}
+
+
+def runs_csv(comparison: Comparison) -> str:
+    """Each run's score, in the form that a comparison reads."""
+    rows: list[Sequence[object]] = [["method", "env", "seed", "score", "steps"]]
+    for run in (x for row in comparison.cells.values() for runs in row.values() for x in runs):
+        known = run.budget and run.budget.unit == "steps" and run.budget_is_exact
+        steps = run.budget.size if run.budget and known else ""
+        rows.append([run.method, run.env, run.seed, run.score, steps])
+    return _csv(rows)
+
+
+def _mean(runs: list[Result] | None) -> Cell | None:
+    scores = [run.score for run in runs or []]
+    return Cell(math.fsum(scores) / len(scores), *mean_interval(scores) or ()) if scores else None
+
+
+def _cell(estimate: Estimate) -> Cell:
+    return Cell(*map(float, estimate))
+
+
+def _shown(cells: list[Cell | None]) -> list[str]:
+    return [str(cell or "") for cell in cells]
+
+
+def _markdown(name: str) -> str:
+    # An underscore within a word is no emphasis.
+    return re.sub(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(name.split()))
+
+
+def _latex(name: str) -> str:
+    return " ".join(name.split()).translate(_LATEX).replace("--", "-{}-")
+
+
+def _csv(rows: Sequence[Sequence[object]]) -> str:
+    def safe(cell: object) -> object:
+        if isinstance(cell, float) and math.isnan(cell):
+            return ""
+        return escaped(cell) if isinstance(cell, str) else cell
+
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(safe, x) for x in rows)
+    return text.getvalue()

@@ -1,0 +1,1 @@
+"""The simulators behind `Pool`: EnvPool, Gymnasium and JAX."""

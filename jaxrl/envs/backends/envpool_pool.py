@@ -1,0 +1,139 @@
+"""EnvPool's C++ environments."""
+
+import tempfile
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium import spaces
+
+from jaxrl.core import Array, PyTree
+from jaxrl.envs.backends import mujoco_models, vizdoom
+from jaxrl.envs.backends.envpool_frame_rates import envpool_frame_rate
+from jaxrl.envs.backends.envpool_options import default_options, opening, pool_arguments
+from jaxrl.envs.pool import EnvStep, PoolSettings, TracedEnv, numbers_in, read_success
+from jaxrl.envs.registry import GL_ADVICE, families, import_envpool, is_atari
+from jaxrl.envs.sketch import sketch
+from jaxrl.envs.spaces import Actions, Observations
+from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
+from jaxrl.errors import InputError
+from jaxrl.machine import available_cpus, thread_ids
+
+# A step of these costs less than handing it to a second thread.
+_CHEAP_FAMILIES = ("classic_control", "toy_text")
+
+
+class EnvPool:
+    def __init__(
+        self, task: Task, seeds: Sequence[int], settings: PoolSettings, **own: Any
+    ) -> None:
+        """`own` holds jaxrl's own arguments for EnvPool, which need no check."""
+        self.num_envs = len(seeds)
+        self._env_id = task.env
+        self._atari = is_atari(task.env)
+        self._ram = self._atari and task.atari.ram
+        self._keeps_info = settings.info
+        self._scratch = tempfile.TemporaryDirectory()
+        cheap = families()[task.env] in _CHEAP_FAMILIES
+        threads = settings.threads or (1 if cheap else max(available_cpus() // settings.pools, 1))
+        threads, arguments = min(threads, self.num_envs), pool_arguments(task)
+        envpool, others = import_envpool(), thread_ids()
+        with opening(task.env):
+            self._pool = envpool.make_gymnasium(
+                task.env,
+                num_envs=self.num_envs,
+                num_threads=threads,
+                seed=list(seeds),  # one number n would seed environment i with n + i
+                render_mode="rgb_array" if settings.render else None,
+                **arguments | (own or self._scratch_files(settings, arguments)),
+            )
+        # EnvPool starts its workers last.
+        self.stepping_thread = max(thread_ids() - others, default=None) if threads == 1 else None
+        limit = self._pool.config["max_episode_steps"]
+        self.time_limit: int | None = limit if 0 < limit < MAX_EPISODE_STEPS else None
+        with warnings.catch_warnings(action="ignore"):  # about the precision of its own bounds
+            observed, action = self._pool.observation_space, self._pool.action_space
+        self.observations = Observations(
+            spaces.Box(0, 255, (128,), np.uint8) if self._ram else observed
+        )
+        self.actions = Actions(action)
+
+    def reset(self, envs: np.ndarray | None = None) -> EnvStep:
+        obs, info = self._pool.reset(envs if envs is None else envs.astype(np.int32))
+        no = np.zeros(len(info["env_id"]), bool)
+        return self._noted(self._outcome(obs, np.zeros(len(no)), no, no, info), envs)
+
+    def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
+        result = self._pool.step(action, envs if envs is None else envs.astype(np.int32))
+        return self._noted(self._outcome(*result), envs)
+
+    def _noted(self, outcome: EnvStep, envs: np.ndarray | None) -> EnvStep:
+        if envs is None or envs[0] == 0:
+            self._latest = outcome.obs  # for `render`
+        return outcome
+
+    def traced(self) -> TracedEnv | None:
+        return self._traced
+
+    @cached_property
+    def _traced(self) -> TracedEnv | None:
+        # MuJoCo's buffers are float64. Without x64, here and in `step`, they corrupt the heap.
+        try:
+            with jax.enable_x64(True):
+                handle, _, _, pool_step = self._pool.xla()
+        except RuntimeError:  # not Linux, or the environment's arrays change shape
+            return None
+
+        def step(handle: PyTree, action: Array) -> tuple[PyTree, EnvStep]:
+            with jax.enable_x64(True):
+                native_dtype = self._pool.spec._action_spec[-1][0]
+                handle, result = pool_step(handle, action.astype(native_dtype))
+                return handle, self._outcome(*result)
+
+        return TracedEnv(handle, step)
+
+    def render(self) -> np.ndarray:
+        try:
+            return np.asarray(self._pool.render()[0])
+        except RuntimeError as error:
+            if "not implemented" in str(error):
+                return sketch(self.observations.space, jax.tree.map(lambda x: x[0], self._latest))
+            advice = GL_ADVICE if "GL" in str(error) else "Evaluate it without --video."
+            raise InputError(f"{self._env_id} cannot be drawn ({error}). {advice}") from error
+
+    def frame_rate(self) -> float:
+        return envpool_frame_rate(self._env_id, self._pool.config)
+
+    def close(self) -> None:
+        self._pool.close()
+        self._scratch.cleanup()
+
+    def _scratch_files(self, settings: PoolSettings, arguments: dict[str, Any]) -> dict[str, str]:
+        """Writes an edited model or a launcher, and returns the arguments that point to it."""
+        family, fast = families()[self._env_id], settings.render == "fast"
+        config = {**default_options(self._env_id), **arguments}
+        scratch = Path(self._scratch.name)
+        if family == "vizdoom":
+            return vizdoom.in_folder(config, scratch)
+        if not (fast or settings.parameters):
+            return {}
+        if family == "mujoco.gym":
+            return mujoco_models.edited_gym(config, settings.parameters, fast, scratch)
+        return mujoco_models.fast_dm_control(config, scratch) if family == "mujoco.dmc" else {}
+
+    def _outcome(
+        self, obs: PyTree, reward: Any, terminated: Any, truncated: Any, info: dict[str, Any]
+    ) -> EnvStep:
+        obs = self.observations.convert(info["ram"] if self._ram else obs)
+        reward = reward.astype(np.float32).reshape(len(terminated))
+        lives = info["lives"] if self._atari else np.zeros(len(reward), np.int32)
+        success = read_success(info, reward.shape)
+        infos = None
+        if self._keeps_info:
+            columns = {key: x for key, x in numbers_in(info).items() if key != "env_id"}
+            infos = np.array([{k: x[i] for k, x in columns.items()} for i in range(len(reward))])
+        return EnvStep(obs, reward, reward, terminated, truncated, lives, success, infos)

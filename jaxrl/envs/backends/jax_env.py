@@ -1,0 +1,190 @@
+"""One JAX environment as the pure functions that a pool maps: checked, limited and repeated."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.core import Array, PyTree
+from jaxrl.envs.pool import NO_GOAL, EnvStep, read_success
+from jaxrl.envs.spaces import Actions, Observations
+from jaxrl.errors import InputError, require
+
+_REQUIRED = "observation_space", "action_space", "reset", "step"
+_RETURNS = {
+    "reset": ("state", "obs"),
+    "step": ("state", "obs", "reward", "terminated", "truncated", "info"),
+}
+
+
+class EnvState(NamedTuple):
+    """All that changes in one environment."""
+
+    inner: list[Array]  # the leaves of its own state, with any keys raw
+    key: Array  # raw, and constant: each call folds in the count
+    calls: Array
+    time: Array  # in this episode
+    over: Array
+
+
+class JaxEnv:
+    """A user's or a suite's environment, with the protocol of docs/environments.md."""
+
+    def __init__(self, env: Any, name: str, limit: int | None, repeat: int) -> None:
+        """Traces the environment once, which checks all its shapes."""
+        self.env, self.name, self._repeat = env, name, repeat
+        missing = [x for x in _REQUIRED if not hasattr(env, x)]
+        require(not missing, f"{name} has no {' or '.join(missing)}, which --backend jax needs.")
+        self.observations = Observations(env.observation_space)
+        self.actions = Actions(env.action_space)
+        self.limit: int | None = limit or getattr(env, "max_episode_steps", None)
+
+        def reset_and_step(key: Array) -> tuple[PyTree, PyTree]:
+            first = jax.tree.map(jnp.asarray, self._reset(key)[0])
+            action = jnp.zeros(self.actions.native.shape or ())
+            # The tree is a copy, since some environments change the dicts that they are given.
+            return first, self._step(jax.tree.map(lambda x: x, first), action, key)[0]
+
+        with _tracing(name):
+            self._template = _common_shapes(
+                *jax.eval_shape(reset_and_step, jax.random.key(0)), name
+            )
+
+    def unstarted(self, seeds: np.ndarray) -> EnvState:
+        """A batch of states for `reset` to start, one for each seed."""
+        count, leaves = len(seeds), jax.eval_shape(self._packed, self._template)
+        inner = [np.zeros((count, *x.shape), x.dtype) for x in leaves]
+        key = np.stack([np.zeros_like(seeds), seeds], axis=1).astype(np.uint32)
+        zeros: Any = np.zeros(count, np.int32)
+        return EnvState(inner, key, zeros.astype(np.uint32), zeros, zeros.astype(bool))  # type: ignore[arg-type]
+
+    def reset(self, state: EnvState) -> tuple[EnvState, EnvStep]:
+        """Starts a new episode."""
+        inner, obs = self._reset(_next_key(state))
+        zero, no = jnp.float32(0), jnp.bool_(False)
+        first = EnvStep(obs, zero, zero, no, no, jnp.int32(0), jnp.int8(NO_GOAL))
+        return EnvState(self._packed(inner), state.key, state.calls + 1, jnp.int32(0), no), first
+
+    def step(self, state: EnvState, action: Array) -> tuple[EnvState, EnvStep]:
+        """Plays an action and its repeats, until the episode is over. Rewards are summed."""
+
+        def again(_: Array, so_far: tuple[EnvState, EnvStep]) -> PyTree:
+            before, total = so_far
+            after, part = self._step_once(before, action)
+            part = part._replace(reward=total.reward + part.reward, score=total.score + part.score)
+            return select(before.over, so_far, (after, part))
+
+        first = self._step_once(state, action)
+        return first if self._repeat == 1 else jax.lax.fori_loop(1, self._repeat, again, first)
+
+    def own_state(self, inner: list[Array]) -> PyTree:
+        """The state as the environment's own methods take it."""
+        shapes, structure = jax.tree.flatten(self._template)
+        pairs = zip(inner, shapes, strict=True)
+        leaves = [jax.random.wrap_key_data(x) if _is_key(shape) else x for x, shape in pairs]
+        return jax.tree.unflatten(structure, leaves)
+
+    def _step_once(self, state: EnvState, action: Array) -> tuple[EnvState, EnvStep]:
+        inner, step = self._step(self.own_state(state.inner), action, _next_key(state))
+        time = state.time + 1
+        if self.limit:
+            step = step._replace(truncated=step.truncated | (time >= self.limit))
+        over = step.terminated | step.truncated
+        return EnvState(self._packed(inner), state.key, state.calls + 1, time, over), step
+
+    def _reset(self, key: Array) -> tuple[PyTree, PyTree]:
+        state, obs = self._returned("reset", self.env.reset(key))
+        return state, self.observations.checked(obs, self.name, jnp)
+
+    def _step(self, state: PyTree, action: Array, key: Array) -> tuple[PyTree, EnvStep]:
+        action = action.astype(jax.dtypes.canonicalize_dtype(self.actions.dtype))
+        state, obs, reward, *flags, info = self._returned("step", self.env.step(state, action, key))
+        info = {} if info is None else info
+        require(isinstance(info, Mapping), f"The info of {self.name} must be a dict, not {info}.")
+        numbers = {str(k): jnp.asarray(x) for k, x in info.items() if _is_numeric(x)}
+        return state, EnvStep(
+            self.observations.checked(obs, self.name, jnp),
+            self._scalar("reward", reward, jnp.float32),
+            self._scalar('info["raw_reward"]', info.get("raw_reward", reward), jnp.float32),
+            self._scalar("terminated", flags[0], bool),
+            self._scalar("truncated", flags[1], bool),
+            jnp.int32(0),
+            jnp.asarray(read_success(numbers, ())),
+            numbers,
+        )
+
+    def _returned(self, method: str, result: Any) -> Any:
+        names = _RETURNS[method]
+        require(
+            isinstance(result, tuple | list) and len(result) == len(names),
+            f"The {method} of {self.name} must return ({', '.join(names)}).",
+        )
+        return result
+
+    def _scalar(self, what: str, x: Any, dtype: Any) -> Array:
+        if not (_is_numeric(x) and jnp.size(x) == 1):
+            raise InputError(f"The {what} of {self.name} must be one value, not {x!r}.")
+        return jnp.asarray(x).astype(dtype).reshape(())
+
+    def _packed(self, state: PyTree) -> list[Array]:
+        pairs = zip(*map(jax.tree.leaves, (state, self._template)), strict=True)
+        return [
+            jax.random.key_data(x) if _is_key(shape) else jnp.asarray(x).astype(shape.dtype)
+            for x, shape in pairs
+        ]
+
+
+def select(flag: Array, if_so: PyTree, otherwise: PyTree) -> PyTree:
+    """One of two trees, by a flag for all of it or for each entry of a batch."""
+
+    def choose(x: Array, y: Array) -> Array:
+        return jnp.where(flag.reshape(flag.shape + (1,) * (x.ndim - flag.ndim)), x, y)
+
+    return jax.tree.map(choose, if_so, otherwise)
+
+
+def _next_key(state: EnvState) -> Array:
+    return jax.random.fold_in(jax.random.wrap_key_data(state.key), state.calls)
+
+
+def _common_shapes(first: PyTree, later: PyTree, name: str) -> PyTree:
+    """The types that hold both states. A counter that starts at 0 may go on as a float."""
+
+    def shapes(tree: PyTree) -> set[str]:
+        leaves = jax.tree.leaves_with_path(tree)
+        return {f"state{jax.tree_util.keystr(path)} of shape {x.shape}" for path, x in leaves}
+
+    before, after = shapes(first) - shapes(later), shapes(later) - shapes(first)
+    require(
+        not (before or after) and jax.tree.structure(first) == jax.tree.structure(later),
+        f"The reset and the step of {name} must give states of one structure. Only reset gives "
+        f"{min(before, default='its containers')}, and only step {min(after, default='its own')}.",
+    )
+
+    def common(x: Any, y: Any) -> Any:
+        return (
+            x if _is_key(x) else jax.ShapeDtypeStruct(x.shape, jnp.promote_types(x.dtype, y.dtype))
+        )
+
+    return jax.tree.map(common, first, later)
+
+
+@contextmanager
+def _tracing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JAXTypeError as error:
+        error.add_note(f"{name} runs under jax.jit. For plain Python, use the Gymnasium back end.")
+        raise
+
+
+def _is_key(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _is_numeric(x: Any) -> bool:
+    arrays = jax.Array, np.ndarray, np.generic
+    return isinstance(x, int | float) or (isinstance(x, arrays) and not _is_key(x))

@@ -1,0 +1,138 @@
+"""JAX environments, which a compiled rollout steps together and Python steps one by one."""
+
+import inspect
+import json
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.core import Array, PyTree
+from jaxrl.envs.backends.envpool_frame_rates import UNKNOWN_RATE
+from jaxrl.envs.backends.gymnasium_checks import checked_frame
+from jaxrl.envs.backends.jax_env import EnvState, JaxEnv, select
+from jaxrl.envs.backends.jax_suites import constructor_of
+from jaxrl.envs.pool import EnvStep, PoolSettings, TracedEnv
+from jaxrl.envs.sketch import sketch
+from jaxrl.envs.task import Task
+from jaxrl.errors import InputError
+
+
+class JaxPool:
+    """A pool whose whole state is a tree of arrays. It applies the task's action repeat itself."""
+
+    def __init__(self, task: Task, seeds: Sequence[int], settings: PoolSettings) -> None:
+        options, self._repeat = (
+            task.options | dict(settings.parameters),
+            task.transform.action_repeat,
+        )
+        self._env = env = _made(
+            constructor_of(task.env),
+            task.env,
+            json.dumps(options),
+            task.max_episode_steps,
+            self._repeat,
+        )
+        self.num_envs, self._wants_info = len(seeds), settings.info
+        self.observations, self.actions = env.observations, env.actions
+        self.time_limit = env.limit and math.ceil(env.limit / self._repeat)
+        self.stepping_thread: int | None = None
+        self._state = env.unstarted(np.array(seeds))
+
+    def reset(self) -> EnvStep:
+        # On the CPU, which is quicker than an accelerator at one environment after another.
+        state = jax.device_put(self._state, jax.local_devices(backend="cpu")[0])
+        self._state, first = _reset_each(self._env, state)
+        return self._arrived(first, np.arange(self.num_envs))
+
+    def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
+        envs = np.arange(self.num_envs) if envs is None else envs
+        actions = np.zeros((self.num_envs, *action.shape[1:]), action.dtype)
+        chosen = np.zeros(self.num_envs, bool)
+        actions[envs], chosen[envs] = action, True
+        self._state, step = _step_each(self._env, self._state, actions, chosen)
+        return self._arrived(step, envs)
+
+    def traced(self) -> TracedEnv:
+        return TracedEnv(self._state, partial(_step_all, self._env), jax.vmap(self._env.reset))
+
+    def render(self) -> np.ndarray:
+        env, frame = self._env, None
+        if draw := getattr(env.env, "render", None):
+            frame = draw(env.own_state([np.asarray(x)[0] for x in self._state.inner]))
+        if frame is None:
+            return sketch(self.observations.space, jax.tree.map(lambda x: x[0], self._latest))
+        return checked_frame(frame, env.name)
+
+    def frame_rate(self) -> float:
+        return float(getattr(self._env.env, "render_fps", UNKNOWN_RATE)) / self._repeat
+
+    def close(self) -> None:
+        pass
+
+    def _arrived(self, step: EnvStep, envs: np.ndarray) -> EnvStep:
+        info = jax.device_get(step.info or {}) if self._wants_info else None
+        step = jax.tree.map(lambda x: np.asarray(x)[envs], step._replace(info=None))
+        self._latest = step.obs
+        if info is None:
+            return step
+        return step._replace(info=np.array([{k: x[i] for k, x in info.items()} for i in envs]))
+
+
+def option_names(task: Task) -> list[str]:
+    """The names that the environment's constructor is known to take."""
+    constructor = constructor_of(task.env)
+    if ":" in task.env:
+        return list(inspect.signature(constructor).parameters)
+    return constructor().option_names
+
+
+@lru_cache(maxsize=8)  # so that pools of one task share their compiled functions
+def _made(
+    constructor: Callable[..., Any], name: str, options: str, limit: int | None, repeat: int
+) -> JaxEnv:
+    try:
+        env = constructor(**json.loads(options))
+    except TypeError as error:
+        raise InputError(f"Cannot make {name} with the options {options}: {error}.") from error
+    return JaxEnv(env, name, limit, repeat)
+
+
+def _step_all(env: JaxEnv, state: EnvState, action: Array) -> tuple[EnvState, EnvStep]:
+    """Steps a batch. Where an episode was over, the next one starts instead."""
+    after, step = jax.vmap(env.step)(state, action)
+
+    def with_resets(stepped: PyTree) -> PyTree:
+        return select(state.over, jax.vmap(env.reset)(state), stepped)
+
+    stepped = after, step._replace(info=None)
+    if getattr(env.env, "reset_is_slow", False):  # a branch makes a GPU wait, so it has to pay
+        return jax.lax.cond(state.over.any(), with_resets, lambda x: x, stepped)
+    return with_resets(stepped)
+
+
+# A batch rounds otherwise at another size. One at a time, an episode is the same in any pool.
+@partial(jax.jit, static_argnums=0)
+def _reset_each(env: JaxEnv, state: EnvState) -> tuple[EnvState, EnvStep]:
+    return jax.lax.map(env.reset, state)
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _step_each(env: JaxEnv, state: EnvState, actions: Array, chosen: Array) -> PyTree:
+    def one(inputs: tuple[EnvState, Array, Array]) -> PyTree:
+        state, action, is_chosen = inputs
+        step = jax.jit(env.step)  # so that it is traced once
+        blank = jax.tree.map(jnp.zeros_like, step.eval_shape(state, action)[1])
+
+        def restart() -> PyTree:
+            started, first = env.reset(state)
+            return started, first._replace(info=blank.info)
+
+        branches = lambda: (state, blank), lambda: step(state, action), restart
+        return jax.lax.switch(is_chosen * (1 + state.over), branches)
+
+    return jax.lax.map(one, (state, actions, chosen))

@@ -1,0 +1,1 @@
+"""Environments that jaxrl builds or adapts itself."""

@@ -1,0 +1,1 @@
+"""A window in which a policy or a person plays."""

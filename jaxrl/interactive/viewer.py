@@ -1,0 +1,81 @@
+"""jaxrl watch: a policy plays in a window. It only ever reads the run folder."""
+
+import itertools
+import time
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import jax
+import numpy as np
+
+from jaxrl.console import say
+from jaxrl.envs.pool import EnvStep
+from jaxrl.errors import require_range
+from jaxrl.evaluation.episodes import EpisodeRunner
+from jaxrl.evaluation.inference import InferencePolicy
+from jaxrl.evaluation.options import PolicyOptions
+from jaxrl.evaluation.players import Choice, PolicyPlayer
+from jaxrl.evaluation.saved import at_step, open_inference_policy
+from jaxrl.interactive.window import CONTROLS, SPEEDS, Closed, Shown, Window
+from jaxrl.parallel.runtime import find_device, use_compilation_cache
+from jaxrl.runs.checkpoints import Checkpoints
+
+LOOK_SECONDS = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchOptions(PolicyOptions):
+    speed: float = 1.0
+    """1 is real time."""
+    episodes: int | None = None
+    """Close after this many. None goes on until you quit."""
+    quality: Literal["fast", "full"] = "fast"
+    """Fast draws MuJoCo without shadows and reflections."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "speed", *SPEEDS)
+        require_range(self, "episodes", 1)
+
+
+class _Following(PolicyPlayer):
+    """Takes up the run's latest or best policy as soon as there is a new one."""
+
+    def __init__(self, source: Path, options: WatchOptions, window: Window) -> None:
+        inference = open_inference_policy(
+            source, options.checkpoint, options.actions, options.trust
+        )
+        super().__init__(inference, options.seed)
+        self._source, self._which, self._window = source, options.checkpoint, window
+        self._follows = source.is_dir() and options.checkpoint in ("latest", "best")
+        self._looked = 0.0
+        self._take(inference)
+
+    def act(self, rows: np.ndarray, outcome: EnvStep) -> Choice:
+        if self._follows and time.monotonic() - self._looked > LOOK_SECONDS:
+            self._looked, step = time.monotonic(), Checkpoints(self._source).choose(self._which)
+            if step != self.inference.step and (new := at_step(self.inference, self._source, step)):
+                self._take(new)
+        return super().act(rows, outcome)
+
+    def _take(self, inference: InferencePolicy) -> None:
+        self.inference = inference
+        self._window.title = f"jaxrl {inference.task.env}, checkpoint {inference.step}"
+        say(f"Playing the policy of step {inference.step:,}.")
+
+
+def watch(source: Path, options: WatchOptions) -> None:
+    jax.config.update("jax_platforms", "cpu")  # an accelerator's memory belongs to the training
+    find_device("cpu", cpu_threads=1)
+    use_compilation_cache()
+    with closing(Window("jaxrl", options.speed)) as window, suppress(Closed):
+        player = _Following(source, options, window)
+        runner = EpisodeRunner.of(
+            player.inference.task, None, seed=options.seed, render=options.quality
+        )
+        say(CONTROLS)
+        for number in itertools.islice(itertools.count(), options.episodes):
+            [episode] = runner.play(Shown(player, window), [number])
+            say(f"Episode {number}: return {episode.score:g} in {len(episode.actions):,} steps.")

@@ -1,0 +1,1 @@
+"""Where a run computes: devices, hosts, threads, and several seeds at once."""

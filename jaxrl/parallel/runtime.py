@@ -1,0 +1,134 @@
+"""The one module that changes JAX's process-wide state: devices, threads, caches and debugging."""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import jax
+
+from jaxrl.config import DeviceName, HostsConfig
+from jaxrl.console import say
+from jaxrl.errors import InputError
+from jaxrl.machine import available_cpus, cache_folder
+from jaxrl.ops import switch
+
+JOIN_SECONDS = 300
+HEARTBEAT_SECONDS = 60  # a host that is silent for this long ends all the others
+
+_XLA_THREADS = "PJRT_NPROC"
+_CPU_DEVICES = "jax_num_cpu_devices"
+_CACHE_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
+
+_one_at_a_time = threading.RLock()
+_split_here = False  # a later run in this process must not take that for the user's wish
+
+
+def find_device(name: DeviceName, cpu_threads: int | None = None) -> Any:
+    """XLA reads its number of threads once, when a process first uses JAX."""
+    sets_threads = _XLA_THREADS not in os.environ
+    if sets_threads:
+        os.environ[_XLA_THREADS] = str(cpu_threads or available_cpus())
+    try:
+        return jax.local_devices(backend=None if name == "auto" else name)[0]
+    except (RuntimeError, AssertionError) as error:  # the latter if JAX_PLATFORMS names none here
+        wanted = jax.config.values["jax_platforms"] if name == "auto" else name
+        raise InputError(
+            f"JAX finds no {wanted} device here. Install the cuda or the tpu extra (in the "
+            'checkout: pip install ".[cuda]"), or use --device cpu and leave JAX_PLATFORMS unset.'
+        ) from error
+    finally:
+        if sets_threads:
+            del os.environ[_XLA_THREADS]  # child processes make their own choice
+
+
+def split_cpu(most: int, cpu_threads: int | None) -> int | None:
+    """How many CPU devices to learn on: a power of two, or None where the user has split the CPU.
+
+    A convolution gains little from XLA's threads, and more from a share of the batch for each.
+    The CPU can be split only before a process first uses JAX.
+    """
+    global _split_here
+    flagged = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if not _split_here and (flagged or jax.config.values[_CPU_DEVICES] > 0):
+        return None
+    wanted = 2 ** int(math.log2(min(most, cpu_threads or available_cpus())))
+    if wanted > 1:
+        with suppress(RuntimeError):
+            jax.config.update(_CPU_DEVICES, wanted)
+            _split_here = True
+    return min(wanted, max(jax.config.values[_CPU_DEVICES], 1))
+
+
+def connect_hosts(config: HostsConfig) -> None:
+    """Joins the other processes of the run. It comes before any use of a device."""
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from the loop
+    local = (config.coordinator or "").startswith(("localhost:", "127."))
+    try:
+        jax.distributed.initialize(
+            config.coordinator,
+            config.count,
+            config.rank,
+            cluster_detection_method="deactivate" if config.coordinator else None,
+            coordinator_bind_address=config.coordinator if local else None,
+            initialization_timeout=JOIN_SECONDS,
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise InputError(
+            f"Cannot join the other hosts: {error} Give --hosts.count, --hosts.rank and "
+            "--hosts.coordinator to each, or --hosts.count 1 to train alone."
+        ) from error
+
+
+def describe_device(device: Any) -> str:
+    kind, platform = str(device.device_kind), str(device.platform)
+    return platform if kind == platform else f"{platform} ({kind})"
+
+
+@contextmanager
+def arithmetic(
+    device: Any, cpu_kernel: bool, on_any_host: Callable[[bool], object] = bool
+) -> Iterator[None]:
+    """Sets whether a CPU uses the kernel within it, and says why if it does not."""
+    reason = None
+    if device.platform == "cpu":
+        reason = switch.kernel_obstacle() if cpu_kernel else "of --no-cpu-kernel"
+        if on_any_host(bool(reason)):  # all must trace the same program
+            reason = reason or "another host does without it"
+            say(f"Layers run on XLA and not on the CPU kernel, because {reason}.")
+    with switch.without_kernel(reason):
+        yield
+
+
+def use_compilation_cache() -> None:
+    """Keep compiled programs between runs, where JAX_COMPILATION_CACHE_DIR says if it is set."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
+    jax.config.update(_CACHE_THRESHOLD, 0.1)
+
+
+@contextmanager
+def uncached() -> Iterator[None]:
+    """For a program that holds a pool's address, which no other process can use."""
+    with _one_at_a_time, jax_option(_CACHE_THRESHOLD, math.inf):  # the option is every thread's
+        yield
+
+
+@contextmanager
+def debugging() -> Iterator[None]:
+    """Runs every operation by itself, in every thread. The first to give NaN raises."""
+    with jax_option("jax_disable_jit", True), jax_option("jax_debug_nans", True):
+        yield
+
+
+@contextmanager
+def jax_option(name: str, value: object) -> Iterator[None]:
+    before = jax.config.values[name]
+    jax.config.update(name, value)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)

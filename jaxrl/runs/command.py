@@ -1,0 +1,64 @@
+"""An experiment's command line, which means the same for a run after the defaults have changed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from jaxrl.config import Config, config_type
+from jaxrl.runs import agent_names, stored
+from jaxrl.runs.folder import Defaults, read_manifest
+
+# Never taken from a folder: they say which run is meant, differ by seed, or name code to import.
+_OWN = "env", "backend", "seed", "schedule_steps", "wrapper"
+
+
+@dataclass(frozen=True)
+class Command:
+    """Flags, and the defaults that they are applied to."""
+
+    name: str  # of the experiment, its preset and its algorithm
+    defaults: Config[Any]
+    alternatives: Sequence[Config[Any]]  # the defaults of every preset and algorithm
+    apply_flags: Callable[[Config[Any]], Config[Any]]
+
+    @cached_property
+    def config(self) -> Config[Any]:
+        return _plain(self.apply_flags(self.defaults))
+
+    @property
+    def record(self) -> Defaults:
+        """What a new run stores."""
+        return Defaults(self.name, stored.learning_fields(asdict(_plain(self.defaults))))
+
+    def as_it_began(self, run_dir: Path) -> "Command":
+        """The same flags on the defaults with which the folder's run began.
+
+        It is unchanged if the run began otherwise, such as from another preset.
+        """
+        manifest, agent = read_manifest(run_dir), type(self.defaults.agent)
+        if not manifest.defaults or manifest.agent != agent_names.name_of(agent):
+            return self
+        now = asdict(_plain(self.defaults))
+        then = stored.learning_fields(manifest.defaults.config) | {x: now[x] for x in _OWN}
+        earlier = stored.config_from(run_dir, now | then, agent)
+        if stored.program_options(earlier.env_option):
+            earlier = replace(earlier, env_option=self.defaults.env_option)
+        name = manifest.defaults.name
+        same = name == self.name if name else self._is_nearest_to(earlier)
+        return replace(self, defaults=earlier) if same else self
+
+    def _is_nearest_to(self, config: Config[Any]) -> bool:
+        """A run of format 1 does not name its preset, so the most similar one is taken for it."""
+        ignored = {*stored.learning_changes(_plain(self.defaults), self.config), "env"}
+        rivals = [x for x in self.alternatives if type(x.agent) is type(config.agent)]
+        own, *others = (
+            len(stored.learning_changes(config, _plain(x)).keys() - ignored)
+            for x in (self.defaults, *rivals)
+        )
+        return own <= min(others, default=own)
+
+
+def _plain(config: Config[Any]) -> Config[Any]:
+    return stored.checked(config, config_type(type(config.agent)))

@@ -1,0 +1,129 @@
+"""A folder of demonstrations, checked and loaded as batches to learn from."""
+
+import zlib
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl.config import Config
+from jaxrl.core import Agent, Discrete, PyTree, ReplayConfig, Spec, TimeStep, Trajectory
+from jaxrl.envs.make import find_spec, make_pool, stack_depths
+from jaxrl.envs.task import Task
+from jaxrl.errors import InputError
+from jaxrl.machine import require_fits
+from jaxrl.replay.buffer import Cursor, ReplayState, require_rebuilt
+from jaxrl.replay.host import HostReplay
+from jaxrl.runs import demonstrations, stored
+from jaxrl.runs.trees import by_path
+from jaxrl.spaces import example_rollout
+
+# These change only rewards and where episodes start and end.
+_IRRELEVANT = "life-loss", "clip-rewards", "reward-scale", "reward-shift", "noop-max", "as-images"
+
+
+def about_demonstrations(task: Task) -> demonstrations.About:
+    """What a folder of demonstrations notes of the task that they were recorded on."""
+    settings = {
+        "env": task.env,
+        "wrapper": task.wrapper,
+        "env_option": sorted(task.options.items()),
+    }
+    flags = stored.by_flag(
+        settings | {"atari": asdict(task.atari), "transform": asdict(task.transform)}
+    )
+    return demonstrations.About(
+        task={flag: value for flag, value in flags.items() if not flag.endswith(_IRRELEVANT)},
+        spec=stored.spec_as_json(find_spec(task, 1)),
+    )
+
+
+class Split(NamedTuple):
+    """Some recorded episodes, in a replay buffer that holds them all."""
+
+    buffer: HostReplay
+    state: ReplayState
+    cursor: Cursor
+
+    def sample(self, shape: tuple[int, int], generator: np.random.Generator) -> Trajectory:
+        """[batches, batch size] transitions, any alike."""
+        sample = self.buffer.sample(self.state, self.cursor, shape, generator, 0.0)
+        return self.buffer.gather(self.state, sample)
+
+
+class Dataset:
+    """The demonstrations of a cloning run in two splits: to learn from, and held out."""
+
+    def __init__(self, config: Config[Any], agent: Agent, policy: PyTree, spec: Spec) -> None:
+        cloning = agent.plan.cloning
+        if cloning is None or config.demonstrations is None:
+            raise InputError(
+                "Cloning needs --demonstrations DIR, and nothing else takes that flag."
+            )
+        root = Path(config.demonstrations).expanduser()
+        demonstrations.require_same(root, about_demonstrations(config))
+        files = demonstrations.episode_files(root)
+        self.fingerprint = f"{zlib.crc32(' '.join(path.name for path in files).encode()):08x}"
+        self._spec, self._depths = spec, stack_depths(config, spec)
+        self._example = example_rollout(agent, policy, Spec(spec.obs, spec.action, 1))
+        with closing(make_pool(config, [0])) as pool:
+            self._bounded = pool.actions.bounded
+        held = min(int(np.ceil(cloning.held_out * len(files))), len(files) - 1)
+        self.training = self._load(files[held:])
+        self.held_out = self._load(files[:held]) if held else None
+        require_fits(
+            2 * self.training.buffer.window_bytes * cloning.batch_size * cloning.updates,
+            f"{cloning.updates:,} batches of {cloning.batch_size:,} need",
+            "--agent.cloning.updates or --agent.cloning.batch-size",
+        )
+
+    def _load(self, files: Sequence[Path]) -> Split:
+        rows = sum(demonstrations.read_episode(path, ["rewards"])[0].size + 1 for path in files)
+        buffer = HostReplay(self._example, self._depths, ReplayConfig(rows), window=1)
+        require_fits(buffer.nbytes, f"{len(files):,} demonstrations need", "their number")
+        state, newest = buffer.init(), -1
+        for episode in map(self._read, files):
+            reset = np.zeros(episode.action.shape[:2], bool)
+            require_rebuilt(buffer.can_rebuild(episode, reset))
+            cursor, newest = buffer.cursor(newest, False, len(reset)), newest + len(reset) + 1
+            state = buffer.add(state, cursor, episode, reset)
+        return Split(buffer, state, cursor)
+
+    def _read(self, path: Path) -> Trajectory:
+        example = self._example
+        names = ["rewards", "terminated", "actions", *by_path({"observations": example.steps.obs})]
+        reward, terminated, *arrays = demonstrations.read_episode(path, names)
+        likes, length = [example.action, *jax.tree.leaves(example.steps.obs)], reward.size
+        for name, x, like in zip(names[2:], arrays, likes, strict=True):
+            shape = length + (name != "actions"), *like.shape[2:]
+            if not length or x.shape != shape or x.dtype != like.dtype or not np.isfinite(x).all():
+                raise demonstrations.damaged_episode(
+                    path, f"{name} must be finite {like.dtype} of shape {shape}"
+                )
+        action, *obs = (x[:, None] for x in arrays)
+        space = self._spec.action
+        if isinstance(space, Discrete) and not ((action >= 0) & (action < space.size)).all():
+            raise demonstrations.damaged_episode(path, f"actions must be below {space.size}")
+        if not isinstance(space, Discrete) and self._bounded and np.abs(action).max() > 1 + 1e-3:
+            raise demonstrations.damaged_episode(
+                path, "actions must lie in [-1, 1], which spans the environment's bounds"
+            )
+        for x, seen in zip(obs, jax.tree.leaves(self._spec.obs), strict=True):
+            if isinstance(seen, Discrete) and not ((x >= 0) & (x < seen.size)).all():
+                raise demonstrations.damaged_episode(
+                    path, f"observations must be below {seen.size}"
+                )
+        time = np.arange(length + 1)[:, None]
+        steps = TimeStep(
+            jax.tree.unflatten(jax.tree.structure(example.steps.obs), obs),
+            np.append(0, reward)[:, None],  # type: ignore[arg-type]
+            time == 0,
+            time == length,
+            (time == length) & bool(terminated.any()),
+        )
+        extras = jax.tree.map(lambda x: np.zeros((length, *x.shape[1:]), x.dtype), example.extras)
+        return Trajectory(steps, action, extras, None, np.ones(1))  # type: ignore[arg-type]

@@ -1,0 +1,208 @@
+"""A config on its way into and out of a run folder."""
+
+import os
+from contextlib import suppress
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import msgspec
+import numpy as np
+
+from jaxrl.config import Config, HostsConfig, Operation, ReplayPlace, config_type
+from jaxrl.core import Spec
+from jaxrl.errors import InputError, require
+from jaxrl.ops import switch
+from jaxrl.runs import agent_names, folder
+
+T = TypeVar("T")
+
+_PROGRAM_OPTIONS = "vzd_path", "game_args", "cfg_path", "lmp_save_dir"  # VizDoom's
+
+
+def checked(config: Any, shape: type[T]) -> T:
+    """The config as it would read back, which also refuses values of the wrong type."""
+    try:
+        values = msgspec.to_builtins(config, enc_hook=_plain)
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(values, shape)
+        return msgspec.convert(jax.tree.map(_whole, values), shape)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise InputError(f"The config is not valid: {error}.") from error
+
+
+def _whole(value: Any) -> Any:
+    """Scripts write 4e3 for 4000."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _plain(value: Any) -> Any:
+    """Paths and NumPy scalars are what scripts pass for strings and numbers."""
+    return value.item() if isinstance(value, np.generic) else os.fspath(value)
+
+
+def continued(
+    run_dir: Path, config: Config[Any], spec: Spec, inputs: dict[str, str]
+) -> Config[Any]:
+    """`config` with its open choices taken from the folder's run, which must learn the same."""
+    manifest, agent = folder.read_manifest(run_dir), agent_names.name_of(type(config.agent))
+    require(
+        manifest.agent == agent,
+        f"{run_dir} holds a run of the agent {manifest.agent}, not {agent}. "
+        "Choose another --run-dir.",
+    )
+    stored = config_from(run_dir, manifest.config, type(config.agent))
+    config = replace(
+        config,
+        schedule_steps=config.schedule_steps or stored.schedule_steps,
+        keep_checkpoints=config.keep_checkpoints or stored.keep_checkpoints,
+    )
+    _require_same_learning(run_dir, stored, config)
+    require_spaces(run_dir, manifest.spec, spec)
+    for flag, fingerprint in inputs.items():
+        require(
+            manifest.inputs.get(flag) == fingerprint,
+            f"{run_dir} holds a run that started from another --{flag}. Choose another --run-dir"
+            + (", or leave the flag out to resume." if flag == "init-from" else "."),
+        )
+    return config
+
+
+def write_config(
+    run_dir: Path,
+    config: Config[Any],
+    spec: Spec,
+    device: str,
+    inputs: dict[str, str],
+    defaults: folder.Defaults | None,
+    replay_on: ReplayPlace,
+) -> None:
+    """It holds no path or address, so that the folder can be moved and shared."""
+    folder.write_manifest(
+        run_dir,
+        folder.Manifest(
+            agent=agent_names.name_of(type(config.agent)),
+            config=asdict(_portable(config)),
+            defaults=defaults,
+            spec=spec_as_json(spec),
+            device=device,
+            cpu_kernel=switch.uses_kernel(),
+            replay_on=replay_on,
+            versions=folder.package_versions(),
+            git_commit=folder.git_commit(),
+            inputs=inputs,
+        ),
+    )
+
+
+def shared_flags(config: Config[Any]) -> dict[str, Any]:
+    """Those that every host of a run must be given alike."""
+    return by_flag(asdict(replace(_portable(config), xla_threads=None, env_threads=None)))
+
+
+def _portable(config: Config[Any]) -> Config[Any]:
+    return replace(config, run_dir=None, demonstrations=None, init_from=None, hosts=HostsConfig())
+
+
+def load_config(run_dir: Path, trust: bool) -> Config[Any]:
+    manifest = folder.read_manifest(run_dir)
+    require_trust(run_dir, trust, *_named_code(manifest))
+    return config_from(run_dir, manifest.config, agent_names.class_named(manifest.agent))
+
+
+def needs_trust(run_dir: Path) -> bool:
+    return bool(_outside(*_named_code(folder.read_manifest(run_dir))))
+
+
+def _named_code(manifest: folder.Manifest) -> tuple[object, ...]:
+    fork = manifest.agent if manifest.agent not in agent_names.BUILT_IN else None
+    programs = program_options(manifest.config.get("env_option"))
+    return manifest.config.get("env"), manifest.config.get("wrapper"), fork, *programs
+
+
+def program_options(options: object) -> list[str]:
+    """The --env-options with which a simulator starts a program, or writes where it is told."""
+    given = options if isinstance(options, list | tuple) else []
+    return [str(x) for x in given if str(x).partition("=")[0].strip() in _PROGRAM_OPTIONS]
+
+
+def _outside(env: object, *others: object) -> list[str]:
+    return [str(name) for name in (*others, ":" in str(env) and env) if name]
+
+
+def require_trust(source: Path, trust: bool, env: object, *others: object) -> None:
+    """Importing a module runs it, so one that only a file names needs the user's trust."""
+    named = _outside(env, *others)
+    require(
+        trust or not named,
+        f"{source} needs code from outside jaxrl: {', '.join(named)}. Add --trust to import it.",
+    )
+
+
+def require_same_spaces(run_dir: Path, spec: Spec) -> None:
+    require_spaces(run_dir, folder.read_manifest(run_dir).spec, spec)
+
+
+def require_spaces(source: Path, before: dict[str, Any], spec: Spec) -> None:
+    require(
+        before == (now := spec_as_json(spec)),
+        f"The environment has changed since {source} was trained. Its spaces were {before}, and "
+        f"are now {now}. Restore the environment, or train a new run.",
+    )
+
+
+def spec_as_json(spec: Spec) -> dict[str, Any]:
+    spaces = jax.tree.map(
+        lambda space: {"type": type(space).__name__} | asdict(space),
+        {"obs": spec.obs, "action": spec.action},
+    )
+    return dict(msgspec.json.decode(msgspec.json.encode(spaces)))
+
+
+def config_from(run_dir: Path, values: dict[str, Any], agent_class: type) -> Config[Any]:
+    """Values from the folder's config.json as a config."""
+    try:
+        return msgspec.convert(values, config_type(agent_class))
+    except (msgspec.ValidationError, InputError) as error:
+        raise folder.damaged(run_dir / folder.CONFIG_FILE, error) from error
+
+
+def _require_same_learning(run_dir: Path, stored: Config[Any], asked: Config[Any]) -> None:
+    changes = learning_changes(stored, asked).values()
+    require(
+        not changes,
+        f"{run_dir} holds a run that learns something else:{''.join(changes)}\n"
+        "Give the folder's values to resume it, or choose another --run-dir.",
+    )
+
+
+def learning_changes(stored: Config[Any], asked: Config[Any]) -> dict[str, str]:
+    """Each flag that differs and that shapes what is learned, with a line that says how."""
+    before, now = _learning_flags(stored), _learning_flags(asked)
+    return {
+        flag: f"\n  --{flag}: {before.get(flag)} in the folder, {now.get(flag)} now"
+        for flag in now | before
+        if before.get(flag) != now.get(flag)
+    }
+
+
+def learning_fields(config: dict[str, Any]) -> dict[str, Any]:
+    """All but those that may change when a run resumes."""
+    operating = {field.name for field in fields(Operation)}
+    return {name: value for name, value in config.items() if name not in operating}
+
+
+def _learning_flags(config: Config[Any]) -> dict[str, Any]:
+    learning = learning_fields(asdict(config))
+    learning["env_option"] = sorted(config.options.items())
+    return by_flag(learning)
+
+
+def by_flag(config: dict[str, Any]) -> dict[str, Any]:
+    """Nested settings as JSON values, under the names that the command line gives them."""
+    plain = msgspec.json.decode(msgspec.json.encode(config))
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".").replace("_", "-"): value
+        for path, value in jax.tree.leaves_with_path(plain, lambda x: not isinstance(x, dict))
+    }

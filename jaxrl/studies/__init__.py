@@ -1,1 +1,0 @@
-"""Many runs: sweeps, their status, and the statistics that compare them."""

@@ -1,0 +1,1 @@
+"""Many runs, trained here or on SLURM, and their status."""

@@ -1,0 +1,47 @@
+"""What a sweep notes about a run, from before it starts."""
+
+import shutil
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from jaxrl.errors import RunError
+from jaxrl.runs.folder import as_json, write_output
+
+STATUS_FILE = ".sweep.json"  # hidden, since a run starts only in a folder that looks empty
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    slurm_job: str | None = None
+    failure: str | None = None  # a process that crashes cannot note it itself
+
+
+def read_job_status(run_dir: Path) -> JobStatus:
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((run_dir / STATUS_FILE).read_bytes(), type=JobStatus)
+    return JobStatus()
+
+
+def write_job_status(run_dir: Path, status: JobStatus) -> None:
+    write_output(run_dir / STATUS_FILE, as_json(status), replace=True)
+
+
+def log_of(run_dir: Path) -> Path:
+    return run_dir.with_name(f"{run_dir.name}.log")
+
+
+def in_slurm_queue(run_dirs: list[Path]) -> dict[Path, str]:
+    """The job of each run that SLURM still holds, waiting or started."""
+    jobs = {run: job for run in run_dirs if (job := read_job_status(run).slurm_job)}
+    if not (jobs and shutil.which("squeue")):
+        return {}
+    command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i"]
+    answer = subprocess.run(command, capture_output=True, text=True)
+    if answer.returncode:
+        raise RunError(f"Cannot tell which runs are queued: {answer.stderr.strip()}")
+    queued = set(answer.stdout.split())
+    return {run: job for run, job in jobs.items() if job in queued}

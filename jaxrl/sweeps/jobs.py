@@ -1,0 +1,32 @@
+"""One run of a sweep, as the commands that train and score it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxrl.sweeps.progress import Budget, evaluation_at, latest_record
+
+# With these, each run would wait for the other tasks of the allocation to join it.
+_HOST_COUNTS = "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"
+
+
+@dataclass(frozen=True)
+class Job:
+    run_dir: Path
+    budget: Budget
+    train: list[str]
+    evaluate: list[str]
+    episodes: int | None = None  # that its score needs
+
+    def remaining(self) -> dict[str, list[str]]:
+        """The commands that the folder still needs, under the name of what each does."""
+        record = latest_record(self.run_dir)
+        if not self.budget.is_spent(record):
+            return {"Training": self.train, "Scoring": self.evaluate}
+        found = evaluation_at(self.run_dir, record.step)
+        scored = found and len(found.returns) >= (self.episodes or 1)
+        return {} if scored else {"Scoring": self.evaluate}
+
+
+def lone_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in _HOST_COUNTS}

@@ -1,0 +1,135 @@
+"""Runs a sweep's jobs on this machine, several at once."""
+
+import fcntl
+import math
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TextIO
+
+from jaxrl.console import say
+from jaxrl.errors import RunError
+from jaxrl.machine import available_cpus
+from jaxrl.runs.folder import CONFIG_FILE, is_training
+from jaxrl.signals import StopRequest, stop_requests
+from jaxrl.sweeps.job_status import log_of, read_job_status, write_job_status
+from jaxrl.sweeps.jobs import Job, lone_environment
+
+POLL_SECONDS = 0.05
+GPU_FRACTION = 0.75  # what JAX takes for one process; the rest is for each one's CUDA context
+_REFUSED = "Its flags were refused, so no more runs start."
+
+
+@dataclass(frozen=True)
+class EnvStep:
+    failures: list[str]
+    signal: int  # 0 if none stopped it
+
+
+def run_here(jobs: Sequence[Job], at_once: int | None) -> EnvStep:
+    """After a signal no job starts, and those in progress save."""
+    gpus, waiting = visible_gpus(), deque(jobs)
+    failures: list[str] = []
+    shares = share_machine(min(at_once or len(gpus) or 1, len(jobs)), available_cpus(), gpus)
+
+    def work(share: dict[str, str]) -> None:
+        while not stop.signal:
+            try:
+                job = waiting.popleft()
+            except IndexError:
+                return
+            if failure := _run(job, lone_environment() | share, stop):
+                failures.append(f"{job.run_dir}: {failure} See {log_of(job.run_dir)}")
+                say(f"{job.run_dir}: failed")
+                if failure.startswith(_REFUSED):  # as the rest would be, one after another
+                    waiting.clear()
+
+    with stop_requests() as stop, ThreadPoolExecutor(len(shares)) as pool:
+        list(pool.map(work, shares))
+    return EnvStep(failures, stop.signal)
+
+
+def visible_gpus() -> list[str]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None and shutil.which("nvidia-smi"):
+        command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        answer = subprocess.run(command, capture_output=True, text=True)
+        listed = "" if answer.returncode else answer.stdout
+    return [gpu for gpu in (listed or "").replace(",", " ").split() if gpu != "-1"]
+
+
+def share_machine(count: int, cpus: int, gpus: Sequence[str]) -> list[dict[str, str]]:
+    """The environment variables that give each of `count` runs its part."""
+    # `available_cpus` obeys this anywhere, and unlike an affinity mask it ties no run to a core.
+    shares = [{"SLURM_CPUS_PER_TASK": str(max(cpus // count, 1))} for _ in range(count)]
+    user_set = {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & set(os.environ)
+    for slot, share in enumerate(shares if gpus else []):
+        # Equal numbers, so that a batch that divides over one run's devices does over all.
+        each = max(len(gpus) // count, 1)
+        first = slot * each % len(gpus)
+        share["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first : first + each])
+        if count > len(gpus) and not user_set:
+            fraction = GPU_FRACTION / math.ceil(count / len(gpus))
+            share["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{fraction:.3g}"
+    return shares
+
+
+def _run(job: Job, environment: dict[str, str], stop: StopRequest) -> str | None:
+    """Gives the cause of a failure."""
+    try:
+        log = log_of(job.run_dir).open("a")
+    except OSError as error:
+        raise RunError(f"Cannot write the log of {job.run_dir}: {error}") from error
+    with log:
+        if not _take(log) or is_training(job.run_dir):
+            say(f"{job.run_dir}: another process is on it")
+            return None
+        for stage, command in job.remaining().items():
+            say(f"{job.run_dir}: {stage.lower()}")
+            print(f"$ {shlex.join(command)}", file=log, flush=True)
+            status = _call(command, environment, log, stop)
+            if stop.signal and status != 1:  # 1 is a save that failed
+                return None
+            if status:
+                failure = _describe_failure(job, stage, status)
+                write_job_status(
+                    job.run_dir, replace(read_job_status(job.run_dir), failure=failure)
+                )
+                return failure
+    return None
+
+
+def _describe_failure(job: Job, stage: str, status: int) -> str:
+    if status == 2 and not (job.run_dir / CONFIG_FILE).exists():
+        said = log_of(job.run_dir).read_text(errors="replace").splitlines()[-1]
+        return f"{_REFUSED} {said.removeprefix('error: ')}"
+    cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    return f"{stage} failed ({cause})."
+
+
+def _take(log: TextIO) -> bool:
+    """Keeps a second sweep off a run that is starting or being scored, when its folder is free."""
+    with suppress(OSError):  # a file system without locks
+        try:
+            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+    return True
+
+
+def _call(command: list[str], environment: dict[str, str], log: TextIO, stop: StopRequest) -> int:
+    child = subprocess.Popen(
+        command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+    )
+    while child.poll() is None and not stop.signal:
+        time.sleep(POLL_SECONDS)
+    child.terminate()  # if it is still alive, it saves
+    return child.wait()

@@ -1,0 +1,76 @@
+"""How far a run folder has come: against its budget, and whether it has a score."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from jaxrl.config import Operation
+from jaxrl.errors import InputError
+from jaxrl.runs.checkpoints import Checkpoints, Record
+from jaxrl.runs.folder import CONFIG_FILE, damaged, read_manifest
+
+
+@dataclass(frozen=True)
+class Budget:
+    size: int
+    unit: Literal["steps", "episodes"] = "steps"
+
+    @staticmethod
+    def of(operation: Operation) -> "Budget":
+        if operation.total_episodes:
+            return Budget(operation.total_episodes, "episodes")
+        return Budget(operation.total_steps)
+
+    def used_by(self, record: Record) -> int:
+        return record.step if self.unit == "steps" else record.episodes
+
+    def is_spent(self, record: Record) -> bool:
+        return self.used_by(record) >= self.size
+
+    def __str__(self) -> str:
+        return f"{self.size:,} {self.unit}"
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What a study needs of a result.json."""
+
+    step: int
+    mean_return: float
+    returns: list[float]
+    max_episode_steps: int
+    actions: str
+    rows: tuple[Any, ...] = ()
+
+
+def read_budget(run_dir: Path) -> Budget:
+    try:
+        return Budget.of(msgspec.convert(read_manifest(run_dir).config, Operation))
+    except msgspec.ValidationError as error:
+        raise damaged(run_dir / CONFIG_FILE, error) from error
+
+
+def latest_record(run_dir: Path) -> Record:
+    """Of the latest sound checkpoint. A folder that is shared without any has its log."""
+    checkpoints = Checkpoints(run_dir)
+    for step in reversed(checkpoints.steps()):
+        with suppress(InputError):
+            return checkpoints.record(step)
+    with suppress(OSError, IndexError, msgspec.DecodeError):
+        last = (run_dir / "metrics.jsonl").read_bytes().strip().splitlines()[-1]
+        return msgspec.json.decode(last, type=Record)
+    return Record()
+
+
+def evaluation_at(run_dir: Path, step: int) -> Evaluation | None:
+    """The one with most episodes, so that a later video of three does not replace a score."""
+    found = []
+    for path in sorted(run_dir.glob("evaluation/*/result.json"), reverse=True):
+        with suppress(OSError, UnicodeError, msgspec.DecodeError):  # a kill cut it short
+            found.append(msgspec.json.decode(path.read_text("utf-8-sig"), type=Evaluation))
+    # One with rows was played under --env-params, in another environment.
+    usable = [x for x in found if x.step == step and not x.rows]
+    return max(usable, key=lambda x: len(x.returns), default=None)

@@ -1,0 +1,325 @@
+"""The host's side of a rollout: an `Actor` drives one pool, and an `ActorGroup` all of a host's.
+
+Rollout k is always played by the policy of update k - lag, and the actors' parts join in their
+order. So the data does not depend on timing.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, wait
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.core import Array, Player, PyTree, Trajectory
+from jaxrl.envs.make import make_pool, warnings_about
+from jaxrl.envs.pool import Pool
+from jaxrl.envs.seeds import Stream, derive_key, derive_seed
+from jaxrl.envs.transforms import Transform
+from jaxrl.parallel.affinity import SharedCore
+from jaxrl.parallel.runtime import uncached
+from jaxrl.parallel.seed_axis import ONE_SEED, SeedAxis
+from jaxrl.parallel.worker import Worker
+from jaxrl.runs.trees import StateDict
+from jaxrl.training import rollout
+from jaxrl.training.rollout import Acting, ActorState, RolloutInfo
+from jaxrl.training.setup import Setup
+
+T = TypeVar("T")
+Collected: TypeAlias = tuple[Trajectory, RolloutInfo]
+
+PATIENCE_SECONDS = 10
+
+
+class NotRestoredError(Exception):
+    """The environments are not in the state that a checkpoint describes."""
+
+
+class Actor:
+    """Plays an agent in a pool: in one compiled call, or else step by step from Python."""
+
+    def __init__(
+        self,
+        agent: Player,
+        pool: Pool,
+        transform: Transform,
+        policy: PyTree,
+        key: Array,
+        *,
+        first_env: int = 0,
+        compile_rollout: bool = True,
+        axis: SeedAxis = ONE_SEED,
+    ) -> None:
+        """With several seeds, `policy` and `key` lead with their axis."""
+        env = pool.traced() if compile_rollout else None
+        env_ids = first_env + np.arange(pool.num_envs // axis.size, dtype=np.int32)
+        self.pool, self.acting = pool, Acting(agent, env, pool.actions, transform, env_ids, axis)
+        self.is_pure = bool(env and env.reset)  # then `state` holds the environments themselves
+        self.dismissed = False  # set from another thread, it ends a rollout stepped from Python
+        self._flags = jax.device_put((np.False_, np.True_))
+        self._checksum = np.zeros(pool.num_envs, np.uint64)  # of all scores and endings so far
+        self._weights = np.arange(1, 2 * agent.plan.rollout_length, 2, dtype=np.uint64) ** 3
+
+        def jit(function: Callable[..., Any], **options: Any) -> Any:
+            return jax.jit(partial(function, self.acting), **options)
+
+        self._start, self._split_keys = jit(rollout.start), jit(rollout.split_keys)
+        self._decide, self._observe = jit(rollout.decide), jit(rollout.observe)
+        self._as_trajectory, self._advance = (
+            jax.jit(rollout.as_trajectory),
+            jax.jit(transform.advance),
+        )
+        self._replay_actions, self._has_replayed = jit(rollout.replay_actions), False
+        self._rollout = jit(rollout.rollout, donate_argnums=1)
+        self.state = self._reset(policy, jax.random.key_data(key))
+        if env and not self.is_pure:
+            with uncached():
+                self._rollout = self._rollout.lower(policy, self.state, self._flags[0]).compile()
+
+    def collect(self, policy: PyTree, warming_up: bool = False) -> Collected:
+        """The next rollout. The trajectory stays on the device, and the info comes to the host."""
+        self._restart_if_planned(policy)
+        play = self._rollout if self.acting.env else self._rollout_from_python
+        self.state, trajectory, info = play(policy, self.state, self._flags[warming_up])
+        info = jax.device_get(info)
+        self._add_to_checksum(info.score, info.game_over)
+        return trajectory, info
+
+    def replay_actions(self, actions: np.ndarray, policy: PyTree) -> None:
+        """Moves the pool as the rollout did whose info held these actions."""
+        self._restart_if_planned(policy)
+        if self.acting.env:
+            # Only the first call compiles, and actors must not wait for each other in the rest.
+            with nullcontext() if self._has_replayed else uncached():
+                self.state, rows = self._replay_actions(self.state, actions)
+            self._has_replayed = True
+        else:
+            position, steps = self.state.position, []
+            for legal in actions:
+                position = self._advance(position, env_step := self.pool.step(legal))
+                steps.append((np.array(env_step.score), position.game_over))
+            self.state = self.state._replace(position=position)
+            rows = map(np.stack, zip(*steps, strict=True))
+        self._add_to_checksum(*map(np.asarray, rows))
+
+    def state_dict(self) -> dict[str, PyTree]:
+        """The actor's state, with the seeds' axis first. Other simulators get a checksum."""
+        env, position, carry, key = self.state
+        own = {"env": env} if self.is_pure else {"checksum": self._checksum}
+        return self.acting.axis.split(own | {"position": position, "carry": carry}) | {"key": key}
+
+    def load_state_dict(self, saved: dict[str, PyTree]) -> None:
+        """Restores a `state_dict`. Unless it is pure, the pool must have been led to that state."""
+        own = self.acting.axis.merge(saved | {"key": None})
+        if not self.is_pure:
+            pairs = zip(*map(jax.tree.leaves, (own["position"], self.state.position)), strict=True)
+            # The transforms may round differently outside the rollout's program.
+            arrived = all(np.allclose(then, now, 1e-5, 1e-6) for then, now in pairs)
+            if not (arrived and np.array_equal(own["checksum"], self._checksum)):
+                raise NotRestoredError
+        state = ActorState(
+            own.get("env", self.state.env), own["position"], own["carry"], saved["key"]
+        )
+        self.state = jax.tree.map(jnp.array, state)
+
+    def example(self, policy: PyTree) -> Collected:
+        """The structure and types of what `collect` returns."""
+        action, legal, extras, carry = self._decide.eval_shape(
+            policy, self.state, self.state.key, False
+        )
+        step = self.state.position.step
+        return Trajectory(step, action, extras, carry, legal), RolloutInfo(*[legal] * 5)
+
+    def _reset(self, policy: PyTree, key: Array) -> ActorState:
+        env = self.acting.env
+        if env and env.reset:
+            return self._start(policy, *jax.jit(env.reset)(env.state), key)
+        first = self.pool.reset()
+        traced = env and self.pool.traced()  # its state may depend on the reset
+        return self._start(policy, *jax.device_put((traced and traced.state, first)), key)
+
+    def _restart_if_planned(self, policy: PyTree) -> None:
+        if self.acting.agent.plan.restarts and not self.is_pure:
+            self.state = self._reset(policy, self.state.key)
+
+    def _add_to_checksum(self, score: np.ndarray, game_over: np.ndarray) -> None:
+        bits = score.astype(np.float32, copy=False).view(np.uint32) + game_over
+        self._checksum = self._checksum * np.uint64(31) + self._weights @ bits
+
+    def _rollout_from_python(
+        self, policy: PyTree, first: ActorState, warming_up: Array
+    ) -> tuple[ActorState, Trajectory, RolloutInfo]:
+        """`rollout.rollout`, with its scan as a Python loop."""
+        actor, rows, (key, step_keys) = first, [], self._split_keys(first.key)
+        for step_key in np.asarray(step_keys):
+            if self.dismissed:
+                raise CancelledError
+            decision = self._decide(policy, actor, step_key, warming_up)
+            actor, row = self._observe(actor, decision, self.pool.step(np.asarray(decision.legal)))
+            rows.append(row)
+        stacked = jax.tree.map(lambda *column: np.stack(column), *rows)
+        return actor._replace(key=key), self._as_trajectory(first, stacked), stacked.info
+
+
+class ActorGroup:
+    """A host's actors. If they can overlap with each other or the learner, each has a thread."""
+
+    def __init__(
+        self, setup: Setup, seeds: Sequence[int], policy: PyTree, step: int, stack: ExitStack
+    ) -> None:
+        """Starts new episodes for runs at `step`. Threads and pools close with `stack`."""
+        self._setup, self._config, self._mesh = setup, setup.config, setup.mesh
+        self._seeds, self._axis, self._next_step = seeds, SeedAxis(len(seeds)), step
+        self._first_policy = policy  # for shapes and new carries, until the first update
+        self._in_flight: deque[list[Future[Collected]]] = deque()
+        self.threads: list[Worker] = []
+        self.actors: list[Actor] = []
+        stack.push(self._close)
+        for index in range(setup.config.actors):
+            device = setup.mesh.actor_device(index)
+            make = partial(self._make_actor, index, setup.mesh.local(policy, device))
+            if setup.config.actors == 1 and setup.config.lag == 0 and device == setup.mesh.home:
+                self.actors.append(make(stack))
+                continue
+            self.threads.append(thread := Worker(f"actor-{index}", device))
+            self.actors.append(thread.submit(partial(make, thread.belongings)).result())
+        first = self.actors[0]
+        takes_turns = first.acting.env and setup.mesh.home.platform == "cpu"
+        self._core = SharedCore(first.pool.stepping_thread if takes_turns else None)
+
+    def describe(self) -> str:
+        """How rollouts are played, for the run's first lines."""
+        way = "one compiled call" if self.actors[0].acting.env else "stepped from Python"
+        config = self._config
+        return way + (f"; actors {config.actors}, lag {config.lag}" if self.threads else "")
+
+    def warnings(self) -> list[str]:
+        """What a user should know about the environments."""
+        return warnings_about(self._config, self.actors[0].pool)
+
+    def collect(self, policy: PyTree) -> Collected:
+        """The next rollout of this host's environments. The caller may then consume `policy`."""
+        if not self.threads:
+            with self._core.held():
+                return self.actors[0].collect(self._mesh.local(policy), self._next_is_warm_up())
+        policies = self._for_each_actor(
+            _copy(self._mesh.local(policy)) if self._config.lag else policy
+        )
+        while len(self._in_flight) <= self._config.lag:
+            collect = partial(Actor.collect, warming_up=self._next_is_warm_up())
+            self._in_flight.append(self._submit(collect, policies))
+        trajectories, infos = zip(*_results(self._in_flight.popleft()), strict=True)
+        trajectories = self._mesh.local(trajectories)
+        if len(trajectories) == 1:
+            return trajectories[0], infos[0]
+        return _join(trajectories), jax.tree.map(lambda *x: np.concatenate(x, axis=1), *infos)
+
+    def replay_actions(self, actions: np.ndarray) -> None:
+        """Plays the actions of an earlier rollout again."""
+        shares = np.split(actions, len(self.actors), axis=1)
+        policies = self._for_each_actor(self._first_policy)
+        _results(self._submit(Actor.replay_actions, shares, policies))
+
+    def examples(self) -> list[Collected]:
+        """The structure and types of each actor's rollouts."""
+        return _results(self._submit(Actor.example, self._for_each_actor(self._first_policy)))
+
+    def come_to_rest(self, hurry: bool) -> bool:
+        """Waits for the rollouts in flight. False if one fails or, in a hurry, takes too long."""
+        flying = [future for futures in self._in_flight for future in futures]
+        late = wait(flying, PATIENCE_SECONDS if hurry else None, FIRST_EXCEPTION).not_done
+        return not (late or any(future.exception() for future in flying))
+
+    def state_dict(self, seed: int) -> dict[str, PyTree]:
+        """The actors' states and rollouts in flight, of the seed at this index, once at rest."""
+        actors = self._axis.pick([actor.state_dict() for actor in self.actors], seed)
+        return {"actors": actors, "in_flight": [_results(futures) for futures in self._in_flight]}
+
+    def load_state_dict(self, saved: Sequence[StateDict], step: int) -> None:
+        """Restores each seed's `state_dict` of `step`, after any logged actions are replayed."""
+        template = self._axis.pick([actor.state_dict() for actor in self.actors], 0)
+        if not all(x.fits("actors", template) for x in saved):
+            raise NotRestoredError
+        for parts in saved[0].read("in_flight", [self.examples()] * self._config.lag):
+            if not self.actors[0].is_pure:
+                self.replay_actions(np.concatenate([info.action for _, info in parts], axis=1))
+            self._in_flight.append(self._submit(lambda _, x: (jax.device_put(x[0]), x[1]), parts))
+        self._next_step = step + len(self._in_flight) * self._setup.rollout_steps
+        states = self._axis.stack([x.read("actors", template) for x in saved])
+        _results(self._submit(Actor.load_state_dict, states))
+
+    def _make_actor(self, index: int, policy: PyTree, stack: ExitStack) -> Actor:
+        config, hosts, step = self._config, self._setup.hosts, self._next_step
+        share = config.num_envs // (hosts.count * config.actors)
+        number = hosts.rank * config.actors + index
+        envs = range(number * share, (number + 1) * share)
+        seeds = [
+            derive_seed(x, Stream.TRAINING_ENVS, step, env) for x in self._seeds for env in envs
+        ]
+        pool = make_pool(config, seeds, threads=config.env_threads, pools=config.actors)
+        stack.callback(pool.close)
+        indices = (step, number) if number else (step,)
+        return Actor(
+            self._setup.agent,
+            pool,
+            Transform.for_training(config),
+            policy,
+            self._axis.stack([derive_key(seed, Stream.ACTING, *indices) for seed in self._seeds]),
+            first_env=envs.start,
+            compile_rollout=self._setup.has_pure_env
+            or (config.compile_rollout and not config.debug),
+            axis=self._axis,
+        )
+
+    def _for_each_actor(self, policy: PyTree) -> list[PyTree]:
+        mesh = self._mesh
+        return [mesh.local(policy, mesh.actor_device(i)) for i in range(len(self.actors))]
+
+    def _submit(self, work: Callable[..., T], *arguments: Sequence[object]) -> list[Future[T]]:
+        """Each actor gets its own entry of each argument, in its thread if it has one."""
+        calls = [partial(work, *own) for own in zip(self.actors, *arguments, strict=True)]
+        if self.threads:
+            return [thread.submit(call) for thread, call in zip(self.threads, calls, strict=True)]
+        done: Future[T] = Future()
+        done.set_result(calls[0]())
+        return [done]
+
+    def _next_is_warm_up(self) -> bool:
+        step, self._next_step = self._next_step, self._next_step + self._setup.rollout_steps
+        return self._setup.is_warm_up(step)
+
+    def _close(self, failure: type[BaseException] | None, *_: object) -> None:
+        for actor in self.actors:
+            actor.dismissed = True
+        for futures in self._in_flight:
+            for future in futures:
+                future.cancel()
+        closed = [thread.close() for thread in self.threads]
+        # After a failure, a simulator that is stuck must not hide it.
+        wait(closed, timeout=PATIENCE_SECONDS if failure else None)
+        for ending in [] if failure else closed:
+            ending.result()
+
+
+def _results(futures: Sequence[Future[T]]) -> list[T]:
+    """Each future's result. An actor's error does not wait for the others."""
+    for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+        future.result()
+    return [future.result() for future in futures]
+
+
+@jax.jit
+def _copy(policy: PyTree) -> PyTree:
+    return jax.tree.map(jnp.copy, policy)
+
+
+@jax.jit
+def _join(rollouts: tuple[Trajectory, ...]) -> Trajectory:
+    def along(axis: int, trees: list[PyTree]) -> PyTree:
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis), *trees)
+
+    return Trajectory(*along(1, [x[:3] for x in rollouts]), *along(0, [x[3:] for x in rollouts]))

@@ -1,0 +1,172 @@
+"""An iteration is a rollout and the updates after it. There are two ways to run them.
+
+`Stepwise` runs one at a time, and the host stands between its halves. `Fused` runs many in one
+compiled call, which needs JAX environments and all batches on the device.
+"""
+
+import time
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from jaxrl.core import PyTree
+from jaxrl.ops.sharding import spread
+from jaxrl.parallel.seed_axis import ONE_SEED, SeedAxis
+from jaxrl.training.actors import ActorGroup
+from jaxrl.training.metrics import Result, crossed, read_summary, require_finite_scores
+from jaxrl.training.rollout import Acting, RolloutInfo, rollout
+from jaxrl.training.setup import Setup
+from jaxrl.training.sources import DeviceSource, Source
+from jaxrl.training.update import Learning, Schedule, Summary, TrainState, scan_first, update
+
+CALL_SECONDS = 0.5  # what a fused call aims at, so that a signal is answered soon
+CALL_STEPS = 2**19  # bounds the size of its `RolloutInfo`
+
+Results: TypeAlias = list[list[Result]]  # for each seed, in order
+
+
+def iterate(
+    acting: Acting, learning: Learning, state: TrainState, inputs: tuple[Any, Schedule]
+) -> tuple[TrainState, tuple[RolloutInfo, Summary]]:
+    """One whole iteration of one seed, as a pure function."""
+    (warming_up, schedule), actor = inputs, state.actor
+    assert actor
+    actor = actor._replace(env=spread(actor.env))  # each device steps its share
+    actor, trajectory, info = rollout(acting, state.agent.policy, actor, warming_up)
+    state, summary = update(learning, state._replace(actor=actor), trajectory, info.reset, schedule)
+    return state, (info, summary)
+
+
+def choose_runner(
+    setup: Setup, actors: ActorGroup, source: Source, axis: SeedAxis, horizon: int
+) -> "Stepwise | Fused":
+    """`Fused` wherever nothing needs the host during an iteration."""
+    alone = setup.hosts.count == 1 and not actors.threads and not setup.config.debug
+    if setup.has_pure_env and alone and isinstance(source, DeviceSource):
+        return Fused(setup, actors, source, axis, horizon)
+    return Stepwise(setup, actors, source, axis, horizon)
+
+
+class Stepwise(NamedTuple):
+    """Collects a rollout, and then hands it to the source."""
+
+    setup: Setup
+    actors: ActorGroup
+    source: Source
+    axis: SeedAxis
+    horizon: int  # of the schedules
+
+    def describe(self) -> str:
+        """How rollouts are played, for the run's first lines."""
+        return self.actors.describe()
+
+    def run(self, state: TrainState, step: int, most: int) -> tuple[TrainState, Results]:
+        """Runs the iteration that starts at `step`, and consumes `state`."""
+        began, hosts = time.monotonic(), self.setup.hosts
+        with jax.profiler.TraceAnnotation("collect"):
+            trajectory, info = self.actors.collect(state.agent.policy)
+        waited = time.monotonic() - began
+        with jax.profiler.TraceAnnotation("learn"):
+            state, metrics = self.source.learn(
+                state, trajectory, info, min(step / self.horizon, 1.0)
+            )
+        if hosts.count > 1:
+            info = jax.tree.map(lambda *x: np.concatenate(x, 1), *hosts.gather(info))
+        infos, totals, results = self.axis.split(info, 1), self.source.totals, []
+        for seed in range(self.axis.size):
+            require_finite_scores(own := self.axis.pick(infos, seed), seed)
+            updates = [call[seed] for call in metrics]
+            results.append([Result(own, updates, totals, waited, time.monotonic())])
+        return state, results
+
+
+class Fused:
+    """Runs `iterate` many times in a call. Every count is one program, with the same result."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        actors: ActorGroup,
+        source: DeviceSource,
+        axis: SeedAxis,
+        horizon: int,
+    ) -> None:
+        self._horizon, per_call = horizon, setup.iterations_per_call
+        self._setup, self._source, self._axis, [self._actor] = setup, source, axis, actors.actors
+        self._longest = min(max(CALL_STEPS // (setup.rollout_steps * axis.size), 1), 1024)
+        self._longest = min(per_call or self._longest, self._longest)
+        self._follows_clock, self._count = (
+            per_call is None,
+            1 if per_call is None else self._longest,
+        )
+        one = partial(iterate, self._actor.acting._replace(axis=ONE_SEED), source.learning)
+
+        def for_one_seed(state: TrainState, inputs: PyTree, count: Any) -> PyTree:
+            return scan_first(count, one, state, inputs)
+
+        each = setup.mesh.for_each_seed(for_one_seed, axis, (0, None, None))
+
+        def iterations(state: TrainState, inputs: PyTree, count: Any) -> PyTree:
+            state, outputs = each(_with_actor(state, axis.split), inputs, count)
+            return _with_actor(state, axis.merge), outputs
+
+        self._iterations = setup.mesh.compile(iterations)
+
+    def describe(self) -> str:
+        """How rollouts are played, for the run's first lines."""
+        return f"up to {self._longest:,} whole iterations in one compiled call"
+
+    def run(self, state: TrainState, step: int, most: int) -> tuple[TrainState, Results]:
+        """Runs up to `most` iterations from `step` on, and consumes `state`."""
+        setup, began, count = self._setup, time.monotonic(), min(self._count, most)
+        steps = range(step, step + count * setup.rollout_steps, setup.rollout_steps)
+        inputs, totals = [], []
+        for x in steps:
+            inputs.append(
+                (np.bool_(setup.is_warm_up(x)), self._source.schedule(min(x / self._horizon, 1.0)))
+            )
+            totals.append(self._source.totals)
+        padded = jax.tree.map(lambda *x: np.resize(np.array(x), self._longest), *inputs)
+        state = state._replace(actor=state.actor or setup.mesh.replicate(self._actor.state))
+        with jax.profiler.TraceAnnotation("iterations"):
+            state, outputs = self._iterations(
+                state, *setup.mesh.replicate((padded, np.int32(count)))
+            )
+            outputs = jax.device_get(outputs)
+        self._actor.state = state.actor  # from where it is saved, like any actor's
+
+        seconds = (time.monotonic() - began) / count
+        if self._follows_clock:
+            self._count = min(max(int(CALL_SECONDS / seconds), 1), self._longest)
+        learned = [schedule.gradient_steps != 0 for _, schedule in inputs]
+        results: Results = [[] for _ in range(self._axis.size)]
+        for seed, own in enumerate(results):
+            infos, summaries = self._axis.pick(outputs, seed)
+            rows, names = summaries.values[:count].tolist(), summaries.metric_names
+            for part in self._parts(steps):
+                metrics = [
+                    read_summary(rows[i], names, setup.config.num_envs, seed, i) for i in part
+                ]
+                info = RolloutInfo(
+                    *(x[part.start : part.stop].reshape(-1, *x.shape[2:]) for x in infos)
+                )
+                require_finite_scores(info, seed, part.start)
+                updates = [x for x, i in zip(metrics, part, strict=True) if learned[i]]
+                own.append(
+                    Result(info, updates, totals[part[-1]], None, began + part.stop * seconds)
+                )
+        return state, results
+
+    def _parts(self, steps: range) -> list[range]:
+        """The iterations in groups that are logged as one. Each ends at a row of metrics."""
+        every = 1 if self._setup.plan.restarts else self._setup.config.log_every
+        stops = [i for i, x in enumerate(steps[:-1], 1) if crossed(x, x + steps.step, every)]
+        return list(map(range, [0, *stops], [*stops, len(steps)]))
+
+
+def _with_actor(state: TrainState, reshape: Any) -> TrainState:
+    """Moves the actor's environments to or from the seeds' axis, which its key always has."""
+    assert state.actor
+    return state._replace(actor=state.actor._make((*reshape(state.actor[:3]), state.actor.key)))

@@ -1,0 +1,159 @@
+"""`rollout`: an agent plays its environments for `plan.rollout_length` steps. All here is pure."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.core import Array, Player, PyTree, TimeStep, Trajectory
+from jaxrl.envs.pool import EnvStep, TracedEnv
+from jaxrl.envs.spaces import Actions
+from jaxrl.envs.transforms import Transform, TransformState
+from jaxrl.parallel.seed_axis import SeedAxis
+from jaxrl.spaces import sometimes_random
+
+_WARM_UP = 2**31  # `split` gives the keys that `fold_in` gives for 0, 1, 2...
+
+
+class Acting(NamedTuple):
+    """All that stays the same from one rollout to the next."""
+
+    agent: Player
+    env: TracedEnv | None  # None if the environments can be stepped only from Python
+    actions: Actions
+    transform: Transform
+    env_ids: np.ndarray  # of one seed's environments
+    axis: SeedAxis
+
+
+class ActorState(NamedTuple):
+    """All that changes as an agent plays. The B environments of each seed follow each other."""
+
+    env: PyTree  # a JAX environment's state, or EnvPool's handle
+    position: TransformState  # the step that the agent sees next
+    carry: PyTree
+    key: Array  # of each seed. Raw: a typed key would keep a compiled call off JAX's fast path
+
+
+class RolloutInfo(NamedTuple):
+    """What the environments did, for the logs, whatever the agent was shown. Each is [T, B]."""
+
+    action: Any  # as the environment got it
+    score: Any  # the raw reward
+    game_over: Any
+    reset: Any  # this step only started a new game
+    success: Any
+
+
+class Decision(NamedTuple):
+    """The agent's answer to one step."""
+
+    action: Array
+    legal: Array  # the same action in the environment's units
+    extras: PyTree
+    carry: PyTree
+
+
+class Row(NamedTuple):
+    """One step of a rollout: an action, and what came of it."""
+
+    action: Array
+    extras: PyTree
+    step: TimeStep
+    info: RolloutInfo
+
+
+def rollout(
+    acting: Acting, policy: PyTree, actor: ActorState, warming_up: Any
+) -> tuple[ActorState, Trajectory, RolloutInfo]:
+    """Plays on from `actor`. While replay is `warming_up`, the actions are random."""
+    env = acting.env
+    assert env is not None
+
+    def step(actor: ActorState, key: Array) -> tuple[ActorState, Row]:
+        decision = decide(acting, policy, actor, key, warming_up)
+        env_state, env_step = env.step(actor.env, decision.legal)
+        return observe(acting, actor._replace(env=env_state), decision, env_step)
+
+    if acting.agent.plan.restarts and env.reset:
+        actor = start(acting, policy, *env.reset(actor.env), actor.key)
+    key, step_keys = split_keys(acting, actor.key)
+    end, rows = jax.lax.scan(step, actor, step_keys)
+    return end._replace(key=key), as_trajectory(actor, rows), rows.info
+
+
+def start(acting: Acting, policy: PyTree, env: PyTree, first: EnvStep, key: Array) -> ActorState:
+    """The state of an actor whose environments have just been reset."""
+
+    def for_one_seed(policy: PyTree, key: Array) -> tuple[PyTree, Array]:
+        key, carry_key = jax.random.split(jax.random.wrap_key_data(key))
+        carry = acting.agent.init_carry(policy, jnp.asarray(acting.env_ids), carry_key)
+        return carry, jax.random.key_data(key)
+
+    carry, key = acting.axis.map(for_one_seed)(policy, key)
+    return ActorState(env, acting.transform.start(first), acting.axis.merge(carry), key)
+
+
+def split_keys(acting: Acting, key: Array) -> tuple[Array, Array]:
+    """The key for the next rollout, and one for each step of this one."""
+
+    def for_one_seed(key: Array) -> Array:
+        count = acting.agent.plan.rollout_length + 1
+        return jax.random.key_data(jax.random.split(jax.random.wrap_key_data(key), count))
+
+    keys = jnp.moveaxis(acting.axis.map(for_one_seed)(key), -2, 0)
+    return keys[0], keys[1:]
+
+
+def decide(
+    acting: Acting, policy: PyTree, actor: ActorState, key: Array, warming_up: Any
+) -> Decision:
+    """Asks the agent for an action in each environment."""
+    agent, axis = acting.agent, acting.axis
+
+    def for_one_seed(policy: PyTree, carry: PyTree, step: TimeStep, key: Array) -> PyTree:
+        key = jax.random.wrap_key_data(key)
+        action, carry, extras = agent.act(policy, carry, step, key, explore=True)
+        if agent.plan.replay:
+            key = jax.random.fold_in(key, _WARM_UP)
+            action = sometimes_random(action, acting.actions.space, warming_up, key)
+        return action, carry, extras
+
+    seen = axis.split((actor.carry, actor.position.step))
+    action, carry, extras = axis.merge(axis.map(for_one_seed)(policy, *seen, key))
+    return Decision(action, acting.actions.legalise(action), extras, carry)
+
+
+def observe(
+    acting: Acting, actor: ActorState, decision: Decision, env_step: EnvStep
+) -> tuple[ActorState, Row]:
+    """Passes what the environments gave through the transforms."""
+    position, reset = acting.transform.advance(actor.position, env_step), actor.position.game_over
+    info = RolloutInfo(decision.legal, env_step.score, position.game_over, reset, env_step.success)
+    row = Row(decision.action, decision.extras, position.step, info)
+    return actor._replace(position=position, carry=decision.carry), row
+
+
+def as_trajectory(first: ActorState, rows: Row) -> Trajectory:
+    """Joins the step at which a rollout began with its T rows."""
+    steps = jax.tree.map(
+        lambda head, tail: jnp.concatenate([head[None], tail]), first.position.step, rows.step
+    )
+    return Trajectory(steps, rows.action, rows.extras, first.carry, jnp.ones(steps.last.shape[1]))
+
+
+def replay_actions(acting: Acting, actor: ActorState, actions: Array) -> tuple[ActorState, PyTree]:
+    """Plays an earlier rollout's legal actions again. Gives their scores and game ends too."""
+    env = acting.env
+    assert env is not None
+
+    def step(actor: ActorState, legal: Array) -> tuple[ActorState, PyTree]:
+        env_state, env_step = env.step(actor.env, legal)
+        position = acting.transform.advance(actor.position, env_step)
+        return actor._replace(env=env_state, position=position), (
+            env_step.score,
+            position.game_over,
+        )
+
+    return jax.lax.scan(step, actor, actions)

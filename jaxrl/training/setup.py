@@ -1,0 +1,205 @@
+"""What a config asks for, built and checked before any run folder is touched."""
+
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from jaxrl.config import Config, ReplayPlace
+from jaxrl.core import PyTree, State
+from jaxrl.envs.make import backend_of, find_spec, make_pool, stack_depths
+from jaxrl.envs.seeds import Stream, derive_key
+from jaxrl.errors import require
+from jaxrl.machine import require_fits, resident_bytes
+from jaxrl.parallel.hosts import Hosts
+from jaxrl.parallel.mesh import DeviceMesh
+from jaxrl.replay.buffer import ReplayBuffer
+from jaxrl.replay.device import DeviceReplay
+from jaxrl.replay.host import HostReplay
+from jaxrl.runs.dataset import Dataset
+from jaxrl.runs.warm_start import initial_policy
+from jaxrl.spaces import example_rollout, placeholders
+
+SAMPLE = 32  # environments that are opened to measure their size
+REPLAY_SHARE = 0.5  # of a device's memory, up to which replay goes there unless it is told
+
+
+class Setup:
+    """The agent, the devices and the data of a config, which all of its seeds share."""
+
+    def __init__(
+        self,
+        config: Config[Any],
+        seeds: int,
+        device: Any,
+        hosts: Hosts,
+        learners: int | None,
+        has_callbacks: bool,
+    ) -> None:
+        self._seeds, self.has_pure_env = seeds, backend_of(config).is_pure
+        # A user's callbacks are promised a call after every rollout.
+        self.iterations_per_call = config.iterations_per_call or (1 if has_callbacks else None)
+        self.config, self.hosts = config, hosts
+        self.spec = find_spec(config, config.num_envs)
+        self.agent = config.agent.build(self.spec)
+        self.plan = plan = self.agent.plan
+        self._require_actors_suit()
+        if seeds > 1:
+            self._require_seeds_suit()
+        learners = config.devices or (1 if plan.restarts else learners)
+        self.mesh = DeviceMesh(device, learners, config.actor_devices, hosts)
+        if hosts.count > 1:
+            self._require_hosts_suit()
+        self._require_rollouts_fit()
+
+        self._init = jax.jit(self.agent.init)
+        self.template: State = self._init.eval_shape(derive_key(0, Stream.PARAMETERS))
+        policy = self.template.policy
+        numbers = sum(x.size for x in jax.tree.leaves(policy))
+        require_fits(
+            2 * seeds * _bytes(self.template),  # and a copy, as it is saved
+            f"A policy of {numbers:,} numbers and its learner need",
+            "--agent.network.hidden-sizes",
+        )
+        self.replay_buffer()
+        self.inputs: dict[str, str] = {}  # fingerprints of the files that it reads
+        self.dataset: Dataset | None = None
+        self._given_policy: PyTree = None
+        if plan.cloning or config.demonstrations:
+            self.dataset = Dataset(config, self.agent, policy, self.spec)
+            self.inputs["demonstrations"] = self.dataset.fingerprint
+        if config.init_from:
+            given, self.inputs["init-from"] = initial_policy(config, plan, self.spec, policy)
+            self._given_policy = given
+
+    @property
+    def rollout_steps(self) -> int:
+        """The steps of one seed's rollout, over all its environments."""
+        return self.plan.rollout_length * self.config.num_envs
+
+    def is_warm_up(self, step: int) -> bool:
+        """Whether the rollout that starts at this step fills replay with random actions."""
+        return self.plan.replay is not None and step < self.plan.replay.warm_up_steps
+
+    def initial_state(self, seed: int) -> State:
+        """The agent's state at the start of the run with this seed."""
+        state: State = self._init(derive_key(seed, Stream.PARAMETERS))
+        return state._replace(
+            policy=jax.tree.map(jax.numpy.copy, self._given_policy) or state.policy
+        )
+
+    def replay_buffer(self, earlier: ReplayPlace = "auto") -> ReplayBuffer | None:
+        """One seed's replay: where the config says, or else where it was, or where it fits."""
+        plan, hosts, num_envs = self.plan, self.hosts.count, self.config.num_envs
+        if plan.replay is None:
+            return None
+        least = max(plan.rollout_length, 4) * num_envs
+        require(
+            plan.replay.capacity >= least,
+            f"Replay for {num_envs} environments x {plan.rollout_length} steps needs an "
+            f"--agent.replay.capacity of at least {least}, not {plan.replay.capacity}.",
+        )
+        spec = replace(self.spec, num_envs=num_envs // hosts)
+        example = example_rollout(self.agent, self.template.policy, spec)
+        own = replace(plan.replay, capacity=-(-plan.replay.capacity // hosts))
+        shape = example, stack_depths(self.config, spec), own, plan.window
+        buffer = HostReplay(*shape)
+        size = self._seeds * buffer.nbytes  # which the host needs too, to save a device's
+        steps = f"A replay of {plan.replay.capacity * self._seeds:,} steps needs"
+        require_fits(size, steps, "--agent.replay.capacity")
+        require_fits(
+            # Two sets of batches, on the host and on the device.
+            4 * self._seeds * buffer.window_bytes * own.batch_size,
+            f"Batches of {own.batch_size:,} windows of {plan.window} steps need",
+            "--agent.replay.batch-size or --agent.n-steps",
+        )
+        room, place = self.mesh.bytes_of_each_device(), self.config.replay_on
+        possible = hosts == 1 and size <= room and buffer.length * num_envs < 2**30
+        require(
+            possible or place != "device",
+            f"{steps} {size / 1e9:,.1f} GB. A device can hold it on one host, up to "
+            f"{room / 1e9:,.1f} GB and a billion steps. Use --replay-on host.",
+        )
+        place = earlier if place == "auto" else place
+        wanted = place == "device" or (place == "auto" and size <= REPLAY_SHARE * room)
+        return DeviceReplay(*shape) if possible and wanted else buffer
+
+    def _require_rollouts_fit(self) -> None:
+        count, length = (
+            self.config.num_envs // self.hosts.count * self._seeds,
+            self.plan.rollout_length,
+        )
+        require_fits(
+            # Those in flight, and for a moment the old and the new.
+            (self.config.lag + 2) * _bytes(placeholders(self.spec.obs, length + 1, count)),
+            f"Rollouts of {count} environments x {length} steps need",
+            "--num-envs or --agent.rollout-length",
+        )
+        if count > 16 * SAMPLE:
+            before = resident_bytes()
+            with closing(make_pool(self.config, range(SAMPLE))) as pool:
+                if self.has_pure_env and (env := pool.traced()):
+                    each = _bytes(env.state) / SAMPLE
+                else:
+                    pool.reset()
+                    # Part of that is the pool's own, so only a clear excess is refused.
+                    each = 0.75 * (resident_bytes() - before) / SAMPLE
+            require_fits(int(each * count), f"{count:,} environments need over", "--num-envs")
+
+    def _require_actors_suit(self) -> None:
+        config, plan = self.config, self.plan
+        require(
+            plan.tolerates_lag or config.lag == 0,
+            "This agent learns only from its latest policy's rollouts. Use --lag 0.",
+        )
+        require(
+            not plan.restarts or config.actors == self.hosts.count == 1,
+            "This agent's population plays in one rollout. Use one host, --actors 1, and "
+            "--env-threads.",
+        )
+        short = plan.restarts and plan.rollout_length < (self.spec.time_limit or 0)
+        require(
+            not (short and config.total_episodes),
+            "Generations shorter than the time limit may finish no episode. Use --total-steps.",
+        )
+        require(
+            config.actor_devices <= config.actors,
+            f"{config.actors} actors cannot use {config.actor_devices} devices. Raise --actors.",
+        )
+
+    def _require_seeds_suit(self) -> None:
+        config = self.config
+        obstacles = {
+            "--lag": config.lag,
+            "--actors": config.actors > 1,
+            "several devices": (config.devices or 1) > 1 or config.actor_devices,
+            "several hosts": self.hosts.count > 1,
+            "--total-episodes": config.total_episodes,
+            "cloning": self.plan.cloning,
+        }
+        found = [name for name, present in obstacles.items() if present]
+        require(
+            not found,
+            f"Several seeds in one process do not go with {' or '.join(found)}. Give one --seed, "
+            "or use jaxrl sweep.",
+        )
+
+    def _require_hosts_suit(self) -> None:
+        config, count, drawn = self.config, self.hosts.count, self.plan.replay or self.plan.cloning
+        require(
+            config.num_envs % (count * config.actors) == 0,
+            f"{count} hosts x {config.actors} actors cannot share {config.num_envs} environments "
+            "equally. Change --num-envs.",
+        )
+        size, flag = (
+            (drawn.batch_size, "the batch size") if drawn else (config.num_envs, "--num-envs")
+        )
+        require(
+            size % self.mesh.size == 0,
+            f"{self.mesh.size} devices cannot share a batch of {size} equally. Change {flag}.",
+        )
+
+
+def _bytes(tree: PyTree) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))

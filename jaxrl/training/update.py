@@ -1,0 +1,173 @@
+"""`update`: an agent learns from a rollout, or from the replay that it joins. All here is pure."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.core import Agent, Array, Metrics, PyTree, State, Trajectory
+from jaxrl.replay.buffer import Cursor, ReplayState
+from jaxrl.replay.device import DeviceReplay
+from jaxrl.training.rollout import ActorState
+
+SOUND = -1  # a `first_fault` that is none
+FAULTS = "observation", "action", "reward", "observation"  # in the order in which a step has them
+
+
+class TrainState(NamedTuple):
+    """All of a run that lives on the device. With several seeds, their axis comes first."""
+
+    agent: State
+    key: Array  # for learning. Raw, like the actor's
+    replay: ReplayState | None = None  # None without replay, or if the host has it
+    actor: ActorState | None = None  # None unless the rollout is in the update's program
+
+
+class Learning(NamedTuple):
+    """All that stays the same from one update to the next."""
+
+    agent: Agent
+    replay: DeviceReplay | None = None
+    scan_length: int = 1  # gradient steps on replay
+
+
+class Schedule(NamedTuple):
+    """What the host knows of an iteration in advance, so that no 32-bit counter has to."""
+
+    progress: Any
+    gradient_steps: Any = None  # that are due after the rollout, with replay
+    cursor: Cursor | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Summary:
+    """An update's checks and mean metrics, as one array that one transfer brings to the host."""
+
+    values: Any  # the rollout's `first_fault`, whether replay holds it, whether all is finite, ...
+    metric_names: tuple[str, ...] = field(metadata={"static": True})
+
+
+def update(
+    learning: Learning, state: TrainState, trajectory: Trajectory, reset: Any, schedule: Schedule
+) -> tuple[TrainState, Summary]:
+    """Makes the updates that follow one rollout. Only replay needs its `reset` flags."""
+    key, learn_key = jax.random.split(jax.random.wrap_key_data(state.key))
+    state, held = state._replace(key=jax.random.key_data(key)), True
+    if buffer := learning.replay:
+        assert state.replay and schedule.cursor
+        held = buffer.can_rebuild(trajectory, reset)
+        replay = buffer.add(state.replay, schedule.cursor, trajectory, reset)
+        agent, replay, metrics = _learn_from_replay(
+            learning, state.agent, replay, schedule, learn_key
+        )
+        state = state._replace(agent=agent, replay=replay)
+        watched = agent, replay.highest
+    else:
+        agent, metrics, _ = learning.agent.learn(
+            state.agent, trajectory, schedule.progress, learn_key
+        )
+        state, watched = state._replace(agent=agent), (agent, None)
+    return state, _summarise(metrics, watched, first_fault(trajectory, jnp), held)
+
+
+def _learn_from_replay(
+    learning: Learning, agent: State, replay: ReplayState, schedule: Schedule, key: Array
+) -> tuple[State, ReplayState, Metrics]:
+    """Scans of a fixed length, as a rule one, in which the steps past the count change nothing."""
+    buffer, length, (progress, count, cursor) = learning.replay, learning.scan_length, schedule
+    assert buffer and cursor
+    size, prioritised = buffer.config.batch_size, buffer.config.prioritised
+
+    @jax.jit  # so that it is traced once
+    def gradient_step(carry: PyTree, inputs: PyTree) -> tuple[PyTree, Metrics]:
+        (before, replay), (due, key, sample) = carry, inputs
+        if prioritised:  # by the errors of the step before
+            key, sample_key = jax.random.split(key)
+            sample = buffer.sample(replay, cursor, (1, size), sample_key, progress)
+            sample = jax.tree.map(lambda x: x[0], sample)
+        batch = buffer.gather(replay, sample)
+        agent, metrics, errors = learning.agent.learn(before, batch, progress, key)
+        if prioritised and errors is not None:
+            replay = buffer.reprioritise(replay, cursor, sample, errors, due)
+        agent = jax.tree.map(lambda new, old: jnp.where(due, new, old), agent, before)
+        return (agent, replay), {name: jnp.where(due, x, 0.0) for name, x in metrics.items()}
+
+    def scan(index: Any, carry: PyTree) -> tuple[PyTree, Metrics]:
+        keys = jax.random.split(jax.random.fold_in(key, index), length + 1)
+        due, samples = index * length + jnp.arange(length) < count, None
+        if not prioritised:
+            samples = buffer.sample(carry[1], cursor, (length, size), keys[0], progress)
+        carry, metrics = jax.lax.scan(gradient_step, carry, (due, keys[1:], samples))
+        return carry, jax.tree.map(jnp.sum, metrics)
+
+    def add_scan(index: Array, carry: PyTree) -> PyTree:
+        state, metrics = scan(index, carry[0])
+        return state, jax.tree.map(jnp.add, carry[1], metrics)
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(scan, 0, (agent, replay))[1])
+    scans = (count + length - 1) // length
+    (agent, replay), sums = jax.lax.fori_loop(0, scans, add_scan, ((agent, replay), zeros))
+    return agent, replay, jax.tree.map(lambda x: x / jnp.maximum(count, 1), sums)
+
+
+def update_on_batches(
+    agent: Agent, state: TrainState, batches: Trajectory, schedule: Schedule
+) -> tuple[TrainState, Summary, Array | None]:
+    """Learns from the first `gradient_steps` batches that the host sent, and gives errors."""
+
+    def gradient_step(state: State, inputs: tuple[Trajectory, Array]) -> tuple[State, PyTree]:
+        state, *results = agent.learn(state, inputs[0], schedule.progress, inputs[1])
+        return state, results
+
+    keys = jax.random.split(jax.random.wrap_key_data(state.key), len(batches.weight) + 1)
+    count = schedule.gradient_steps
+    learned, (metrics, errors) = scan_first(count, gradient_step, state.agent, (batches, keys[1:]))
+    metrics = jax.tree.map(lambda x: jnp.sum(x) / count, metrics)
+    state = state._replace(agent=learned, key=jax.random.key_data(keys[0]))
+    return state, _summarise(metrics, (learned, errors)), errors
+
+
+def scan_first(count: Any, step: Callable[..., PyTree], carry: PyTree, inputs: PyTree) -> PyTree:
+    """`lax.scan` over the first `count` inputs; later outputs are 0. Any count is one program."""
+    step = jax.jit(step, inline=True)  # so that it is traced once
+
+    def one(index: Any, state: PyTree) -> PyTree:
+        carry, output = step(state[0], jax.tree.map(lambda x: x[index], inputs))
+        return carry, jax.tree.map(lambda x, new: x.at[index].set(new), state[1], output)
+
+    size, first = len(jax.tree.leaves(inputs)[0]), jax.tree.map(lambda x: x[0], inputs)
+    shapes = jax.eval_shape(step, carry, first)[1]
+    outputs = jax.tree.map(lambda x: jnp.zeros((size, *x.shape), x.dtype), shapes)
+    return jax.lax.fori_loop(0, count, one, (carry, outputs))
+
+
+def first_fault(trajectory: Trajectory, xp: Any = np) -> Any:
+    """Where a rollout first holds NaN or infinity: B x (its place in `FAULTS`) + environment."""
+    steps, (length, width) = trajectory.steps, trajectory.action.shape[:2]
+    obs, action, reward = (
+        _not_finite(x, xp) for x in (steps.obs, trajectory.action, steps.reward[1:])
+    )
+    faults = xp.stack([obs[:-1], action, reward, obs[1:]], axis=1).reshape(length * 4 * width)
+    return xp.where(faults.any(), faults.argmax() % (4 * width), SOUND)
+
+
+def _not_finite(tree: PyTree, xp: Any) -> Any:
+    """[T, B] flags."""
+    leaves = jax.tree.leaves(tree)
+    found = xp.zeros(leaves[0].shape[:2], bool)
+    for x in leaves:
+        if jnp.issubdtype(x.dtype, jnp.floating):
+            found |= ~xp.isfinite(x).reshape(*x.shape[:2], -1).all(axis=2)
+    return found
+
+
+def _summarise(metrics: Metrics, watched: PyTree, fault: Any = SOUND, held: Any = True) -> Summary:
+    leaves = jax.tree.leaves((metrics, watched))
+    floats = [x for x in leaves if jnp.issubdtype(jnp.result_type(x), jnp.floating)]
+    finite = jnp.array([jnp.isfinite(x).all() for x in floats]).all()
+    names = tuple(sorted(metrics))
+    return Summary(jnp.array([fault, held, finite, *map(metrics.get, names)], jnp.float32), names)
