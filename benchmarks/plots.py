@@ -10,7 +10,7 @@ from benchmarks.learning import RESULTS, SCORES
 from jaxrl.evaluation.plots import drawing, moving_average
 from jaxrl.runs.logs import read_episodes
 
-LIBRARIES = {"jaxrl": "jaxrl", "sb3": "Stable-Baselines3", "sbx": "SBX"}
+LIBRARIES = {"jaxrl": "jaxrl", "sb3": "Stable-Baselines3", "sbx": "SBX", "rejax": "rejax"}
 
 
 def draw_throughput(source: Path) -> Path:

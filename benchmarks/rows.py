@@ -24,10 +24,18 @@ class Row:
     # The Nature CNN, or else the agent's default network.
     pixels: bool = False
     normalised: bool = False  # with ELU, and observations and values normalised
+    seeds: int = 1  # that train together
+
+    @property
+    def on_jax(self) -> bool:
+        """Whether the environment runs inside the compiled program."""
+        return self.env.startswith("gymnax/")
 
     @property
     def peers(self) -> dict[str, str]:
         """The module that holds each peer's version of the agent."""
+        if self.on_jax:
+            return {"rejax": "rejax"}
         if self.agent in ("trpo", "a2c"):
             return {"sb3": "sb3_contrib" if self.agent == "trpo" else "stable_baselines3"}
         return {"sb3": "stable_baselines3", "sbx": "sbx"} if self.peer_rollouts else {}
@@ -57,4 +65,8 @@ ROWS = {
     "cem-swimmer": Row("cem", "Swimmer-v5", 40, 1000, 0, 2, 0),
     "cma-es-swimmer": Row("cma-es", "Swimmer-v5", 40, 1000, 0, 2, 0),
     "bc-halfcheetah": Row("bc", "HalfCheetah-v5", 2, 125, 256, 60, 0, steps_per_update=5),
+    "jax-ppo-cartpole": Row("ppo", "gymnax/CartPole-v1", 8, 128, 256, 1000, 500, epochs=4),
+    "jax-ppo-minatar": Row("ppo", "gymnax/Breakout-MinAtar", 64, 128, 1024, 40, 20, epochs=4),
+    "jax-dqn-cartpole": Row("dqn", "gymnax/CartPole-v1", 8, 16, 128, 2000, 1000, steps_per_update=8),
+    "jax-ppo-32-seeds": Row("ppo", "gymnax/CartPole-v1", 8, 128, 256, 60, 20, epochs=4, seeds=32),
 }

@@ -17,9 +17,9 @@ import tyro
 from benchmarks.rows import ROWS, Row
 from benchmarks.timing import Contestant, Timing, Turns, apart, fastest, measure_limit
 
-PEERS = "sb3", "sbx"
+PEERS = "sb3", "sbx", "rejax"
 SWEEPS = "envs", "actors", "devices", "seeds"
-PACKAGES = ["jax", "envpool", "torch", "stable-baselines3", "sb3-contrib", "sbx-rl"]
+PACKAGES = ["jax", "envpool", "gymnax", "torch", "stable-baselines3", "sb3-contrib", "sbx-rl"]
 
 
 def _machine() -> dict[str, Any]:
@@ -43,7 +43,7 @@ def _machine() -> dict[str, Any]:
 def _time_row(
     name: str,
     peers: list[str],
-    baseline: Path | None,
+    folders: dict[str, Path],
     turns: int,
     machine: dict[str, Any],
     earlier: dict[str, Any],
@@ -63,9 +63,10 @@ def _time_row(
             return stack.enter_context(closing(contestant))
 
         field = {
-            x: fastest([enter(x, threads) for threads in choices_of(x)]) for x in ("jaxrl", *peers)
+            x: fastest([enter(x, threads, checkout=folders.get(x)) for threads in choices_of(x)])
+            for x in ("jaxrl", *peers)
         }
-        if baseline:
+        if baseline := None if row.on_jax else folders.get("baseline"):
             field["baseline"] = fastest(
                 [enter("jaxrl", x, checkout=baseline) for x in choices_of("jaxrl")]
             )
@@ -76,12 +77,12 @@ def _time_row(
                 best = max((field[peer].rate for peer in peers), default=0)
                 if library not in peers or not contestant.rates or contestant.rate > best / 2:
                     contestant.take_turn()  # a peer far behind the other is timed once
-            samples.append(meter.take())
+            samples += [] if row.on_jax else [meter.take()]  # whose steps have no time of their own
     result: dict[str, Any] = {library: asdict(x.timing()) for library, x in field.items()}
     for library, contestant in field.items():
         print(f"{name:20} {library:8} {contestant.timing()}")
     ours = field["jaxrl"]
-    result |= _against_the_limit(name, ours.timing(), samples)
+    result |= _against_the_limit(name, ours.timing(), samples) if samples else {}
     rivals = {"ratio": max(peers, key=lambda x: field[x].rate)} if peers else {}
     for key, rival in (rivals | ({"gain": "baseline"} if baseline else {})).items():
         ratios = [a / b for a, b in zip(ours.rates, field[rival].rates, strict=False)]
@@ -156,6 +157,7 @@ def main(
     intervals: int = 3,
     baseline: Path | None = None,
     threads_from: Path | None = None,
+    rejax: Path = Path(".venv-rejax"),
     out: Path = Path("runs/throughput.json"),
 ) -> None:
     """Time the libraries on each row in turns, each in its own process. Run nothing else meanwhile.
@@ -167,9 +169,12 @@ def main(
         intervals: Turns of a few seconds each, after one of warm-up.
         baseline: A checkout of another commit of jaxrl, to time in the same turns.
         threads_from: Earlier results, whose choices of threads replace the trials. Twice as quick.
+        rejax: A virtual environment with rejax, which needs an older gymnax than jaxrl does.
         out: The results as JSON, written after each row. The plot goes beside it.
     """
     problem = None
+    folders = {"rejax": x.resolve() for x in rejax.glob("lib/*/site-packages")}
+    folders |= {"baseline": baseline.resolve()} if baseline else {}
     if unknown := {*rows} - {*ROWS} | {*peers} - {*PEERS} | {*sweeps} - {*SWEEPS}:
         problem = (
             f"Unknown: {', '.join(unknown)}. Rows: {', '.join(ROWS)}. Peers: {', '.join(PEERS)}. "
@@ -179,9 +184,14 @@ def main(
         importlib.util.find_spec(module)
         for name in rows
         for peer, module in ROWS[name].peers.items()
-        if peer in peers
+        if peer in peers and peer != "rejax"
     ):
         problem = 'The peers need the bench extra. In the checkout: pip install ".[bench]"'
+    elif "rejax" in {*peers} - {*folders} and any(ROWS[name].on_jax for name in rows):
+        problem = (
+            f"rejax needs its own environment: python -m venv {rejax} && {rejax}/bin/pip install "
+            f"rejax==0.1.3 gymnax==0.0.9 jax=={metadata.version('jax')}. Or use --peers sb3 sbx."
+        )
     elif intervals < 1:
         problem = "--intervals must be at least 1."
     elif baseline and not (baseline / "jaxrl/__init__.py").is_file():
@@ -206,9 +216,7 @@ def main(
     write()
     for name in rows:
         rivals = [peer for peer in ROWS[name].peers if peer in peers]
-        results["rows"][name] = _time_row(
-            name, rivals, baseline and baseline.resolve(), intervals, machine, earlier
-        )
+        results["rows"][name] = _time_row(name, rivals, folders, intervals, machine, earlier)
         write()
     for sweep in sweeps:
         results["sweeps"][sweep] = _time_sweep(sweep, intervals, machine)

@@ -70,7 +70,7 @@ def _agent(row: Row) -> AgentConfig:
             double=False,
             dueling=False,
             target_period=TARGET_PERIOD,
-            network=cnn,
+            network=cnn if row.pixels else NetworkConfig(activation="relu"),
             epsilon=EpsilonConfig(start=EPSILON, end=EPSILON),
         )
     return {"ddpg": DDPGConfig, "td3": TD3Config, "sac": SACConfig}[row.agent](**shared)
@@ -79,6 +79,12 @@ def _agent(row: Row) -> AgentConfig:
 def config_for(row: Row, **settings: Any) -> Config[Any]:
     if row.pixels and row.agent == "ppo":  # a baseline's experiment may split the CPU
         settings.setdefault("cpu_devices", ppo_atari.DEFAULTS.cpu_devices)
+    interval = row.jaxrl_rollouts * row.rollout_size
+    if row.on_jax:  # with the default logs, and a checkpoint in each interval
+        # Given a callback, a call would otherwise be one iteration.
+        settings |= {"checkpoint_every": interval, "iterations_per_call": row.jaxrl_rollouts}
+    else:  # the peers save nothing while they are timed
+        settings |= {"checkpoint_every": 10**9, "log_every": interval}
     return Config(env=row.env, num_envs=row.num_envs, agent=_agent(row), **settings)
 
 
@@ -90,7 +96,7 @@ def record_random_play(env: str, folder: str) -> str:
 
 
 def train_in_intervals(
-    config: Config[Any], interval: int, seeds: int, pause: Callable[[float], object]
+    config: Config[Any], interval: int, seeds: int, pause: Callable[[float | None], object]
 ) -> None:
     """Trains until `pause` raises. After each interval it gets the share spent collecting."""
     paused_at = 0
@@ -99,16 +105,10 @@ def train_in_intervals(
         nonlocal paused_at
         if progress.step >= paused_at + interval:  # once, however many seeds there are
             paused_at, row = progress.step, logged_metrics(Path(progress.run_dir))[-1]
-            with progress.journal.off_the_clock():
-                pause(row["collect_share"])
+            logger = getattr(progress, "logger", None) or progress.journal  # in an older baseline
+            with logger.off_the_clock():
+                pause(row.get("collect_share"))
 
     with tempfile.TemporaryDirectory() as run_dir:
-        config = replace(
-            config,
-            total_steps=10**9,
-            log_every=interval,
-            checkpoint_every=10**9,  # the peers save nothing while they are timed
-            checkpoint_seconds=10**9,
-            run_dir=run_dir,
-        )
+        config = replace(config, total_steps=10**9, checkpoint_seconds=10**9, run_dir=run_dir)
         train_seeds(config, range(1, seeds + 1), callback)

@@ -174,11 +174,13 @@ def _train(
     library: str,
     row: Row,
     threads: int,
-    seeds: int = 1,
+    seeds: int | None = None,
     checkout: Path | None = None,
     **settings: Any,
 ) -> None:
+    """`checkout` is a folder that imports come from first."""
     sys.path[:0] = [str(checkout)] if checkout else []
+    seeds = seeds or row.seeds
     began, compiling, warm_up = time.perf_counter(), list[float](), 0.0
     steps = (row.jaxrl_rollouts if library == "jaxrl" else row.peer_rollouts) * row.rollout_size
 
@@ -197,6 +199,10 @@ def _train(
         import jax
 
         jax.monitoring.register_event_duration_secs_listener(listen)
+    if library == "rejax":
+        from benchmarks import time_rejax
+
+        return time_rejax.train_in_intervals(row, threads, end_interval)
     if library != "jaxrl":
         from benchmarks import time_peers
 

@@ -111,7 +111,7 @@ class Task:
     wrapper: str | None = None
     """module:function that takes a Gymnasium environment and returns one."""
     backend: Literal["auto", "envpool", "gymnasium", "jax"] = "auto"
-    """Auto takes EnvPool if it has the environment and no wrapper is given. A JAX class needs jax."""
+    """Auto is EnvPool if it has the environment and no wrapper is given. A JAX class needs jax."""
     atari: AtariProtocol = AtariProtocol()
     transform: TransformConfig = TransformConfig()
 

@@ -217,8 +217,11 @@ class ReplayBuffer(ABC):
         """Windows that were overwritten get priority 0, and those now complete the highest."""
         xp, envs = self.xp, self.xp.arange(self.num_envs)[None]
         back = xp.arange(1, added + 2)[:, None]  # a rollout that does not continue has a row more
-        gone, rows = self.slots(cursor.first - back, envs), cursor.stop - back
-        tree = state.priorities.set(gone, xp.zeros(gone.shape))
+        # The first row to be overwritten takes with it the stacks that hold its frame.
+        older = xp.arange(1, added + 2 + self._history)[:, None]
+        gone, rows = self.slots(cursor.first - older, envs), cursor.stop - back
+        is_kept = -older % self.length < cursor.stop - cursor.first
+        tree = state.priorities.set(gone, state.priorities.weights[gone] * is_kept)
         is_new = (rows >= cursor.first) & (back <= added + ~cursor.continues)
         slots, highest = (
             self.slots(rows, envs),

@@ -96,7 +96,7 @@ def test_the_other_kind_of_replay_opens_the_rows_and_priorities(run, tmp_path):
     assert before["first"] > 0.8  # a fifth of the moves
     other = partial(run, replay_on="host" if run.keywords["replay_on"] == "device" else "device")
     after = logged_metrics(spy(other, run_dir, 610, exact_resume_seconds=0, **settings))[-1]
-    assert after["first"] > 0.8 and after["weight"] < 0.7
+    assert after["first"] > 0.8 and after["weight"] < 0.85
     assert after["replay_size"] == before["replay_size"] + 12
     # The resumed run's environments have other names, yet most samples are of the old ones.
     drawn = saved_state(run_dir).learner["environments"] - old
