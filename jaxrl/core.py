@@ -1,4 +1,4 @@
-"""The data types and the agent protocol that every other module speaks."""
+"""The data types and the agent protocol that all other modules share."""
 
 import math
 from dataclasses import dataclass
@@ -15,20 +15,21 @@ Metrics: TypeAlias = dict[str, Array]
 
 @dataclass(frozen=True)
 class Discrete:
-    """The integers 0 to size - 1."""
+    """A space of the integers 0 to size - 1."""
 
     size: int
 
 
 @dataclass(frozen=True)
 class Box:
-    """An array. As an action it is flat, and [-1, 1] spans the environment's bounds."""
+    """A space of arrays. As an action it is flat, and [-1, 1] spans the environment's bounds."""
 
     shape: tuple[int, ...]
     dtype: str = "float32"
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
 
@@ -37,7 +38,7 @@ Space: TypeAlias = Discrete | Box
 
 @dataclass(frozen=True)
 class Spec:
-    """What an agent is built for. Shapes are those of one environment."""
+    """The spaces and sizes that an agent is built for. Shapes are those of one environment."""
 
     obs: Space | dict[str, Space]
     action: Space
@@ -46,6 +47,8 @@ class Spec:
 
 
 class TimeStep(NamedTuple):
+    """An observation, the reward that came with it, and flags for an episode's start and end."""
+
     obs: PyTree
     reward: Array  # the reward that arrived with obs
     first: Array
@@ -54,7 +57,10 @@ class TimeStep(NamedTuple):
 
 
 class Trajectory(NamedTuple):
-    """Rows of a stream. The row after `last` starts an episode, and is no transition."""
+    """A batch of B sequences of T actions, with the T + 1 time steps around them.
+
+    The row after `last` starts a new episode, so the step into it is not a transition.
+    """
 
     steps: TimeStep  # [T+1, B]
     action: Array  # [T, B]
@@ -64,13 +70,15 @@ class Trajectory(NamedTuple):
 
 
 class State(NamedTuple):
+    """An agent's state: the policy that actors use, and what only the learner needs."""
+
     policy: PyTree  # all that act needs: weights and statistics
     learner: PyTree  # the rest, such as the optimiser
 
 
 @dataclass(frozen=True)
 class ReplayConfig:
-    """What is kept for replay, and how it is drawn."""
+    """The replay buffer: its size, and how and how often it is sampled."""
 
     capacity: int = 1_000_000
     """Steps kept, over all environments."""
@@ -96,7 +104,7 @@ class ReplayConfig:
 
 @dataclass(frozen=True)
 class CloningConfig:
-    """How recorded episodes are drawn."""
+    """How demonstrations are sampled for behaviour cloning."""
 
     batch_size: int = 256
     """Steps per gradient step."""
@@ -124,35 +132,38 @@ class Plan:
 
 
 class Player(Protocol):
-    """The half of an agent that an actor needs. Arrays lead with the environment axis B."""
+    """The acting half of an agent. Arrays lead with the environment axis B."""
 
     @property
-    def plan(self) -> Plan: ...
+    def plan(self) -> Plan:
+        """What the agent asks of the training loop and of the evaluator."""
 
     def init_carry(self, policy: PyTree, env_ids: Array, key: Array) -> PyTree:
-        """What `act` hands from one step to the next."""
+        """Returns the initial carry: the state that `act` passes from one step to the next."""
 
     def act(
         self, policy: PyTree, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
-        """The action, the next carry, and extras that come back to `learn`."""
+        """Chooses actions. Returns them, the next carry, and extras that `learn` will receive."""
 
 
 class Agent(Player, Protocol):
-    """Four pure functions."""
+    """An RL algorithm as four pure functions: `init`, `init_carry`, `act` and `learn`."""
 
-    def init(self, key: Array) -> State: ...
+    def init(self, key: Array) -> State:
+        """Returns the initial policy and learner state."""
 
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
     ) -> tuple[State, Metrics, Array | None]:
-        """The next state, scalar metrics, and replay priorities if any.
+        """Learns from a batch. Returns the next state, scalar metrics, and any replay priorities.
 
         `progress` rises from 0 to 1 over the run's schedule horizon, and then stays at 1.
         """
 
 
 class AgentConfig(Protocol):
-    """A frozen dataclass of JSON values."""
+    """An agent's hyperparameters, as a frozen dataclass of JSON values."""
 
-    def build(self, spec: Spec) -> Agent: ...
+    def build(self, spec: Spec) -> Agent:
+        """Builds the agent for the environments that `spec` describes."""

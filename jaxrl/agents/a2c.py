@@ -67,6 +67,7 @@ class A2CConfig(OnPolicyConfig):
         require_range(self, "max_ratio optimiser_epsilon max_gradient_norm", 1e-12)
 
     def build(self, spec: Spec) -> Agent:
+        """Builds the agent, wrapped in observation and reward normalisation."""
         require_whole_sequences(spec.num_envs, self.num_minibatches)
         return Normalised(partial(A2C, spec, config=self), self.normalise, spec, self.discount)
 
@@ -82,7 +83,7 @@ class IMPALAConfig(A2CConfig):
 
 
 class Sample(NamedTuple):
-    """Each environment's part of a rollout: [B, T + 1] steps and [B, T] moves."""
+    """The loss's input: each environment's [B, T + 1] steps and [B, T] transitions."""
 
     seen: Sequences
     action: Array
@@ -92,25 +93,30 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class A2C(OnPolicy):
+    """The A2C agent, which is IMPALA when `v_trace` is set."""
+
     config: A2CConfig
 
     @property
     def plan(self) -> Plan:
+        """Asks for fresh rollouts, without replay."""
         return Plan(self.config.rollout_length)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
+        """RMSProp or Adam, with gradient clipping."""
         settings = self.config.max_gradient_norm, self.config.optimiser_epsilon
         if self.config.optimiser == "adam":
             return adam(*settings)
         return rmsprop(*settings, decay=0.99, centred=False)
 
     def init(self, key: Array) -> State:
+        """Initialises the network and the optimiser."""
         policy = self.initial_policy(key)
         return State(policy, self.optimiser.init(policy.params))
 
     def targets(self, moves: Transitions, values: Array, ratio: Array) -> tuple[Array, Array]:
-        """The value's targets and the policy's advantages. Time leads."""
+        """Returns value targets and policy advantages [T, B], by V-trace or by lambda-returns."""
         config = self.config
         if config.v_trace:
             return v_trace(
@@ -120,7 +126,7 @@ class A2C(OnPolicy):
         return target, target - values[:-1]
 
     def loss(self, params: PyTree, sample: Sample, scale: Moments) -> tuple[Array, Metrics]:
-        """Each move's loss, in the critic's units, and metrics."""
+        """Returns each transition's actor-critic loss, in the critic's units, and metrics."""
         config = self.config
         pi, value, _ = self.forward(params, sample.seen)
         pi = jax.tree.map(lambda x: x[:, :-1], pi)
@@ -143,6 +149,7 @@ class A2C(OnPolicy):
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
     ) -> tuple[State, Metrics, None]:
+        """Makes one pass over the rollout, with a gradient step for each group of environments."""
         config, (params, scale) = self.config, state.policy
         moves = transitions(batch.steps, config.discount)
         samples = Sample(

@@ -62,28 +62,35 @@ class BCConfig:
         self.network.require_support()
 
     def build(self, spec: Spec) -> Agent:
+        """Builds the agent, wrapped in observation normalisation."""
         return Normalised(partial(BC, spec, config=self), self.normalise, spec, discount=0.0)
 
 
 @dataclass(frozen=True)
 class BC(OnPolicy):
+    """The behaviour cloning agent."""
+
     config: BCConfig
 
     @property
     def plan(self) -> Plan:
+        """Asks for batches of demonstrations. Rollouts only measure the score."""
         return Plan(self.config.rollout_length, cloning=self.config.cloning)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
+        """Adam, with gradients clipped to a global norm of 1."""
         return adam(1.0, 1e-8)
 
     def init(self, key: Array) -> State:
+        """Initialises the network and the optimiser."""
         policy = self.initial_policy(key)
         return State(policy, self.optimiser.init(policy.params))
 
     def act(
         self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
+        """Acts as PPO does, but records only the log-probability."""
         action, carry, extras = super().act(policy, carry, step, key, explore=explore)
         return action, carry, {"log_prob": extras.log_prob}  # the value means nothing
 
@@ -99,6 +106,7 @@ class BC(OnPolicy):
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
     ) -> tuple[State, Metrics, None]:
+        """Takes one supervised gradient step on a batch of demonstrations."""
         config, params = self.config, state.policy.params
         action, valid = as_samples((batch.action, ~batch.steps.last[:-1]), {})
         sample = Sequences.of_moves(batch.steps, {}), action

@@ -26,19 +26,24 @@ class CEMConfig(EvolutionConfig):
         require_range(self, "extra_std", 0)
 
     def search(self, population: int, parameters: int) -> Search:
+        """Builds the cross-entropy search."""
         return CEM(self)
 
 
 @dataclass(frozen=True)
 class CEM:
+    """The cross-entropy method, with a diagonal Gaussian."""
+
     config: CEMConfig
 
     def start(self, mean: Array) -> tuple[Cloud, PyTree]:
+        """Returns a Gaussian around `mean`. The search has no other state."""
         return Cloud(mean, jnp.full_like(mean, self.config.initial_std)), ()
 
     def update(
         self, cloud: Cloud, memory: PyTree, z: Array, progress: Array
     ) -> tuple[Cloud, PyTree]:
+        """Refits the Gaussian to the elite candidates, and adds the decaying extra variance."""
         config = self.config
         elite = cloud.offsets(z[: max(round(config.elite_fraction * len(z)), 2)])
         extra = config.extra_std**2 * jnp.maximum(1 - progress / config.extra_fraction, 0)

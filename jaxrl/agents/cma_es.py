@@ -29,6 +29,7 @@ class CMAESConfig(EvolutionConfig):
     """Adapt each parameter's variance only, for large policies."""
 
     def search(self, population: int, parameters: int) -> Search:
+        """Builds the CMA-ES search. Raises if the policy is too large for a full covariance."""
         require(
             self.diagonal or parameters <= MAX_FULL_PARAMETERS,
             f"A full covariance takes up to {MAX_FULL_PARAMETERS:,} parameters, and this policy "
@@ -38,7 +39,7 @@ class CMAESConfig(EvolutionConfig):
 
 
 class Rates(NamedTuple):
-    """The defaults of table 1."""
+    """The strategy parameters of CMA-ES: recombination weights, learning rates and damping."""
 
     weights: np.ndarray  # by rank; the positive ones sum to 1
     mu_eff: float
@@ -50,6 +51,7 @@ class Rates(NamedTuple):
 
     @staticmethod
     def of(population: int, n: int, diagonal: bool) -> "Rates":
+        """Computes the defaults of table 1, for a population size and `n` parameters."""
         raw = math.log((population + 1) / 2) - np.log(np.arange(1, population + 1))
         good, bad = np.maximum(raw, 0), np.maximum(-raw, 0)
         mu_eff, mu_eff_bad = (float(w.sum() ** 2 / (w**2).sum()) for w in (good, bad))
@@ -67,6 +69,8 @@ class Rates(NamedTuple):
 
 
 class Memory(NamedTuple):
+    """The state of CMA-ES: the step size, the covariance and the two evolution paths."""
+
     sigma: Array
     covariance: Array  # C, or its diagonal, with a mean variance of 1
     sigma_path: Array
@@ -76,10 +80,13 @@ class Memory(NamedTuple):
 
 @dataclass(frozen=True)
 class CMAES:
+    """The CMA-ES search, with a full or a diagonal covariance."""
+
     config: CMAESConfig
     rates: Rates
 
     def start(self, mean: Array) -> tuple[Cloud, Memory]:
+        """Returns an isotropic Gaussian around `mean`, and zeroed evolution paths."""
         sigma, zeros = jnp.float32(self.config.initial_std), jnp.zeros_like(mean)
         identity = jnp.ones_like(mean) if self.config.diagonal else jnp.eye(len(mean))
         return Cloud(mean, sigma * identity), Memory(sigma, identity, zeros, zeros, jnp.int32(0))
@@ -88,6 +95,7 @@ class CMAES:
     def update(
         self, cloud: Cloud, memory: Memory, z: Array, progress: Array
     ) -> tuple[Cloud, Memory]:
+        """Updates the mean, the step size and the covariance from one ranked generation."""
         weights, mu_eff, c_sigma, d_sigma, c_c, c_1, c_mu = self.rates
         n, y, parents = len(cloud.mean), cloud.offsets(z) / memory.sigma, np.maximum(weights, 0)
         mean = cloud.mean + memory.sigma * (parents @ y)  # eq. 42
@@ -118,11 +126,11 @@ class CMAES:
         return Cloud(mean, sigma * root), Memory(sigma, covariance, sigma_path, path, generation)
 
     def scatter(self, rows: Array, weights: Array) -> Array:
-        """The weighted sum of each row's outer product."""
+        """Returns the weighted sum of the rows' outer products, or only its diagonal."""
         return weights @ rows**2 if self.config.diagonal else rows.T @ (weights[:, None] * rows)
 
     def with_root(self, covariance: Array) -> tuple[Array, Array]:
-        """C with its condition bounded, and its symmetric root."""
+        """Returns the covariance with its condition number bounded, and its symmetric root."""
         if self.config.diagonal:
             covariance = jnp.maximum(covariance, covariance.max() / MAX_CONDITION**2)
             return covariance, jnp.sqrt(covariance)

@@ -24,6 +24,8 @@ from jaxrl.networks.torsos import NetworkConfig
 
 @dataclass(frozen=True)
 class CriticConfig:
+    """The settings that DDPG, TD3 and SAC share."""
+
     rollout_length: int = 16
     """Steps of each environment between two rounds of updates."""
     discount: float = 0.99
@@ -61,29 +63,38 @@ class CriticConfig:
 
     @property
     def plan(self) -> Plan:
+        """The agent's plan, which asks for n-step windows from replay."""
         return Plan(self.rollout_length, self.replay, self.n_steps)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
+        """Adam, with gradient clipping if set."""
         return adam(self.max_gradient_norm, 1e-8)
 
     @property
     def actor_rate(self) -> float:
+        """The actor's learning rate, which defaults to the critics'."""
         return self.learning_rate if self.actor_learning_rate is None else self.actor_learning_rate
 
 
 class Policy(NamedTuple):
+    """The parameters needed to act: the encoder's and the actor's."""
+
     encoder: PyTree
     actor: PyTree
 
 
 class CriticState(NamedTuple):
+    """The critics' online parameters, target parameters and optimiser state."""
+
     params: PyTree
     target: PyTree
     optimiser: optax.OptState  # of the encoder too
 
 
 class Fit(NamedTuple):
+    """The result of one gradient step of the critics and the encoder."""
+
     encoder: PyTree
     critics: CriticState
     features: Array  # of the batch's first row, for the actor's loss
@@ -93,20 +104,24 @@ class Fit(NamedTuple):
 
 @dataclass(frozen=True)
 class Critics:
+    """An ensemble of Q-functions on a shared encoder, and its update."""
+
     config: CriticConfig
     spec: Spec
     prepare: Prepare
 
     @property
     def encoder(self) -> Encoder:
+        """The observation encoder."""
         return Encoder(self.config.network)
 
     @property
     def ensemble(self) -> QEnsemble:
+        """The network that holds all the critics."""
         return QEnsemble(self.config.network, self.config.num_critics)
 
     def init(self, key: Array) -> tuple[PyTree, CriticState, Array]:
-        """The encoder's parameters, the critics, and an example of the features."""
+        """Returns initial encoder parameters, the critics' state, and example features."""
         encoder_key, critic_key = jax.random.split(key)
         features, encoder = self.encoder.init_with_output(encoder_key, example_inputs(self.spec))
         params = self.ensemble.init(critic_key, features, jnp.zeros((1, self.spec.action.size)))
@@ -114,12 +129,13 @@ class Critics:
         return encoder, CriticState(params, params, optimiser), features
 
     def encode(self, encoder: PyTree, obs: PyTree, shift_key: Array | None = None) -> Array:
+        """Encodes raw observations. With `shift_key`, applies any random-shift augmentation."""
         if shift_key is not None and self.config.random_shift:
             obs = jax.tree.map(lambda x: random_shift(x, self.config.random_shift, shift_key), obs)
         return self.encoder.apply(encoder, self.prepare(obs))  # type: ignore[return-value]
 
     def q_values(self, params: PyTree, features: Array, action: Array) -> Array:
-        """[critics, B], for as many critics as `params` holds."""
+        """Returns Q-values [critics, B], for as many critics as `params` holds."""
         ensemble = self.ensemble.clone(size=len(jax.tree.leaves(params)[0]))
         return ensemble.apply(params, features, action)  # type: ignore[return-value]
 
@@ -131,7 +147,7 @@ class Critics:
         next_value: Callable[[Array], Array],
         key: Array,
     ) -> Fit:
-        """One gradient step toward n-step returns that end in `next_value(features)`."""
+        """Takes one gradient step toward n-step returns that bootstrap from `next_value`."""
         shift_key, next_shift_key = jax.random.split(key)
         ahead = n_step_lookahead(batch.steps, self.config.discount)
         next_features = self.encode(encoder, ahead.obs, next_shift_key)
@@ -153,5 +169,6 @@ class Critics:
         return Fit(encoder, critics, features, error, {"q_loss": q_loss, "q": jnp.mean(q)})
 
     def track(self, critics: CriticState) -> CriticState:
+        """Moves the target critics toward the online ones by Polyak averaging."""
         target = optax.incremental_update(critics.params, critics.target, self.config.target_rate)
         return critics._replace(target=target)

@@ -90,43 +90,55 @@ class DQNConfig:
         )
 
     def build(self, spec: Spec) -> Agent:
+        """Builds the agent, wrapped in normalisation. The actions must be discrete."""
         require_actions(spec, Discrete, "DQN")
         return Normalised(partial(DQN, self, spec), self.normalise, spec, self.discount)
 
 
 class Policy(NamedTuple):
+    """The online network's variables, and the current amount of exploration."""
+
     network: PyTree  # "params", and "batch_stats" under batch normalisation
     epsilon: Array
     noise_scale: Array
 
 
 class Learner(NamedTuple):
+    """The learner's state: the target network, its age and the optimiser's state."""
+
     target: PyTree
     optimiser: optax.OptState
     target_age: Array  # in steps
 
 
 class Extras(NamedTuple):
+    """What `act` records: the greedy action's value."""
+
     value: Array  # max Q
 
 
 @dataclass(frozen=True)
 class DQN:
+    """The DQN agent."""
+
     config: DQNConfig
     spec: Spec
     prepare: Prepare
 
     @property
     def plan(self) -> Plan:
+        """Asks for n-step windows from replay, and for epsilon-greedy evaluation."""
         config = self.config
         return Plan(config.rollout_length, config.replay, config.n_steps, config.epsilon.evaluation)
 
     @property
     def network(self) -> QNetwork:
+        """The Q-network."""
         return QNetwork(self.config.network, self.spec.action.size, self.config.dueling)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
+        """Adam or centred RMSProp, with gradient clipping."""
         settings = self.config.max_gradient_norm, self.config.optimiser_epsilon
         return (
             adam(*settings) if self.config.optimiser == "adam" else rmsprop(*settings, 0.95, True)
@@ -134,23 +146,28 @@ class DQN:
 
     @property
     def perturbs(self) -> bool:
+        """Whether the agent explores with parameter noise."""
         return self.config.exploration == "parameter-noise"
 
     def init(self, key: Array) -> State:
+        """Initialises the online network, its target copy and the optimiser."""
         network = self.network.init(key, example_inputs(self.spec))
         epsilon, scale = jnp.float32(self.config.epsilon.start), parameter_noise.initial_scale()
         learner = Learner(network, self.optimiser.init(network["params"]), jnp.zeros(()))
         return State(Policy(network, epsilon, scale), learner)
 
     def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> PyTree:
+        """Samples each environment's parameter noise. Without such noise, the carry is empty."""
         return parameter_noise.draw(policy.network, len(env_ids), key) if self.perturbs else ()
 
     def q_values(self, network: PyTree, obs: PyTree) -> Array:
+        """Returns the Q-values [B, actions] of raw observations."""
         return self.network.apply(network, self.prepare(obs))  # type: ignore[return-value]
 
     def act(
         self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, PyTree, Extras]:
+        """Takes the greedy action. Exploration is epsilon-greedy, with parameter noise if set."""
         epsilon: Array | float = policy.epsilon
         if explore and self.perturbs:
             key, noise_key = jax.random.split(key)
@@ -167,6 +184,7 @@ class DQN:
         return action, carry, Extras(q.max(-1))
 
     def targets(self, network: PyTree, target_network: PyTree, steps: TimeStep) -> Array:
+        """Returns the n-step Q-learning targets [B], with double Q-learning if set."""
         ahead = n_step_lookahead(steps, self.config.discount)
         q_next = self.q_values(target_network, ahead.obs)
         chooser = self.q_values(network, ahead.obs) if self.config.double else q_next
@@ -175,7 +193,7 @@ class DQN:
     def loss(
         self, params: PyTree, network: PyTree, inputs: PyTree, batch: Trajectory, target: Array
     ) -> tuple[Array, tuple[Array, PyTree]]:
-        """The weighted mean loss, and beside it each Q and the new batch statistics."""
+        """Returns the importance-weighted TD loss, with the Q-values and new batch statistics."""
         q, statistics = self.network.apply(
             network | {"params": params}, inputs, mutable="batch_stats"
         )
@@ -189,6 +207,10 @@ class DQN:
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
     ) -> tuple[State, Metrics, Array]:
+        """Takes one gradient step, and updates the target network when that is due.
+
+        The priorities are the absolute TD errors.
+        """
         config, (network, _, noise_scale), learner = self.config, state.policy, state.learner
         inputs = self.prepare(jax.tree.map(lambda x: x[0], batch.steps.obs))
         target = self.targets(network, learner.target, batch.steps)

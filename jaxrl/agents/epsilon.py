@@ -12,7 +12,7 @@ from jaxrl.maths import schedules
 
 @dataclass(frozen=True)
 class EpsilonConfig:
-    """The chance of a uniformly random action."""
+    """Epsilon-greedy exploration: the chance of a uniformly random action, and its decay."""
 
     start: float = 1.0
     """At step 0."""
@@ -34,5 +34,6 @@ class EpsilonConfig:
         )
 
     def at(self, progress: Array) -> Array:
+        """Returns epsilon at `progress`, which goes from 0 to 1 over the schedule."""
         schedule = schedules.linear if self.decay == "linear" else schedules.exponential
         return schedule(self.start, self.end, jnp.minimum(progress / self.fraction, 1.0))

@@ -1,7 +1,8 @@
-"""What CEM and CMA-ES share: a Gaussian over a policy's parameters, one draw for each environment.
+"""What CEM and CMA-ES share: a Gaussian over a policy's parameters, from which candidates come.
 
-A rollout is a generation. A candidate's fitness comes from the first episode of each of its
-environments. Without exploration, and so in evaluation, the Gaussian's mean plays.
+A rollout is a generation, in which each environment runs one candidate. A candidate's fitness comes
+from the first episode of each of its environments. Without exploration, and so in evaluation, the
+policy uses the Gaussian's mean.
 """
 
 from collections.abc import Callable
@@ -35,12 +36,13 @@ from jaxrl.networks.torsos import NetworkConfig, Torso
 
 
 class Cloud(NamedTuple):
-    """Candidates are mean + root z, for standard normal z."""
+    """The search distribution: a Gaussian with samples mean + root z, for standard normal z."""
 
     mean: Array
     root: Array  # of the covariance: a symmetric matrix, or its diagonal
 
     def offsets(self, z: Array) -> Array:
+        """Maps standard normal samples [N, parameters] to offsets from the mean."""
         return (
             jnp.dot(z, self.root, precision="highest")
             if self.root.ndim == 2
@@ -49,17 +51,24 @@ class Cloud(NamedTuple):
 
 
 class Search(Protocol):
+    """An evolution strategy: the rule that updates the search distribution."""
+
     def start(self, mean: Array) -> tuple[Cloud, PyTree]:
-        """The first cloud, and whatever else the search remembers."""
+        """Returns the initial search distribution, and any other state of the search."""
 
     def update(
         self, cloud: Cloud, memory: PyTree, z: Array, progress: Array
     ) -> tuple[Cloud, PyTree]:
-        """`z` [population, parameters] drew the candidates, and is sorted from the fittest."""
+        """Returns the next distribution and state, from one generation.
+
+        `z` [population, parameters] holds the candidates' standard normal samples, fittest first.
+        """
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvolutionConfig:
+    """The settings that CEM and CMA-ES share."""
+
     rollout_length: int | None = None
     """Steps of each environment in a generation. None is the episode's time limit."""
     evaluations: int = 1
@@ -84,9 +93,11 @@ class EvolutionConfig:
         )
 
     def search(self, population: int, parameters: int) -> Search:
+        """Builds the evolution strategy. Each subclass implements this."""
         raise NotImplementedError
 
     def build(self, spec: Spec) -> Agent:
+        """Builds the agent, wrapped in normalisation, with one generation in each rollout."""
         population, left_over = divmod(spec.num_envs, self.evaluations)
         require(
             population >= 4 and not left_over,
@@ -104,21 +115,28 @@ class EvolutionConfig:
 
 
 class Network(nn.Module):
+    """A deterministic policy network: a torso, and a linear layer that starts at zero."""
+
     config: NetworkConfig
     outputs: int
 
     @nn.compact
     def __call__(self, inputs: PyTree) -> Array:
+        """Maps prepared observations to action scores or unsquashed actions, [B, outputs]."""
         return Dense(self.outputs, 0.0, name="policy")(Torso(self.config, name="torso")(inputs))
 
 
 class Carry(NamedTuple):
+    """Each environment's candidate parameters, and the standard normal sample behind them."""
+
     z: Array
     candidate: Array
 
 
 @dataclass(frozen=True)
 class Evolution:
+    """An agent that searches for a policy's parameters with an evolution strategy."""
+
     config: EvolutionConfig
     spec: Spec
     plan: Plan
@@ -126,19 +144,25 @@ class Evolution:
 
     @property
     def network(self) -> Network:
+        """The policy network."""
         return Network(self.config.network, self.spec.action.size)
 
     def search(self, parameters: int) -> Search:
+        """Builds the evolution strategy for a policy with this many parameters."""
         return self.config.search(self.spec.num_envs // self.config.evaluations, parameters)
 
     def flat_params(self, key: Array) -> tuple[Array, Callable[[Array], PyTree]]:
+        """Returns initial parameters as one vector, and the function that restores their tree."""
         return ravel_pytree(self.network.init(key, example_inputs(self.spec)))
 
     def init(self, key: Array) -> State:
+        """Centres the search distribution on a newly initialised network."""
         mean, _ = self.flat_params(key)
         return State(*self.search(len(mean)).start(mean))
 
     def init_carry(self, policy: Cloud, env_ids: Array, key: Array) -> Carry:
+        """Samples a generation. Each candidate goes to `evaluations` neighbouring environments."""
+
         def draw(candidate: Array) -> Array:
             return jax.random.normal(jax.random.fold_in(key, candidate), policy.mean.shape)
 
@@ -148,6 +172,7 @@ class Evolution:
     def act(
         self, policy: Cloud, carry: Carry, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, Carry, PyTree]:
+        """Acts with each environment's candidate, or with the mean when not exploring."""
         _, unravel = self.flat_params(key)
 
         def play(flat: Array, obs: PyTree) -> Array:
@@ -162,6 +187,7 @@ class Evolution:
         return output.argmax(-1) if discrete else jnp.tanh(output), carry, ()
 
     def fitness(self, steps: TimeStep) -> Array:
+        """Returns each candidate's fitness: its mean return, less the standard error if so set."""
         config = self.config
         returns = first_episode_returns(steps, config.discount).reshape(-1, config.evaluations)
         if config.ranking == "mean":
@@ -171,6 +197,7 @@ class Evolution:
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
     ) -> tuple[State, Metrics, None]:
+        """Ranks the candidates by fitness, and updates the search distribution."""
         fitness, z = self.fitness(batch.steps), batch.carry.z[:: self.config.evaluations]
         ranked = z[jnp.argsort(-fitness)]
         cloud, memory = self.search(z.shape[1]).update(*state, ranked, progress)

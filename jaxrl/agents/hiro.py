@@ -1,7 +1,8 @@
 """Hierarchical RL with off-policy correction (Nachum et al. 2018, arXiv:1805.08296).
 
-Every c steps a high level asks for a change of `achieved_goal`, which a low level pursues. Both
-are TD3, and both learn from the same windows of 2c moves: each holds one whole segment.
+Every c steps a high level asks for a change of `achieved_goal`, which a low level pursues. Both are
+TD3, and both learn from the same windows of 2c transitions. Each window holds one whole segment:
+the steps from one subgoal to the next.
 """
 
 from dataclasses import dataclass
@@ -38,7 +39,7 @@ GOAL_KEYS = "observation", "achieved_goal", "desired_goal"
 
 @dataclass(frozen=True)
 class LevelConfig:
-    """One level's TD3."""
+    """The TD3 settings of one level of the hierarchy."""
 
     discount: float = 0.99
     """Gamma, for one step of the environment."""
@@ -58,6 +59,7 @@ class LevelConfig:
         self.td3()  # which checks the values
 
     def td3(self) -> TD3Config:
+        """Returns these settings as a full TD3 config."""
         return TD3Config(**vars(self))
 
 
@@ -86,6 +88,7 @@ class HIROConfig:
         require_range(self, "subgoal_range", 1e-12)
 
     def build(self, spec: Spec) -> Agent:
+        """Builds the agent, wrapped in normalisation. It needs goals and continuous actions."""
         spaces = spec.obs if isinstance(spec.obs, dict) else {}
         require(
             set(GOAL_KEYS) <= set(spaces) and isinstance(spaces["achieved_goal"], Box),
@@ -97,59 +100,74 @@ class HIROConfig:
 
 
 class Levels(NamedTuple):
+    """A pair of values, one for each level of the hierarchy."""
+
     high: PyTree
     low: PyTree
 
 
 class Carry(NamedTuple):
+    """The state between steps: each level's exploration noise, and the current subgoal."""
+
     noise: Levels
     target: Array  # where the subgoal points, in the coordinates of `achieved_goal`
     phase: Array  # steps since it was set
 
 
 class Extras(NamedTuple):
+    """What `act` records for `learn`: the subgoal, and the steps since it was set."""
+
     subgoal: Array  # what is left of the change asked for
     phase: Array
 
 
 def goal_transition(state: Array, subgoal: Array, next_state: Array) -> Array:
-    """The same target, as seen from the next state (eq. 2)."""
+    """Re-expresses a subgoal relative to the next state: s + g - s' (eq. 2)."""
     return state + subgoal - next_state
 
 
 def intrinsic_reward(state: Array, subgoal: Array, next_state: Array) -> Array:
-    """Eq. 3."""
+    """The low level's reward: minus the distance left to the subgoal, -|s + g - s'| (eq. 3)."""
     return -jnp.linalg.norm(goal_transition(state, subgoal, next_state), axis=-1)
 
 
 @dataclass(frozen=True)
 class HIRO:
+    """The HIRO agent."""
+
     config: HIROConfig
     spec: Spec
     prepare: Prepare
 
     @property
     def plan(self) -> Plan:
+        """Asks for replay windows of two subgoal periods."""
         config = self.config
         return Plan(config.rollout_length, config.replay, 2 * config.subgoal_period)
 
     @property
     def spaces(self) -> dict[str, PyTree]:
+        """The observation's spaces, by key."""
         assert isinstance(self.spec.obs, dict)
         return self.spec.obs
 
     @property
     def subgoals(self) -> Box:
+        """The space of subgoals, which is the high level's action space."""
         return Box((self.spaces["achieved_goal"].size,))
 
     @property
     def high(self) -> TD3:
+        """The high-level agent, whose actions are subgoals."""
         spec = Spec(self.spec.obs, self.subgoals, self.spec.num_envs)
         return TD3(self.config.high.td3(), spec, self.prepare)
 
     @property
     def low(self) -> TD3:
-        """It is given (observations, subgoal), and sees neither of the environment's goals."""
+        """The low-level agent, which pursues subgoals.
+
+        It is given (observations, subgoal), and sees neither of the environment's goals.
+        """
 
         def prepare(pair: tuple[PyTree, Array]) -> PyTree:
             own = self.prepare(pair[0])["observation"]
@@ -159,15 +177,18 @@ class HIRO:
         return TD3(self.config.low.td3(), Spec(seen, self.spec.action, self.spec.num_envs), prepare)
 
     def place(self, obs: PyTree) -> Array:
+        """Returns the position in goal space: `achieved_goal`, as flat float vectors."""
         x = obs["achieved_goal"]
         batch = x.shape[: x.ndim - len(self.spaces["achieved_goal"].shape)]
         return x.reshape(*batch, -1).astype(jnp.float32)
 
     def init(self, key: Array) -> State:
+        """Initialises both levels."""
         high_key, low_key = jax.random.split(key)
         return _joined(self.high.init(high_key), self.low.init(low_key))
 
     def init_carry(self, policy: Levels, env_ids: Array, key: Array) -> Carry:
+        """Returns a zeroed carry. The first subgoal is set when an episode starts."""
         high = self.high.init_carry(policy.high, env_ids, key)
         low = self.low.init_carry(policy.low, env_ids, key)
         return Carry(Levels(high, low), jnp.zeros_like(high), jnp.zeros(len(env_ids), jnp.int32))
@@ -175,6 +196,7 @@ class HIRO:
     def act(
         self, policy: Levels, carry: Carry, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, Carry, Extras]:
+        """Sets a new subgoal where one is due, and takes the low level's action toward it."""
         config, place, (high_key, low_key) = (
             self.config,
             self.place(step.obs),
@@ -195,7 +217,9 @@ class HIRO:
         return action, Carry(noise, target, phase), Extras(subgoal, phase)
 
     def low_batch(self, batch: Trajectory, row: Array) -> Trajectory:
-        """Each window's move from this row, paid for its progress toward the subgoal.
+        """Builds the low level's batch from the transition at `row` of each window.
+
+        Its reward is the progress toward the subgoal.
 
         That is the intrinsic reward less that of standing still. It ranks actions alike, but
         the values no longer grow with the subgoal's distance, and an ending is no relief.
@@ -213,7 +237,10 @@ class HIRO:
         return move._replace(steps=steps, weight=move.weight * ~steps.last[0])
 
     def relabel(self, low_policy: PyTree, segment: Trajectory, key: Array) -> Array:
-        """The subgoal under which today's low level comes closest to the actions taken (eq. 5)."""
+        """Returns the subgoal under which the current low level best matches the actions taken.
+
+        This is the paper's off-policy correction (eq. 5).
+        """
         limit, low, states = self.config.subgoal_range, self.low, self.place(segment.steps.obs)
         played = jnp.cumsum(segment.steps.last[:-1], axis=0) == 0
         change = states[played.sum(axis=0), jnp.arange(played.shape[1])] - states[0]
@@ -236,6 +263,7 @@ class HIRO:
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
     ) -> tuple[State, Metrics, Array]:
+        """Updates the high level once, on relabelled subgoals, and the low level several times."""
         config, period = self.config, self.config.subgoal_period
         high, low = (State(*level) for level in zip(*state, strict=True))
         relabel_key, high_key, *low_keys = jax.random.split(key, 2 + config.low_updates)
@@ -272,7 +300,7 @@ def _joined(high: State, low: State) -> State:
 
 
 def _cut(batch: Trajectory, start: Array, length: int) -> Trajectory:
-    """`length` moves of each window, from its own row `start` [B]."""
+    """Slices `length` transitions out of each window, from its own row `start` [B]."""
     rows, columns = start[None] + jnp.arange(length + 1)[:, None], jnp.arange(len(start))[None]
     steps = jax.tree.map(lambda x: x[rows, columns], batch.steps)
     action, extras = jax.tree.map(lambda x: x[rows[:-1], columns], (batch.action, batch.extras))

@@ -32,7 +32,7 @@ from jaxrl.networks.inputs import Prepare, input_scale, to_floats
 
 @dataclass(frozen=True)
 class NormaliseConfig:
-    """Running normalisation of what the agent sees."""
+    """Normalisation of observations and rewards by their running statistics."""
 
     observations: bool = False
     """Shift and scale each element of the observation, each pixel too, to mean 0 and variance 1."""
@@ -49,6 +49,8 @@ class NormaliseConfig:
 
 
 class Policy(NamedTuple):
+    """The wrapped agent's policy, and the running statistics of observations and returns."""
+
     agent: PyTree
     observations: PyTree  # Moments for each normalised entry, else None
     returns: Moments
@@ -56,7 +58,10 @@ class Policy(NamedTuple):
 
 @dataclass(frozen=True)
 class Normalised:
-    """Adds the running discounted return to the agent's carry and extras."""
+    """An agent wrapper that normalises observations and rewards by running statistics.
+
+    It adds the running discounted return to the wrapped agent's carry and extras.
+    """
 
     make_agent: Callable[[Prepare], Agent]
     config: NormaliseConfig
@@ -65,9 +70,12 @@ class Normalised:
 
     @property
     def plan(self) -> Plan:
+        """The wrapped agent's plan."""
         return self._agent(None).plan
 
     def init(self, key: Array) -> State:
+        """Initialises the wrapped agent, with empty statistics."""
+
         def moments(space: Space) -> Moments | None:
             if self.config.observations and isinstance(space, Box):
                 return Moments.empty(space.shape)
@@ -78,12 +86,14 @@ class Normalised:
         return State(Policy(state.policy, observations, Moments.empty()), state.learner)
 
     def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> PyTree:
+        """Returns the wrapped agent's carry, and a discounted return of zero."""
         carry = self._agent(policy.observations).init_carry(policy.agent, env_ids, key)
         return carry, jnp.zeros(len(env_ids))
 
     def act(
         self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
+        """Lets the wrapped agent act on normalised observations, and tracks the return."""
         carry, returns = carry
         returns = jnp.where(step.first, 0.0, self.discount * returns + step.reward)
         agent = self._agent(policy.observations)
@@ -93,6 +103,7 @@ class Normalised:
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
     ) -> tuple[State, Metrics, Array | None]:
+        """Lets the wrapped agent learn from the normalised batch, then updates the statistics."""
         policy: Policy = state.policy
         steps, rewards, (extras, returns) = batch.steps, batch.steps.reward, batch.extras
         if self.config.rewards:

@@ -1,4 +1,4 @@
-"""What PPO, TRPO, A2C and IMPALA share: a stochastic policy that acts beside its critic."""
+"""What PPO, TRPO, A2C and IMPALA share: a stochastic policy, its critic, and how they act."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ from jaxrl.networks.torsos import NetworkConfig
 
 @dataclass(frozen=True, kw_only=True)
 class OnPolicyConfig:
+    """The settings that PPO, TRPO, A2C and IMPALA share."""
+
     rollout_length: int = 128
     """Steps of each environment per update."""
     discount: float = 0.99
@@ -38,11 +40,15 @@ class OnPolicyConfig:
 
 
 class Policy(NamedTuple):
+    """The network's parameters, and the statistics that scale its values."""
+
     params: PyTree
     value_scale: Moments  # of the returns; it stays at mean 0 and variance 1 unless normalising
 
 
 class Extras(NamedTuple):
+    """What `act` records for `learn`: the action's log-probability, the value and the memory."""
+
     log_prob: Array
     value: Array
     memory: Memory  # after the step
@@ -50,7 +56,7 @@ class Extras(NamedTuple):
 
 @dataclass(frozen=True)
 class OnPolicy:
-    """The carry is the network's memory."""
+    """The base class of actor-critic agents, which does the acting. The carry is the memory."""
 
     spec: Spec
     prepare: Prepare
@@ -58,45 +64,58 @@ class OnPolicy:
 
     @property
     def network(self) -> ActorCritic:
+        """The actor-critic network."""
         config = self.config
         critic: Critic = "shared" if config.shared_torso else "separate"
         return ActorCritic(config.network, self.spec.action, critic, config.initial_log_std)
 
     @property
     def feature_size(self) -> int:
+        """The number of features that the policy head reads."""
         return self.network.feature_size(self.spec)
 
     def forward_with_features(self, params: PyTree, seen: Sequences) -> tuple[Output, Array]:
-        """Also what the policy head read, [N, L, feature_size], for a fork's own heads."""
+        """Applies the network, and also returns the features that the policy head read.
+
+        They are [N, L, feature_size], for a subclass's own heads.
+        """
         return self.network.read(params, seen, self.prepare)
 
     def forward(self, params: PyTree, seen: Sequences) -> Output:
+        """Applies the network to sequences of raw observations."""
         return self.forward_with_features(params, seen)[0]
 
     def initial_params(self, key: Array) -> PyTree:
-        """A dict with the network under "params". A fork may add entries, which train with it."""
+        """Initialises the parameters, as a dict with the network under "params".
+
+        A subclass may add entries, which are trained with the network.
+        """
         return self.network.initial_params(self.spec, key)
 
     def initial_policy(self, key: Array) -> Policy:
+        """Returns a policy with new parameters and empty value statistics."""
         return Policy(self.initial_params(key), Moments.empty())
 
     def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> PyTree:
+        """Returns zeroed memory for each environment."""
         return self.network.blank_memory(len(env_ids))
 
     def act(
         self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, PyTree, Extras]:
+        """Samples an action from the policy, or takes its mode when not exploring."""
         pi, value, memory = self.forward(policy.params, Sequences.of_step(step, carry)).only_step()
         action = pi.sample(key) if explore else pi.mode()
         value = policy.value_scale.denormalise(value)
         return action, memory, Extras(pi.log_prob(action), value, memory)
 
     def values(self, policy: Policy, batch: Trajectory) -> Array:
-        """[T+1, B]: those that the actor saw, and that of the step it stopped at."""
+        """Returns the values [T+1, B]: those that the actor recorded, then the bootstrap value."""
         step, memory = jax.tree.map(lambda x: x[-1], (batch.steps, batch.extras.memory))
         final = self.forward(policy.params, Sequences.of_step(step, memory)).only_step().value
         return jnp.vstack([batch.extras.value, policy.value_scale.denormalise(final)])
 
 
 def explained_variance(target: Array, value: Array, valid: Array) -> Array:
+    """The share of the targets' variance that the values explain: 1 - Var(G - V) / Var(G)."""
     return 1 - masked_variance(target - value, valid) / (masked_variance(target, valid) + EPSILON)

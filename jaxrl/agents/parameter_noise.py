@@ -16,11 +16,12 @@ SCALES = 1e-6, 1e2  # its limits, where the KL divergence never reaches its aim
 
 
 def initial_scale() -> Array:
+    """Returns the noise's standard deviation at the start of training."""
     return jnp.float32(0.01)
 
 
 def draw(variables: PyTree, count: int, key: Array) -> dict[str, Array]:
-    """Standard normal noise [count, ...] for each parameter that is perturbed, by its path."""
+    """Samples standard normal noise [count, ...] for each perturbed parameter, by its path."""
     shapes = {
         path: jax.ShapeDtypeStruct((count, *x.shape), x.dtype)
         for path, x in flatten_dict(variables, sep="/").items()
@@ -30,6 +31,8 @@ def draw(variables: PyTree, count: int, key: Array) -> dict[str, Array]:
 
 
 def redraw(noise: PyTree, variables: PyTree, first: Array, key: Array) -> PyTree:
+    """Samples new noise for the environments that start an episode, and keeps the others'."""
+
     def renew() -> PyTree:
         fresh = draw(variables, len(first), key)
         return jax.vmap(optax.tree.where)(first, fresh, noise)
@@ -40,7 +43,7 @@ def redraw(noise: PyTree, variables: PyTree, first: Array, key: Array) -> PyTree
 def q_values(
     network: QNetwork, variables: PyTree, inputs: PyTree, noise: PyTree, scale: Array
 ) -> Array:
-    """Row i of `inputs` under draw i."""
+    """Returns the perturbed network's Q-values. Row i of `inputs` uses row i of `noise`."""
     features: Array = network.apply(variables, inputs, method="features")  # type: ignore[assignment]
     return jax.vmap(lambda x, one: _head(network, variables, x[None], one, scale)[0])(
         features, noise
@@ -50,7 +53,11 @@ def q_values(
 def adapt(
     network: QNetwork, variables: PyTree, inputs: PyTree, scale: Array, epsilon: Array, key: Array
 ) -> Array:
-    """Steers the KL divergence of softmax Q toward that of epsilon-greedy from greedy (C.1)."""
+    """Adapts the noise's scale, so that it changes the policy as much as epsilon-greedy would.
+
+    The KL divergence between plain and perturbed softmax Q is steered toward that between the
+    greedy and the epsilon-greedy policy (appendix C.1).
+    """
     features: Array = network.apply(variables, inputs, method="features")  # type: ignore[assignment]
     noise = jax.tree.map(lambda x: x[0], draw(variables, 1, key))
     plain, noisy = (

@@ -74,22 +74,25 @@ class PPOConfig(OnPolicyConfig):
         require_range(self, "target_kl max_gradient_norm adam_epsilon", 1e-12)
 
     def build(self, spec: Spec) -> Agent:
+        """Builds the agent, wrapped in observation and reward normalisation."""
         recurrent = self.network.memory != "none"
         require_minibatches(spec.num_envs, self.rollout_length, self.num_minibatches, recurrent)
         return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
 
     def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:
-        """The agent inside the normaliser. A fork returns its own."""
+        """Builds the agent that the normaliser wraps. Override it to use a subclass of `PPO`."""
         return PPO(spec, prepare, self)
 
 
 class Learner(NamedTuple):
+    """The learner's state: the optimiser's state and the current learning rate."""
+
     optimiser: optax.OptState
     rate: Array
 
 
 class Sample(NamedTuple):
-    """Moves [N, L] as the loss sees them. `value` and `target` are in the critic's units."""
+    """The loss's input: transitions [N, L]. `value` and `target` are in the critic's units."""
 
     seen: Sequences
     action: Array
@@ -102,7 +105,10 @@ class Sample(NamedTuple):
 
 
 def _entry_by_entry(optimiser: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Clips a fork's entries apart. Even zeros would change the rounding of a shared norm."""
+    """Optimises each top-level entry of the parameters separately, so each is clipped alone.
+
+    A subclass's entries would change the rounding of a shared norm, even with zero gradients.
+    """
 
     def init(params: PyTree) -> optax.OptState:
         if len(params) == 1:
@@ -122,26 +128,31 @@ def _entry_by_entry(optimiser: optax.GradientTransformation) -> optax.GradientTr
 
 @dataclass(frozen=True)
 class PPO(OnPolicy):
+    """The PPO agent, with the clipped surrogate objective."""
+
     config: PPOConfig
 
     @property
     def plan(self) -> Plan:
+        """Asks for fresh rollouts, without replay."""
         return Plan(self.config.rollout_length)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
+        """Adam with gradient clipping, applied to each top-level entry of the parameters."""
         return _entry_by_entry(adam(self.config.max_gradient_norm, self.config.adam_epsilon))
 
     def init(self, key: Array) -> State:
+        """Initialises the network, the optimiser and the learning rate."""
         policy, rate = self.initial_policy(key), jnp.float32(self.config.learning_rate)
         return State(policy, Learner(self.optimiser.init(policy.params), rate))
 
     def loss(self, params: PyTree, sample: Sample, clip: Array) -> tuple[Array, Metrics]:
-        """Each move's loss and metrics, [N, L]. `learn` averages them over the valid moves."""
+        """Returns each transition's loss and metrics, [N, L]. `learn` averages the valid ones."""
         return self.clipped_loss(self.forward(params, sample.seen), sample, clip)
 
     def clipped_loss(self, output: Output, sample: Sample, clip: Array) -> tuple[Array, Metrics]:
-        """Eq. 9, negated."""
+        """The clipped surrogate loss with its value and entropy terms (eq. 9, negated)."""
         config, (pi, value, _) = self.config, output
         log_ratio = pi.log_prob(sample.action) - sample.log_prob
         chex.assert_equal_shape([log_ratio, value, sample.advantage, sample.target])
@@ -166,11 +177,14 @@ class PPO(OnPolicy):
         }
 
     def added_to_samples(self, batch: Trajectory) -> PyTree:
-        """Arrays [T, B, ...] that a fork's loss needs. They are shuffled with the moves."""
+        """Returns extra arrays [T, B, ...] for a subclass's loss; by default, none.
+
+        They are shuffled with the transitions, and reach the loss as `Sample.added`.
+        """
         return None
 
     def samples(self, policy: Policy, batch: Trajectory) -> tuple[Sample, Moments]:
-        """The rollout as samples, and the value scale that includes its returns."""
+        """Turns a rollout into samples with GAE advantages, and returns the updated value scale."""
         config, values, scale = self.config, self.values(policy, batch), policy.value_scale
         moves = transitions(batch.steps, config.discount)
         advantage = generalised_advantages(moves, values, config.gae_lambda)
@@ -186,6 +200,7 @@ class PPO(OnPolicy):
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
     ) -> tuple[State, Metrics, None]:
+        """Runs several epochs of gradient steps on shuffled minibatches of the rollout."""
         config, learner = self.config, state.learner
         samples, value_scale = self.samples(state.policy, batch)
         decay = schedules.linear(1.0, config.final_fraction, progress)

@@ -78,21 +78,28 @@ class PQNConfig:
         self.network.require_support()
 
     def build(self, spec: Spec) -> Agent:
+        """Builds the agent, wrapped in normalisation. The actions must be discrete."""
         require_actions(spec, Discrete, "PQN")
         require_minibatches(spec.num_envs, self.rollout_length, self.num_minibatches)
         return Normalised(partial(PQN, self, spec), self.normalise, spec, self.discount)
 
 
 class Policy(NamedTuple):
+    """The Q-network's parameters, and the current epsilon."""
+
     params: PyTree
     epsilon: Array
 
 
 class Extras(NamedTuple):
+    """What `act` records for `learn`: the greedy action's value."""
+
     value: Array  # max Q
 
 
 class Sample(NamedTuple):
+    """The loss's input: transitions [N] with their Q(lambda) targets."""
+
     obs: PyTree
     action: Array
     target: Array
@@ -101,36 +108,45 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class PQN:
+    """The PQN agent."""
+
     config: PQNConfig
     spec: Spec
     prepare: Prepare
 
     @property
     def plan(self) -> Plan:
+        """Asks for fresh rollouts, and for epsilon-greedy evaluation."""
         return Plan(self.config.rollout_length, evaluation_epsilon=self.config.epsilon.evaluation)
 
     @property
     def network(self) -> QNetwork:
+        """The Q-network."""
         return QNetwork(self.config.network, self.spec.action.size)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
+        """Adam with gradient clipping."""
         return adam(self.config.max_gradient_norm, self.config.adam_epsilon)
 
     def init(self, key: Array) -> State:
+        """Initialises the Q-network and the optimiser."""
         params = self.network.init(key, example_inputs(self.spec))
         policy = Policy(params, jnp.float32(self.config.epsilon.start))
         return State(policy, self.optimiser.init(params))
 
     def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> PyTree:
+        """Returns an empty carry."""
         return ()
 
     def q_values(self, params: PyTree, obs: PyTree) -> Array:
+        """Returns the Q-values [B, actions] of raw observations."""
         return self.network.apply(params, self.prepare(obs))  # type: ignore[return-value]
 
     def act(
         self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, PyTree, Extras]:
+        """Takes the greedy action, or an epsilon-greedy one when exploring."""
         q = self.q_values(policy.params, step.obs)
         action = q.argmax(-1)
         if explore:
@@ -138,13 +154,14 @@ class PQN:
         return action, carry, Extras(q.max(-1))
 
     def loss(self, params: PyTree, sample: Sample) -> tuple[Array, Metrics]:
+        """Returns each sample's loss, half the squared error from its target, and metrics."""
         q = chosen(self.q_values(params, sample.obs), sample.action)
         chex.assert_equal_shape([q, sample.target])
         loss = 0.5 * (q - sample.target) ** 2
         return loss, {"q_loss": loss, "q": q}
 
     def samples(self, params: PyTree, batch: Trajectory) -> Sample:
-        """The rollout as flat samples. Its targets stay fixed over the epochs."""
+        """Flattens a rollout into samples with Q(lambda) targets, which all epochs share."""
         obs = batch.steps.obs
         final_value = self.q_values(params, jax.tree.map(lambda x: x[-1], obs)).max(-1)
         values = jnp.vstack([batch.extras.value, final_value])
@@ -156,6 +173,7 @@ class PQN:
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
     ) -> tuple[State, Metrics, None]:
+        """Runs several epochs of gradient steps on shuffled minibatches, and decays epsilon."""
         config = self.config
         samples = self.samples(state.policy.params, batch)
         rate = config.learning_rate * schedules.linear(1.0, config.final_fraction, progress)

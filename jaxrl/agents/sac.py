@@ -43,11 +43,14 @@ class SACConfig(CriticConfig):
         require_range(self, "target_entropy", LOG_STDS[0], math.log(2))  # the uniform policy's
 
     def build(self, spec: Spec) -> Agent:
+        """Builds the agent, wrapped in normalisation. The actions must be continuous."""
         require_actions(spec, Box, "SAC")
         return Normalised(partial(SAC, self, spec), self.normalise, spec, self.discount)
 
 
 class Learner(NamedTuple):
+    """The learner's state: the critics, the temperature and the optimisers' states."""
+
     critics: CriticState
     optimiser: optax.OptState
     log_temperature: Array
@@ -56,23 +59,29 @@ class Learner(NamedTuple):
 
 @dataclass(frozen=True)
 class SAC:
+    """The SAC agent."""
+
     config: SACConfig
     spec: Spec
     prepare: Prepare
 
     @property
     def plan(self) -> Plan:
+        """Asks for n-step windows from replay."""
         return self.config.plan
 
     @property
     def critics(self) -> Critics:
+        """The critics and their encoder."""
         return Critics(self.config, self.spec, self.prepare)
 
     @property
     def actor(self) -> Head:
+        """The actor network, which gives a mean and a log std for each dimension of the action."""
         return Head(self.config.network, 2 * self.spec.action.size, gain=0.01)
 
     def init(self, key: Array) -> State:
+        """Initialises the actor, the critics, the temperature and their optimisers."""
         critic_key, actor_key = jax.random.split(key)
         encoder, critics, features = self.critics.init(critic_key)
         actor, optimiser = self.actor.init(actor_key, features), self.config.optimiser
@@ -83,22 +92,25 @@ class SAC:
         return State(Policy(encoder, actor), learner)
 
     def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> PyTree:
+        """Returns an empty carry."""
         return ()
 
     def pi(self, actor: PyTree, features: Array) -> SquashedGaussian:
+        """Returns the policy's action distribution for encoded observations."""
         mean, log_std = jnp.split(self.actor.apply(actor, features), 2, axis=-1)  # type: ignore[arg-type]
         return SquashedGaussian(mean, jnp.clip(log_std, *LOG_STDS))
 
     def act(
         self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
+        """Samples an action from the policy, or takes tanh(mean) when not exploring."""
         pi = self.pi(policy.actor, self.critics.encode(policy.encoder, step.obs))
         return pi.sample_with_log_prob(key)[0] if explore else pi.mode(), carry, ()
 
     def soft_value(
         self, actor: PyTree, critics: PyTree, temperature: Array, key: Array, features: Array
     ) -> tuple[Array, Array]:
-        """min Q - alpha log pi at a sampled action (eq. 3), and that log pi."""
+        """Returns the soft value min Q - alpha log pi at a sampled action (eq. 3), and log pi."""
         action, log_prob = self.pi(actor, features).sample_with_log_prob(key)
         q = self.critics.q_values(critics, features, action).min(axis=0)
         return q - temperature * log_prob, log_prob
@@ -106,6 +118,7 @@ class SAC:
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
     ) -> tuple[State, Metrics, Array]:
+        """Updates the critics, the actor, the temperature and the target critics, once each."""
         config, (encoder, actor), learner = self.config, state.policy, state.learner
         next_key, fit_key, actor_key = jax.random.split(key, 3)
         log_temperature, temperature = learner.log_temperature, jnp.exp(learner.log_temperature)

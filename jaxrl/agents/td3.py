@@ -45,11 +45,14 @@ class TD3Config(CriticConfig):
         require_range(self, "policy_delay", 1, 10**6)
 
     def build(self, spec: Spec) -> Agent:
+        """Builds the agent, wrapped in normalisation. The actions must be continuous."""
         require_actions(spec, Box, type(self).__name__.removesuffix("Config"))
         return Normalised(partial(TD3, self, spec), self.normalise, spec, self.discount)
 
 
 class Learner(NamedTuple):
+    """The learner's state: the critics, the target actor and the actor's optimiser."""
+
     critics: CriticState
     target_actor: PyTree
     optimiser: optax.OptState
@@ -58,23 +61,29 @@ class Learner(NamedTuple):
 
 @dataclass(frozen=True)
 class TD3:
+    """The TD3 agent, which also runs DDPG."""
+
     config: TD3Config
     spec: Spec
     prepare: Prepare
 
     @property
     def plan(self) -> Plan:
+        """Asks for n-step windows from replay."""
         return self.config.plan
 
     @property
     def critics(self) -> Critics:
+        """The critics and their encoder."""
         return Critics(self.config, self.spec, self.prepare)
 
     @property
     def actor(self) -> Head:
+        """The actor network, whose output `pi` squashes."""
         return Head(self.config.network, self.spec.action.size, gain=0.01)
 
     def init(self, key: Array) -> State:
+        """Initialises the actor, the critics, their target copies and their optimisers."""
         critic_key, actor_key = jax.random.split(key)
         encoder, critics, features = self.critics.init(critic_key)
         actor = self.actor.init(actor_key, features)
@@ -82,14 +91,17 @@ class TD3:
         return State(Policy(encoder, actor), learner)
 
     def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> Array:
+        """Returns the initial exploration noise, which is zero."""
         return jnp.zeros((len(env_ids), self.spec.action.size))
 
     def pi(self, actor: PyTree, features: Array) -> Array:
+        """Returns the deterministic action in [-1, 1] for encoded observations."""
         return jnp.tanh(self.actor.apply(actor, features))  # type: ignore[arg-type]
 
     def act(
         self, policy: Policy, carry: Array, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, Array, PyTree]:
+        """Takes the actor's action, plus Gaussian or Ornstein-Uhlenbeck noise when exploring."""
         config = self.config
         action = self.pi(policy.actor, self.critics.encode(policy.encoder, step.obs))
         if not explore:
@@ -100,7 +112,7 @@ class TD3:
         return jnp.clip(action + noise, -1, 1), noise, ()
 
     def next_value(self, learner: Learner, key: Array, features: Array) -> Array:
-        """The lowest target critic, at the smoothed target action (eq. 14)."""
+        """Returns the lowest target critic's value of the smoothed target action (eq. 14)."""
         action, limit = self.pi(learner.target_actor, features), self.config.smoothing_clip
         if self.config.smoothing:
             noise = self.config.smoothing * jax.random.normal(key, action.shape)
@@ -108,12 +120,14 @@ class TD3:
         return self.critics.q_values(learner.critics.target, features, action).min(axis=0)
 
     def actor_loss(self, actor: PyTree, critics: PyTree, features: Array) -> Array:
+        """The deterministic policy gradient loss: -mean Q(s, pi(s)), under the first critic."""
         first_critic = jax.tree.map(lambda x: x[:1], critics)
         return -jnp.mean(self.critics.q_values(first_critic, features, self.pi(actor, features)))
 
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
     ) -> tuple[State, Metrics, Array]:
+        """Updates the critics, and every `policy_delay` calls the actor and the targets too."""
         config, (encoder, actor), learner = self.config, state.policy, state.learner
         smoothing_key, fit_key = jax.random.split(key)
         next_value = partial(self.next_value, learner, smoothing_key)

@@ -75,6 +75,7 @@ class TRPOConfig(OnPolicyConfig):
         require_range(self, "backtrack_factor", 0.01, 0.99)
 
     def build(self, spec: Spec) -> Agent:
+        """Builds the agent, wrapped in observation and reward normalisation."""
         if self.baseline == "neural":
             recurrent = self.network.memory != "none"
             require_minibatches(spec.num_envs, self.rollout_length, self.num_minibatches, recurrent)
@@ -89,6 +90,8 @@ class TRPOConfig(OnPolicyConfig):
 
 
 class Sample(NamedTuple):
+    """The surrogate objective's input: transitions [N, L] with standardised advantages."""
+
     seen: Sequences
     action: Array
     advantage: Array
@@ -100,30 +103,36 @@ def _inputs(spec: Spec) -> int:
 
 
 def _split(params: PyTree) -> tuple[PyTree, PyTree]:
-    """The policy's parameters and the critic's."""
+    """Splits the parameters into the policy's and the critic's."""
     critic = {name: x for name, x in params["params"].items() if name.startswith("value")}
     return {name: x for name, x in params["params"].items() if name not in critic}, critic
 
 
 @dataclass(frozen=True)
 class TRPO(OnPolicy):
+    """The TRPO agent."""
+
     config: TRPOConfig
 
     @property
     def plan(self) -> Plan:
+        """Asks for fresh rollouts from the current policy, with no lag."""
         return Plan(self.config.rollout_length, tolerates_lag=False)
 
     @property
     def network(self) -> ActorCritic:
+        """The policy network, with a separate critic unless the baseline is linear."""
         config = self.config
         critic: Critic = "none" if config.baseline == "linear" else "separate"
         return ActorCritic(config.network, self.spec.action, critic, config.initial_log_std)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
+        """Adam, for the neural baseline."""
         return adam(None, 1e-8)
 
     def init(self, key: Array) -> State:
+        """Initialises the policy and the baseline."""
         policy = self.initial_policy(key)
         if self.config.baseline == "linear":
             params = policy.params["params"] | {"value": LinearBaseline.empty(_inputs(self.spec))}
@@ -131,6 +140,7 @@ class TRPO(OnPolicy):
         return State(policy, self.optimiser.init(_split(policy.params)[1]))
 
     def forward(self, params: PyTree, seen: Sequences) -> Output:
+        """Applies the network. With a linear baseline, the values come from that."""
         output = super().forward(params, seen)
         if self.config.baseline == "neural":
             return output
@@ -140,7 +150,7 @@ class TRPO(OnPolicy):
     def improve(
         self, params: PyTree, sample: Sample, max_kl: Array, key: Array
     ) -> tuple[PyTree, Metrics]:
-        """Maximises the surrogate within the trust region (eq. 14, appendix C)."""
+        """Updates the policy: maximises the surrogate in the trust region (eq. 14, appendix C)."""
         config, (actor, critic) = self.config, _split(params)
         start, unravel = ravel_pytree(actor)
 
@@ -183,7 +193,7 @@ class TRPO(OnPolicy):
         return {"params": unravel(start + found.step) | critic}, metrics
 
     def fit(self, state: State, sample: Sample, target: Array, key: Array) -> State:
-        """The critic regresses on `target` [T, B]."""
+        """Fits the baseline to the value targets `target` [T, B]."""
         config, (params, scale) = self.config, state.policy
         actor, critic = _split(params)
         target = as_samples(target, sample.seen.memory)
@@ -211,6 +221,7 @@ class TRPO(OnPolicy):
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
     ) -> tuple[State, Metrics, None]:
+        """Takes one trust-region step of the policy, then fits the baseline."""
         config, (fisher_key, fit_key) = self.config, jax.random.split(key)
         moves, values = transitions(batch.steps, config.discount), self.values(state.policy, batch)
         advantage = generalised_advantages(moves, values, config.gae_lambda)

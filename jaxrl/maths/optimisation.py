@@ -20,13 +20,21 @@ SampleLoss: TypeAlias = Callable[[PyTree, PyTree], tuple[Array, Metrics]]
 
 
 def adam(max_gradient_norm: float | None, epsilon: float) -> optax.GradientTransformation:
+    """Adam (Kingma and Ba 2015), after clipping gradients to a global norm if one is given.
+
+    It gives a direction for `descend`, which applies the learning rate.
+    """
     return _after_clipping(max_gradient_norm, optax.scale_by_adam(eps=epsilon))
 
 
 def rmsprop(
     max_gradient_norm: float | None, epsilon: float, decay: float, centred: bool
 ) -> optax.GradientTransformation:
-    """The gradient over the root of epsilon plus its running square, or its running variance."""
+    """RMSProp, after clipping gradients to a global norm if one is given.
+
+    The direction for `descend` is g / sqrt(v + epsilon). v is the running mean of g^2, or with
+    `centred` the running variance of g.
+    """
     scale = optax.scale_by_stddev if centred else optax.scale_by_rms
     return _after_clipping(max_gradient_norm, scale(decay, epsilon))
 
@@ -34,7 +42,7 @@ def rmsprop(
 def _after_clipping(
     max_norm: float | None, scale: optax.GradientTransformation
 ) -> optax.GradientTransformation:
-    """The direction to descend."""
+    """Chains gradient clipping and `scale` into an optimiser that gives a direction to descend."""
     clip = optax.clip_by_global_norm(max_norm) if max_norm else optax.identity()
     chain = optax.chain(clip, scale)
 
@@ -46,12 +54,14 @@ def _after_clipping(
 
 
 def descend(params: PyTree, direction: PyTree, rate: Array | float) -> PyTree:
+    """Takes one step of gradient descent: params - rate * direction."""
     return jax.tree.map(lambda param, step: param - rate * step, params, direction)
 
 
 def require_minibatches(
     num_envs: int, rollout_length: int, count: int, recurrent: bool = False
 ) -> None:
+    """Raises unless a rollout splits into `count` equal minibatches of at least 2 steps."""
     if recurrent:
         require_whole_sequences(num_envs, count)
     size = num_envs * rollout_length
@@ -64,6 +74,7 @@ def require_minibatches(
 
 
 def require_whole_sequences(num_envs: int, count: int) -> None:
+    """Raises unless the environments split evenly among `count` minibatches."""
     require(
         num_envs % count == 0,
         f"Here a minibatch takes whole environments, and {num_envs} do not split into {count} "
@@ -72,12 +83,12 @@ def require_whole_sequences(num_envs: int, count: int) -> None:
 
 
 def shuffled_minibatches(key: Array, size: int, count: int) -> Array:
-    """Indices [count, size / count] that name every sample once."""
+    """Returns shuffled indices [count, size / count], in which every sample occurs once."""
     return permutation(key, size).reshape(count, -1)
 
 
 def shuffled_epochs(key: Array, size: int, count: int, epochs: int) -> Array:
-    """The minibatches of several passes, one after another."""
+    """Returns minibatch indices [epochs * count, size / count], shuffled anew in each epoch."""
     shuffle = partial(shuffled_minibatches, size=size, count=count)
     return jnp.concatenate(jax.vmap(shuffle)(jax.random.split(key, epochs)))
 

@@ -11,7 +11,10 @@ from jaxrl.core import Array, PyTree, TimeStep
 
 
 class Transitions(NamedTuple):
-    """Row t describes the move from step t to step t + 1. Each field is [T, B]."""
+    """The rewards, discounts and masks of a trajectory.
+
+    Row t describes the transition from step t to step t + 1. Each field is [T, B].
+    """
 
     valid: Array  # false where the move is a reset; such rows enter no loss
     reward: Array
@@ -20,7 +23,7 @@ class Transitions(NamedTuple):
 
 
 def transitions(steps: TimeStep, discount: float) -> Transitions:
-    """The one place that reads episode ends from a stream of T + 1 steps."""
+    """Turns T + 1 time steps into T transitions. Return estimators read episode ends from these."""
     return Transitions(
         valid=~steps.last[:-1],
         reward=steps.reward[1:],
@@ -30,9 +33,10 @@ def transitions(steps: TimeStep, discount: float) -> Transitions:
 
 
 def generalised_advantages(moves: Transitions, values: Array, lambda_: float) -> Array:
-    """A_t = delta_t + gamma lambda A_t+1 (Schulman et al. 2016, eq. 16).
+    """Generalised advantage estimates, GAE (Schulman et al. 2016, eq. 16).
 
-    `values` is [T+1, B]. The result is [T, B], and 0 where the move is not valid.
+    A_t = delta_t + gamma lambda A_t+1, where delta_t = r_t+1 + gamma V_t+1 - V_t. `values` is [T+1,
+    B]. The result is [T, B], and 0 where the transition is not valid.
     """
     chex.assert_equal_shape([moves.reward, values[1:]])
     delta = moves.reward + moves.discount * values[1:] - values[:-1]
@@ -41,7 +45,7 @@ def generalised_advantages(moves: Transitions, values: Array, lambda_: float) ->
 
 
 def _trace(delta: Array, decay: Array) -> Array:
-    """x_t = delta_t + decay_t x_t+1."""
+    """Sums backwards in time: x_t = delta_t + decay_t x_t+1."""
 
     def step_back(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         total = row[0] + row[1] * later
@@ -51,16 +55,21 @@ def _trace(delta: Array, decay: Array) -> Array:
 
 
 def lambda_returns(moves: Transitions, values: Array, lambda_: float) -> Array:
-    """G_t = r + gamma ((1 - lambda) V_t+1 + lambda G_t+1). With V = max Q, Peng's Q(lambda)."""
+    """Lambda-returns [T, B], from `values` [T+1, B].
+
+    G_t = r_t+1 + gamma ((1 - lambda) V_t+1 + lambda G_t+1). With V = max Q, this is Peng's
+    Q(lambda).
+    """
     return values[:-1] + generalised_advantages(moves, values, lambda_)
 
 
 def v_trace(
     moves: Transitions, values: Array, ratio: Array, lambda_: float, rho_bar: float, c_bar: float
 ) -> tuple[Array, Array]:
-    """The targets v_s and the policy's advantages (Espeholt et al. 2018, eq. 1 and section 4.2).
+    """V-trace value targets v_s and policy advantages (Espeholt et al. 2018, eq. 1, section 4.2).
 
-    `ratio` [T, B] is the learner's probability of each action over the actor's.
+    `values` is [T+1, B]. `ratio` [T, B] is the learner's probability of each action over the
+    actor's. Both results are [T, B].
     """
     chex.assert_equal_shape([moves.reward, values[1:], ratio])
     rho, c = jnp.minimum(ratio, rho_bar), lambda_ * jnp.minimum(ratio, c_bar)
@@ -73,12 +82,12 @@ def v_trace(
 
 
 def first_episode_returns(steps: TimeStep, discount: float) -> Array:
-    """[B]: the discounted rewards from row 0 to the first end of an episode, or of the rows."""
+    """The discounted return [B] from row 0 to the first end of an episode, or to the last row."""
     return n_step_lookahead(steps._replace(obs=None), discount).reward
 
 
 class Lookahead(NamedTuple):
-    """The target of a window's first move is reward + discount * value(obs). Each field is [B]."""
+    """The parts of an n-step target, reward + discount * value(obs). Each field is [B]."""
 
     reward: Array
     discount: Array
@@ -86,7 +95,10 @@ class Lookahead(NamedTuple):
 
 
 def n_step_lookahead(steps: TimeStep, discount: float) -> Lookahead:
-    """Follows windows of n + 1 steps for n moves, or to an earlier end of the episode."""
+    """The n-step reward, discount and bootstrap observation of windows of n + 1 time steps.
+
+    The reward is sum_k gamma^k r_k+1 for k < n. If the episode ends sooner, the sum stops there.
+    """
     moves = transitions(steps, discount)
     taken = jnp.cumsum(~moves.valid, axis=0) == 0
     discounts = jnp.cumprod(jnp.where(taken, moves.discount, 1.0), axis=0)

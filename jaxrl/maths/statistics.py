@@ -16,15 +16,17 @@ def masked_mean(x: Array, mask: Array) -> Array:
 
 
 def masked_variance(x: Array, mask: Array) -> Array:
+    """The population variance where `mask` holds, or 0 if it holds nowhere."""
     return masked_mean((x - masked_mean(x, mask)) ** 2, mask)
 
 
 def standardise(x: Array, mask: Array) -> Array:
+    """Returns (x - mean) / std, with both statistics taken where `mask` holds."""
     return (x - masked_mean(x, mask)) / (jnp.sqrt(masked_variance(x, mask)) + EPSILON)
 
 
 class Moments(NamedTuple):
-    """The mean and variance of all samples so far; 0 and 1 before the first."""
+    """The running mean and variance of all samples so far; 0 and 1 before the first."""
 
     count: Array  # type: ignore[assignment]  # a float, so that it cannot overflow
     mean: Array
@@ -32,22 +34,29 @@ class Moments(NamedTuple):
 
     @classmethod
     def empty(cls, shape: tuple[int, ...] = ()) -> Self:
+        """Returns the moments of no samples."""
         return cls(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
 
     @property
     def std(self) -> Array:
+        """The standard deviation, sqrt(variance + EPSILON)."""
         return jnp.sqrt(self.variance + EPSILON)
 
     def normalise(self, x: Array, min_std: float = 0.0) -> Array:
+        """Returns (x - mean) / max(std, min_std)."""
         std = jnp.maximum(self.std, min_std)
         mean, scale = (jnp.broadcast_to(a, x.shape) for a in (self.mean, 1 / std))
         return (x - mean) * scale
 
     def denormalise(self, x: Array) -> Array:
+        """Returns x * std + mean, the inverse of `normalise`."""
         return x * self.std + self.mean
 
     def update(self, x: Array, mask: Array | None = None, scale: float = 1.0) -> "Moments":
-        """Merge in `scale * x`, whose extra leading axes are samples (Chan et al. 1979)."""
+        """Returns the moments with the samples `scale * x` merged in (Chan et al. 1979).
+
+        The extra leading axes of `x` are samples. Only those where `mask` holds count.
+        """
         x = x.reshape(-1, *self.mean.shape)
         mask = jnp.ones(len(x), bool) if mask is None else mask.ravel()
         added = jnp.sum(mask)

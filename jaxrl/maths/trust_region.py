@@ -14,7 +14,10 @@ from jaxrl.maths.statistics import masked_mean
 def fisher_product(
     policy: Callable[[Array], Distribution], params: Array, mask: Array
 ) -> Callable[[Array], Array]:
-    """v -> J' M J v, the curvature of the mean KL (Schulman et al. 2015, appendix C.1)."""
+    """Returns the Fisher-vector product v -> J' M J v (Schulman et al. 2015, appendix C.1).
+
+    The Fisher matrix is the curvature of the mean KL divergence at `params`.
+    """
     pi, pull_back = jax.vjp(policy, params)
     # The transpose of J' is J. This way also passes layers that define only a backward pass.
     _, push_forward = jax.vjp(lambda change: pull_back(change)[0], pi)
@@ -23,7 +26,7 @@ def fisher_product(
 
 
 def conjugate_gradient(product: Callable[[Array], Array], b: Array, iterations: int) -> Array:
-    """Approaches the x with product(x) = b."""
+    """Solves product(x) = b approximately, by the conjugate gradient method."""
 
     def iterate(_: int, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         x, residual, direction = carry
@@ -40,18 +43,23 @@ def conjugate_gradient(product: Callable[[Array], Array], b: Array, iterations: 
 
 
 def _ratio(a: Array, b: Array) -> Array:
-    """0 once the residual has vanished."""
+    """Returns a / b, or 0 once the residual has vanished."""
     return jnp.where(b > 1e-30, a / b, 0.0)
 
 
 def longest_step(
     product: Callable[[Array], Array], direction: Array, max_kl: Array | float
 ) -> Array:
-    """The multiple of `direction` whose KL is `max_kl` to second order."""
+    """Scales `direction` d to the edge of the trust region: sqrt(2 max_kl / d' F d) d.
+
+    The KL divergence of that step is `max_kl` to second order.
+    """
     return jnp.sqrt(_ratio(jnp.asarray(2 * max_kl), direction @ product(direction))) * direction
 
 
 class Found(NamedTuple):
+    """The result of a line search: the accepted step, its gain and its KL divergence."""
+
     step: Array
     gain: Array
     kl: Array
@@ -65,9 +73,9 @@ def line_search(
     shrink: float,
     tries: int,
 ) -> Found:
-    """The longest of the shrinking steps that gains within the limit, or else no step at all.
+    """Backtracks from `full_step` to the first step with a positive gain and a KL within `max_kl`.
 
-    `judge(step)` gives the gain and the KL.
+    `judge(step)` gives the gain and the KL. If every try fails, the step is zero.
     """
 
     def accepted(found: Found) -> Array:

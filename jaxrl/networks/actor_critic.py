@@ -21,49 +21,58 @@ Memory: TypeAlias = dict[str, Cell]  # a cell for each torso, or nothing
 
 
 class Sequences(NamedTuple):
+    """The network's input: N sequences of L observations, and the memory that they start from."""
+
     obs: PyTree  # [N, L, ...]
     first: Array  # [N, L]
     memory: Memory  # [N], before the first step
 
     @classmethod
     def of_step(cls, step: TimeStep, memory: Memory) -> Self:
+        """Makes a sequence of length 1 from each environment's time step."""
         return cls(jax.tree.map(lambda x: x[:, None], step.obs), step.first[:, None], memory)
 
     @classmethod
     def of_rollout(cls, steps: TimeStep, memory: Memory) -> Self:
-        """All T + 1 steps of each environment."""
+        """Makes a sequence from all T + 1 steps of each environment."""
         return cls(by_environment(steps.obs), steps.first.T, memory)
 
     @classmethod
     def of_moves(cls, steps: TimeStep, memory: Memory) -> Self:
-        """The T steps that were acted on, laid out as `as_samples` does."""
+        """Makes sequences from the T steps that were acted on, laid out as `as_samples` does."""
         obs, first = as_samples(jax.tree.map(lambda x: x[:-1], (steps.obs, steps.first)), memory)
         return cls(obs, first, memory)
 
 
 def by_environment(tree: PyTree) -> PyTree:
-    """[T, B] <-> [B, T]."""
+    """Swaps the time and environment axes: [T, B] <-> [B, T]."""
     return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)
 
 
 def as_samples(tree: PyTree, memory: Memory) -> PyTree:
-    """[T, B] -> what may be shuffled: whole sequences [B, T] with memory, else steps [T B, 1]."""
+    """Reshapes [T, B] into units to shuffle: sequences [B, T] with memory, else steps [T B, 1]."""
     if memory:
         return by_environment(tree)
     return jax.tree.map(lambda x: x.reshape(-1, 1, *x.shape[2:]), tree)
 
 
 class Output(NamedTuple):
+    """The network's output: action distributions, values and the new memory."""
+
     pi: Distribution  # [N, L]
     value: Array  # [N, L]
     memory: Memory  # [N], after the last step
 
     def only_step(self) -> "Output":
+        """Drops the time axis of sequences of length 1."""
         return Output(jax.tree.map(lambda x: x[:, 0], self.pi), self.value[:, 0], self.memory)
 
 
 class ActorCritic(nn.Module):
-    """The names of the critic's own parameters start with "value"."""
+    """A policy network with an optional value head, on a shared or a separate torso.
+
+    The names of the critic's own parameters start with "value".
+    """
 
     config: NetworkConfig
     action: Space
@@ -72,16 +81,19 @@ class ActorCritic(nn.Module):
 
     @nn.nowrap
     def blank_memory(self, count: int) -> Memory:
+        """Returns zeroed memory for `count` sequences; an empty dict if the network has none."""
         zeros = jnp.zeros((count, self.config.memory_size))
         prefixes = ["", "value_"] if self.critic == "separate" else [""]
         return {f"{p}memory": Cell(zeros, zeros) for p in prefixes if self.config.memory != "none"}
 
     @nn.nowrap
     def initial_params(self, spec: Spec, key: Array) -> PyTree:
+        """Initialises the parameters for the observations of `spec`."""
         return self.init(key, self._example(spec))
 
     @nn.nowrap
     def feature_size(self, spec: Spec) -> int:
+        """Returns the number of features that the policy head reads."""
         (_, features), _ = jax.eval_shape(
             self.init_with_output, jax.random.key(0), self._example(spec)
         )
@@ -94,11 +106,12 @@ class ActorCritic(nn.Module):
 
     @nn.nowrap
     def read(self, params: PyTree, seen: Sequences, prepare: Prepare) -> tuple[Output, Array]:
+        """Applies the network to raw observations, after passing them through `prepare`."""
         return self.apply(params, seen._replace(obs=prepare(seen.obs)))  # type: ignore[return-value]
 
     @nn.compact
     def __call__(self, seen: Sequences) -> tuple[Output, Array]:
-        """The heads' output, and the features [N, L, F] that the policy head read."""
+        """Returns the heads' output, and the features [N, L, F] that the policy head read."""
         config, shape, memory = self.config, seen.first.shape, dict(seen.memory)
         inputs = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), seen.obs)
 

@@ -1,4 +1,4 @@
-"""For continuous actions from replay: a shared encoder, an actor, and an ensemble of critics."""
+"""Networks for off-policy continuous control: a shared encoder, an actor and critics."""
 
 from typing import Any
 
@@ -13,12 +13,16 @@ IMAGE_FEATURES = 64
 
 
 class Encoder(nn.Module):
-    """Flattens vectors. Images are convolved and squeezed into a few bounded features (DrQ)."""
+    """The observation encoder that the actor and the critics share.
+
+    It flattens vectors. Images are convolved and projected to a few bounded features (DrQ).
+    """
 
     config: NetworkConfig
 
     @nn.compact
     def __call__(self, inputs: PyTree) -> Array:
+        """Maps prepared observations to features [B, F]."""
         features = Torso(self.config.split()[0], name="torso")(inputs)
         if self.config.torso == "mlp":
             return features
@@ -26,23 +30,27 @@ class Encoder(nn.Module):
 
 
 class Head(nn.Module):
+    """An MLP with a linear output layer, used as an actor or as one critic."""
+
     config: NetworkConfig
     outputs: int
     gain: float
 
     @nn.compact
     def __call__(self, features: Array) -> Array:
+        """Maps features [B, F] to [B, outputs]."""
         return Dense(self.outputs, self.gain)(Torso(self.config.split()[1], name="torso")(features))
 
 
 class QEnsemble(nn.Module):
-    """Independent critics with stacked parameters: [B, features], [B, actions] -> [critics, B]."""
+    """An ensemble of independent Q-functions, with stacked parameters."""
 
     config: NetworkConfig
     size: int
 
     @nn.compact
     def __call__(self, features: Array, action: Array) -> Array:
+        """Maps features [B, F] and actions [B, A] to Q-values [critics, B]."""
         axes: dict[str, Any] = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
         heads = nn.vmap(Head, **axes)
         # With one input for all, the first layer's result would have to be transposed.

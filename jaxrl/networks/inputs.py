@@ -15,12 +15,12 @@ Prepare: TypeAlias = Callable[[PyTree], PyTree]
 
 
 def input_scale(space: Box) -> float:
-    """What `to_floats` multiplies by."""
+    """Returns the factor that `to_floats` multiplies by: 1/255 for bytes, else 1."""
     return 1 / 255 if space.dtype == "uint8" else 1.0
 
 
 def to_floats(spec: Spec, obs: PyTree) -> PyTree:
-    """Discrete values become one-hot vectors, and bytes are scaled to [0, 1]."""
+    """Converts observations to floats: discrete values to one-hot vectors, bytes to [0, 1]."""
 
     def convert(space: Space, x: Array) -> Array:
         if isinstance(space, Discrete):
@@ -31,7 +31,7 @@ def to_floats(spec: Spec, obs: PyTree) -> PyTree:
 
 
 def example_inputs(spec: Spec) -> PyTree:
-    """A batch of one, shaped as `to_floats` shapes it."""
+    """Returns a batch of one all-zero observation, shaped as `to_floats` shapes it."""
 
     def zeros(space: Space) -> Array:
         return jnp.zeros((1, space.size) if isinstance(space, Discrete) else (1, *space.shape))
@@ -40,7 +40,7 @@ def example_inputs(spec: Spec) -> PyTree:
 
 
 def random_shift(x: Array, distance: int, key: Array) -> Array:
-    """Moves each image by up to `distance` pixels each way, repeating its edge (DrQ, 2020)."""
+    """Shifts each image at random by up to `distance` pixels, repeating its edge (DrQ, 2020)."""
     if not (axes := image_axes(x.shape[1:])):
         return x
     moving = [axis in axes for axis in range(x.ndim - 1)]

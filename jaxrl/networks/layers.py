@@ -18,7 +18,7 @@ def _weights(layer: "Dense | Convolution", x: Array, *window: int) -> list[Array
 
 
 class Dense(nn.Module):
-    """[B, inputs] -> [B, features], with the parameters of `flax.linen.Dense`."""
+    """A dense layer, [B, inputs] -> [B, features], with the parameters of `flax.linen.Dense`."""
 
     features: int
     gain: float = 2**0.5
@@ -26,12 +26,16 @@ class Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, activation: str | None = None) -> Array:
+        """Applies the layer, and then the named activation if there is one."""
         x, kernel, bias = _weights(self, x)
         return layers.dense(x, kernel, bias, activation)
 
 
 class Convolution(nn.Module):
-    """[B, H, W, C] -> [B, H', W', features], with the parameters of `flax.linen.Conv`."""
+    """A 2D convolution, [B, H, W, C] -> [B, H', W', features].
+
+    Its parameters are those of `flax.linen.Conv`.
+    """
 
     features: int
     size: int
@@ -43,6 +47,7 @@ class Convolution(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, activation: str | None = None) -> Array:
+        """Applies the convolution, and then the named activation if there is one."""
         x, kernel, bias = _weights(self, x, self.size, self.size)
         if self.padding:
             x = jnp.pad(x, ((0, 0), *[(self.padding, self.padding)] * 2, (0, 0)))

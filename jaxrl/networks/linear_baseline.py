@@ -17,7 +17,10 @@ CLIP = 5  # standard deviations
 
 
 class LinearBaseline(NamedTuple):
-    """It scales raw inputs itself. A running normaliser would move under the weights."""
+    """A value function that is linear in the observation and its squares.
+
+    It scales raw inputs itself, since a running normaliser would drift from the fitted weights.
+    """
 
     inputs: Moments
     weights: Array
@@ -25,11 +28,12 @@ class LinearBaseline(NamedTuple):
 
     @staticmethod
     def empty(size: int) -> "LinearBaseline":
+        """Returns a baseline for `size` inputs that predicts 0."""
         return LinearBaseline(Moments.empty((size,)), jnp.zeros(2 * size + 1), jnp.zeros(2))
 
     @staticmethod
     def fit(inputs: PyTree, target: Array, valid: Array) -> "LinearBaseline":
-        """What predicts `target` best where `valid` holds."""
+        """Fits a baseline to `target` by ridge regression, on the samples where `valid` holds."""
         x, weight = _flat(inputs, target.shape), jnp.sqrt(valid / jnp.maximum(valid.sum(), 1))
         moments = Moments.empty(x.shape[-1:]).update(x, valid)
         moments = moments._replace(variance=moments.variance + 1e-8 * (1 + moments.mean**2))
@@ -41,6 +45,7 @@ class LinearBaseline(NamedTuple):
         return LinearBaseline(moments, weights, jnp.array([seen.min(), seen.max()]))
 
     def predict(self, inputs: PyTree, shape: tuple[int, ...]) -> Array:
+        """Returns values of the batch shape `shape`, clipped to the range of the fitted targets."""
         return jnp.clip(_features(self.inputs, _flat(inputs, shape)) @ self.weights, *self.bounds)
 
 

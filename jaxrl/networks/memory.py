@@ -1,4 +1,4 @@
-"""LSTM cells that forget everything when an episode starts."""
+"""An LSTM whose state is reset when an episode starts."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from jaxrl.networks.layers import Dense
 
 
 class Cell(NamedTuple):
+    """The state of an LSTM: the cell state c and the hidden state h."""
+
     state: Array  # c
     output: Array  # h
 
@@ -20,14 +22,20 @@ def _standardise(x: Array) -> Array:
 
 
 class LSTM(nn.Module):
-    """Hochreiter and Schmidhuber 1997; with `layer_norm`, eq. 20 to 22 of Ba et al. 2016."""
+    """An LSTM layer (Hochreiter and Schmidhuber 1997) that resets at the start of each episode.
+
+    With `layer_norm`, it follows eq. 20 to 22 of Ba et al. 2016.
+    """
 
     size: int
     layer_norm: bool
 
     @nn.compact
     def __call__(self, x: Array, first: Array, cell: Cell) -> tuple[Array, Cell]:
-        """`x` is [B, T, features] and `first` [B, T]. Also returns the cell after the last step."""
+        """Unrolls over `x` [B, T, features], and returns the outputs and the final state.
+
+        The state is zeroed before each step where `first` [B, T] holds.
+        """
         width, ones, zeros = 4 * self.size, nn.initializers.ones, nn.initializers.zeros
         kernel = self.param("recurrent", nn.initializers.orthogonal(), (self.size, width))
         # What does not depend on the past is one large product, outside the loop.
