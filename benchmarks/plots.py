@@ -10,13 +10,14 @@ from benchmarks.learning import RESULTS, SCORES
 from jaxrl.evaluation.plots import drawing, moving_average
 from jaxrl.runs.logs import read_episodes
 
-LIBRARIES = {"jaxrl": "jaxrl", "sb3": "Stable-Baselines3", "sbx": "SBX", "rejax": "rejax"}
+LIBRARIES = {"jaxrl": "jaxrl", "sb3": "Stable-Baselines3", "sbx": "SBX"}
 
 
 def draw_throughput(source: Path) -> Path:
     """Each row as a share of its limit, and each sweep. The plot goes beside `source`."""
     results, out = json.loads(source.read_text()), source.with_suffix(".png")
-    rows, sweeps = results["rows"], results["sweeps"]
+    rows = {name: row for name, row in results["rows"].items() if "limit" in row}
+    sweeps = results["sweeps"]
     with drawing(out, 10, 7) as figure:
         top, bottom = figure.subfigures(2, height_ratios=(2, 1))
         axes = top.subplots()
@@ -43,6 +44,7 @@ def draw_throughput(source: Path) -> Path:
 def draw_scores(out: Path) -> Path:
     """A panel for each environment. A colour is an experiment's defaults, and a line a seed."""
     scores = [x for x in SCORES if not x.variant and x.experiment not in ("bc", "random_agent")]
+    scores = [x for x in scores if (RESULTS / x.folder).exists()]
     envs = list(dict.fromkeys(score.env for score in scores))
     rows = math.ceil(len(envs) / 4)
     with drawing(out, 13, 2.7 * rows) as figure:
@@ -52,9 +54,8 @@ def draw_scores(out: Path) -> Path:
             experiments = list(dict.fromkeys(score.experiment for score in own))
             for score in own:
                 colour = experiments.index(score.experiment)
-                for seed in score.seeds:
-                    log = read_episodes(RESULTS / score.folder / f"seed{seed}")
-                    label = score.experiment if seed == 1 else None
+                for index, run in enumerate(sorted((RESULTS / score.folder).glob("seed*"))):
+                    log, label = read_episodes(run), None if index else score.experiment
                     curve = log["step"] / 1e6, moving_average(log["return"], 20)
                     axes.plot(*curve, f"C{colour}", linewidth=0.8, label=label)
             axes.legend(fontsize="x-small", loc="lower right")

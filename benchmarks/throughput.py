@@ -173,7 +173,7 @@ def main(
         out: The results as JSON, written after each row. The plot goes beside it.
     """
     problem = None
-    folders = {"rejax": x.resolve() for x in rejax.glob("lib/*/site-packages")}
+    folders = dict(zip(["rejax"], rejax.resolve().glob("lib/*/site-packages"), strict=False))
     folders |= {"baseline": baseline.resolve()} if baseline else {}
     if unknown := {*rows} - {*ROWS} | {*peers} - {*PEERS} | {*sweeps} - {*SWEEPS}:
         problem = (

@@ -5,6 +5,7 @@ from dataclasses import replace
 from jaxrl import Config, run_experiment
 from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.ppo import PPOConfig
+from jaxrl.networks.torsos import NetworkConfig
 
 DEFAULTS = Config(
     experiment="ppo_control",
@@ -38,5 +39,24 @@ PAPER = replace(
     ),
 )
 
+# Tuned on Breakout (seed 0).
+MINATAR = replace(
+    DEFAULTS,
+    env="gymnax/Breakout-MinAtar",
+    total_steps=10_000_000,
+    num_envs=128,
+    agent=PPOConfig(
+        rollout_length=32,
+        epochs=2,
+        num_minibatches=8,
+        learning_rate=2e-3,
+        learning_rate_schedule="linear",
+        entropy_weight=0.01,
+        normalise_values=True,
+        shared_torso=True,
+        network=NetworkConfig(torso="minatar", hidden_sizes=(128,), activation="relu"),
+    ),
+)
+
 if __name__ == "__main__":
-    run_experiment(DEFAULTS, {"paper": PAPER})
+    run_experiment(DEFAULTS, {"paper": PAPER, "minatar": MINATAR})

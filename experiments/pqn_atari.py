@@ -40,5 +40,23 @@ PAPER = replace(
     ),
 )
 
+# After the MinAtar settings of the authors' code.
+MINATAR = replace(
+    DEFAULTS,
+    env="gymnax/Breakout-MinAtar",
+    total_steps=10_000_000,
+    num_envs=128,
+    xla_threads=1,
+    agent=PQNConfig(
+        rollout_length=32,
+        epochs=2,
+        num_minibatches=32,
+        learning_rate=5e-4,
+        final_fraction=0.0,
+        epsilon=EpsilonConfig(end=0.05, fraction=0.1),
+        network=replace(NETWORK, torso="minatar", hidden_sizes=(128,)),
+    ),
+)
+
 if __name__ == "__main__":
-    run_experiment(DEFAULTS, {"paper": PAPER})
+    run_experiment(DEFAULTS, {"paper": PAPER, "minatar": MINATAR})

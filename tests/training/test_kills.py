@@ -48,6 +48,12 @@ CONFIGS = {
         num_envs=2,
     ),
     "cma-es": small(cma_es_control, {"rollout_length": 100}, env="CartPole"),
+    "ppo-jax": small(ppo_control, {"rollout_length": 70}, env="gymnax/CartPole-v1", num_envs=4),
+    "dqn-prioritised-jax": small(
+        dqn_control,
+        {"rollout_length": 15, "replay": ring(dqn_control, prioritised=True)},
+        env="gymnax/Breakout-MinAtar",
+    ),
 }
 
 
