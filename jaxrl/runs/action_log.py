@@ -1,4 +1,4 @@
-"""actions/<origin>.bin: every action since the pools opened. Played again, they restore a pool."""
+"""actions/<origin>.bin: the log of all actions, which is replayed to restore the environments."""
 
 import os
 import zlib
@@ -14,7 +14,7 @@ _CHUNK_BYTES = 1 << 22
 
 @dataclass(frozen=True)
 class Mark:
-    """How much of which log belongs to a checkpoint."""
+    """A checkpoint's position in an action log: which log, how many bytes, and their checksum."""
 
     origin: int  # the step whose seeds opened the pools
     size: int = 0
@@ -22,14 +22,17 @@ class Mark:
 
 
 class ActionLog:
+    """An append-only file of every action taken since the environments were created."""
+
     def __init__(self, run_dir: Path, mark: Mark) -> None:
-        """Goes on from `mark`, and drops what was written after it."""
+        """Opens the log at `mark`, and drops what was written after it."""
         path = _path(run_dir, mark.origin)
         path.parent.mkdir(exist_ok=True)
         self._mark, self._file = mark, path.open("ab")
         self._file.truncate(mark.size)
 
     def add(self, actions: np.ndarray) -> None:
+        """Appends actions, unless the log has outgrown `MAX_BYTES`."""
         if self._mark.size <= MAX_BYTES:
             content, mark = actions.tobytes(), self._mark
             self._file.write(content)
@@ -37,16 +40,18 @@ class ActionLog:
             self._mark = replace(mark, size=mark.size + len(content), checksum=checksum)
 
     def mark(self) -> Mark | None:
-        """Of what is now on disk. None once the log has outgrown its limit."""
+        """Flushes the log to disk and returns its position, or None once it is over its limit."""
         self._file.flush()
         os.fsync(self._file.fileno())
         return self._mark if self._mark.size <= MAX_BYTES else None
 
     def close(self) -> None:
+        """Closes the file."""
         self._file.close()
 
 
 def is_intact(run_dir: Path, mark: Mark) -> bool:
+    """Whether the log can be read up to `mark`, and matches its checksum."""
     checksum = 0
     try:
         for chunk in _chunks(run_dir, mark, _CHUNK_BYTES):
@@ -57,11 +62,15 @@ def is_intact(run_dir: Path, mark: Mark) -> bool:
 
 
 def read_rollouts(run_dir: Path, mark: Mark, rollout: np.dtype) -> Iterator[np.ndarray]:
-    """`rollout` is the type of one rollout's actions, with their shape."""
+    """Yields the logged actions up to `mark`, one rollout at a time.
+
+    `rollout` is the dtype of one rollout's actions, with their shape.
+    """
     return (np.frombuffer(x, rollout)[0] for x in _chunks(run_dir, mark, rollout.itemsize))
 
 
 def prune(run_dir: Path, marks: Iterable[Mark | None]) -> None:
+    """Deletes the logs that none of these marks refers to."""
     needed = {_path(run_dir, mark.origin) for mark in marks if mark}
     for path in set(run_dir.glob("actions/*.bin")) - needed:
         path.unlink()

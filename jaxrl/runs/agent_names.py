@@ -30,7 +30,7 @@ BUILT_IN = {
 
 
 def name_of(config_class: type) -> str:
-    """A built-in agent's stable name, or else an importable module:name."""
+    """Returns the name to store for a config class: a built-in agent's, or else module:name."""
     module = config_class.__module__
     if module == "__main__":
         module = name_of_main()
@@ -39,6 +39,7 @@ def name_of(config_class: type) -> str:
 
 
 def class_named(name: str) -> type:
+    """Imports the config class that a stored name refers to."""
     module_name, _, class_name = BUILT_IN.get(name, name).partition(":")
     if module_name == name_of_main():  # importing the running script would run it again
         module_name = "__main__"
@@ -59,7 +60,10 @@ def class_named(name: str) -> type:
 
 
 def name_of_main() -> str:
-    """The same for `python ideas/mine.py` in a package as for `python -m ideas.mine`."""
+    """Returns the importable module name of the running script.
+
+    It is the same for `python ideas/mine.py` in a package as for `python -m ideas.mine`.
+    """
     main = sys.modules["__main__"]
     if main.__spec__:
         return main.__spec__.name

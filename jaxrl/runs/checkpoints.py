@@ -32,7 +32,7 @@ RESUMABLE = 2  # this many of the latest keep learner and replay; older ones kee
 
 @dataclass(frozen=True)
 class Record:
-    """How far a run had come."""
+    """The content of a checkpoint's record.json: the run's progress, and what was saved."""
 
     step: int = 0
     episodes: int = 0
@@ -45,19 +45,24 @@ class Record:
 
     @property
     def score(self) -> float | None:
+        """The mean return of recent training episodes, or None if none has ended."""
         return float(np.mean(self.recent_returns)) if self.recent_returns else None
 
 
 class Checkpoints:
+    """Saves, verifies, loads and prunes the checkpoints of one run folder."""
+
     def __init__(self, run_dir: Path, hosts: Hosts = ALONE) -> None:
         self._root = run_dir.resolve() / "checkpoints"  # Orbax refuses relative paths
         self.run_dir, self._hosts = run_dir, hosts
         self._replay = ReplayFiles(run_dir, hosts)
 
     def steps(self) -> list[int]:
+        """Lists the steps that have a checkpoint, in ascending order."""
         return sorted(int(path.name) for path in self._root.glob("*") if path.name.isdecimal())
 
     def record(self, step: int) -> Record:
+        """Reads the record of the checkpoint at `step`."""
         path = self._root / str(step) / "record.json"
         try:
             return msgspec.json.decode(path.read_bytes(), type=Record)
@@ -65,7 +70,10 @@ class Checkpoints:
             raise damaged(path, error) from error
 
     def choose(self, which: CheckpointName) -> int:
-        """Best is by periodic evaluation, else by recent training games. The later wins a tie."""
+        """Resolves "latest", "best" or a number to the step of an existing checkpoint.
+
+        The best is by periodic evaluation, else by recent training episodes. The later wins a tie.
+        """
         steps = self.steps()
         require(
             steps,
@@ -87,7 +95,7 @@ class Checkpoints:
         return int(which)
 
     def latest_sound(self, to_resume: bool = False) -> tuple[int, str]:
-        """The latest step whose files are as they were saved, and what is wrong with later ones."""
+        """Returns the latest step whose files are intact, and what is wrong with any later one."""
         self.choose("latest")
         first_error = None
         for step in self.steps()[::-1][: RESUMABLE if to_resume else None]:
@@ -99,6 +107,7 @@ class Checkpoints:
         raise first_error or AssertionError
 
     def set_aside_after(self, step: int) -> None:
+        """Renames the checkpoints after `step` to `damaged-<step>`, so that they are ignored."""
         for later in self.steps():
             if later > step:
                 aside = self._root / f"damaged-{later}"
@@ -113,7 +122,10 @@ class Checkpoints:
         replay: SavedReplay | None = None,
         state_dict: StateDict | None = None,
     ) -> None:
-        """Every host calls it. The folder gets its name only when it is whole."""
+        """Saves a checkpoint, and prunes older ones.
+
+        Every host must call it. The folder gets its final name only when it is complete.
+        """
         partial, hosts = self._root / "partial", self._hosts
         with self._saving(record.step):
             if hosts.is_chief:
@@ -151,35 +163,42 @@ class Checkpoints:
             self._prune(keep or RESUMABLE)
 
     def add_evaluation(self, step: int, evaluation: float | None) -> None:
+        """Stores an evaluation's mean return in the record of the checkpoint at `step`."""
         record = replace(self.record(step), evaluation=evaluation)
         write_atomically(self._root / str(step) / "record.json", as_json(record))
 
     def load_state(self, step: int, template: State) -> State:
+        """Loads the agent's policy and learner state, in the structure of `template`."""
         return State(*(self.load(step, item, tree) for item, tree in template._asdict().items()))
 
     def load(self, step: int, item: str, template: PyTree) -> PyTree:
+        """Verifies and loads one item, "policy" or "learner", in the structure of `template`."""
         if not jax.tree.leaves(template):
             return template
         self._verify_item(path := self._root / str(step) / item)
         return load_item(path, template)
 
     def names(self, step: int, item: str) -> set[str]:
+        """Returns the dotted paths of the arrays that an item holds."""
         return {path.name for path in (self._root / str(step) / item).glob("*") if path.is_dir()}
 
     def fingerprint(self, step: int, item: str) -> str:
+        """Returns a short hash that identifies an item's content."""
         return f"{checksum(self._root / str(step) / item / CHECKSUMS):08x}"
 
     def load_replay(self, step: int, columns: dict[str, np.ndarray]) -> SavedReplay:
-        """`latest_sound` has verified it."""
+        """Loads the replay buffer into `columns`. Verify it with `latest_sound` first."""
         try:
             return self._replay.load(self._hosts_items(step, "replay"), columns)
         except (OSError, ValueError, KeyError) as error:
             raise self._replay_is_lost(error) from error
 
     def has_state_dict(self, step: int) -> bool:
+        """Whether the checkpoint holds a state dict for this host."""
         return self._state_dict_file(step).exists()
 
     def load_state_dict(self, step: int) -> StateDict:
+        """Loads this host's state dict."""
         with np.load(self._state_dict_file(step)) as arrays:
             return StateDict(arrays)
 
@@ -191,7 +210,10 @@ class Checkpoints:
         return [self._root / str(step) / _of_host(name, rank) for rank in ranks]
 
     def _verify(self, step: int, to_resume: bool) -> None:
-        """Items that an agent does not have are absent, so a list says which were saved."""
+        """Checks the policy's files, or with `to_resume` those of every item.
+
+        Items that an agent does not have are absent, so the record lists those that were saved.
+        """
         folder = self._root / str(step)
         for name in self.record(step).items:
             kind = name.rstrip("0123456789")

@@ -1,4 +1,4 @@
-"""An experiment's command line, which means the same for a run after the defaults have changed."""
+"""An experiment's command line, kept so that a run still resumes after the defaults change."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -16,7 +16,7 @@ _OWN = "env", "backend", "seed", "schedule_steps", "wrapper"
 
 @dataclass(frozen=True)
 class Command:
-    """Flags, and the defaults that they are applied to."""
+    """A command line's flags, and the defaults that they are applied to."""
 
     name: str  # of the experiment, its preset and its algorithm
     defaults: Config[Any]
@@ -25,15 +25,16 @@ class Command:
 
     @cached_property
     def config(self) -> Config[Any]:
+        """The config that the flags give when applied to the defaults."""
         return _plain(self.apply_flags(self.defaults))
 
     @property
     def record(self) -> Defaults:
-        """What a new run stores."""
+        """The defaults that a new run stores in its config.json."""
         return Defaults(self.name, stored.learning_fields(asdict(_plain(self.defaults))))
 
     def as_it_began(self, run_dir: Path) -> "Command":
-        """The same flags on the defaults with which the folder's run began.
+        """Returns this command with the defaults that the folder's run started from.
 
         It is unchanged if the run began otherwise, such as from another preset.
         """
@@ -50,7 +51,10 @@ class Command:
         return replace(self, defaults=earlier) if same else self
 
     def _is_nearest_to(self, config: Config[Any]) -> bool:
-        """A run of format 1 does not name its preset, so the most similar one is taken for it."""
+        """Whether this command's preset is the one most similar to `config`.
+
+        A run of format 1 does not name its preset, so the most similar one is assumed.
+        """
         ignored = {*stored.learning_changes(_plain(self.defaults), self.config), "env"}
         rivals = [x for x in self.alternatives if type(x.agent) is type(config.agent)]
         own, *others = (

@@ -27,7 +27,7 @@ _IRRELEVANT = "life-loss", "clip-rewards", "reward-scale", "reward-shift", "noop
 
 
 def about_demonstrations(task: Task) -> demonstrations.About:
-    """What a folder of demonstrations notes of the task that they were recorded on."""
+    """Describes a task for demonstrations.json: its spaces, and the settings that must match."""
     settings = {
         "env": task.env,
         "wrapper": task.wrapper,
@@ -43,14 +43,14 @@ def about_demonstrations(task: Task) -> demonstrations.About:
 
 
 class Split(NamedTuple):
-    """Some recorded episodes, in a replay buffer that holds them all."""
+    """The training or the held-out episodes, in a replay buffer that holds them all."""
 
     buffer: HostReplay
     state: ReplayState
     cursor: Cursor
 
     def sample(self, shape: tuple[int, int], generator: np.random.Generator) -> Trajectory:
-        """[batches, batch size] transitions, any alike."""
+        """Samples transitions uniformly, in the shape [batches, batch size]."""
         sample = self.buffer.sample(self.state, self.cursor, shape, generator, 0.0)
         return self.buffer.gather(self.state, sample)
 

@@ -18,12 +18,15 @@ ABOUT = "demonstrations.json"
 
 @dataclass(frozen=True, kw_only=True)
 class About:
+    """The content of demonstrations.json: the task and the spaces that the episodes come from."""
+
     format_version: int = FORMAT_VERSION
     task: dict[str, Any]  # what shapes the observations and the actions
     spec: dict[str, Any]
 
 
 def read_about(root: Path) -> About:
+    """Reads a folder's demonstrations.json."""
     require(
         (root / ABOUT).is_file(),
         f"{root} has no {ABOUT}. Record demonstrations with jaxrl play or jaxrl evaluate --record.",
@@ -36,6 +39,7 @@ def read_about(root: Path) -> About:
 
 
 def require_same(root: Path, wanted: About) -> None:
+    """Raises unless the folder's demonstrations come from the task and spaces in `wanted`."""
     found = read_about(root)
     changes = [
         f"\n  {name}: {found.task.get(name)} in the recordings, {value} now"
@@ -52,7 +56,7 @@ def require_same(root: Path, wanted: About) -> None:
 
 
 def open_for_recording(root: Path, about: About) -> None:
-    """A folder takes more episodes of the environment that it has."""
+    """Starts a new folder of demonstrations, or checks that an existing one has the same task."""
     if (root / ABOUT).exists():
         require_same(root, about)
     else:
@@ -64,7 +68,10 @@ def open_for_recording(root: Path, about: About) -> None:
 
 
 def write_episode(root: Path, arrays: dict[str, Any]) -> bool:
-    """Whether it is new. The name comes from the content, so that each is kept once."""
+    """Saves an episode, and returns whether it is new.
+
+    The file's name is a hash of the content, so each episode is kept once.
+    """
     digest = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in arrays.values()))
     if (path := root / f"episode-{digest.hexdigest()[:12]}.npz").exists():
         return False
@@ -74,12 +81,14 @@ def write_episode(root: Path, arrays: dict[str, Any]) -> bool:
 
 
 def episode_files(root: Path) -> list[Path]:
+    """Lists a folder's episode files in order of name. Raises if there is none."""
     files = sorted(root.glob("episode-*.npz"))
     require(files, f"{root} holds no episode. Record some, perhaps with a lower --min-return.")
     return files
 
 
 def read_episode(path: Path, names: list[str]) -> list[np.ndarray]:
+    """Reads the named arrays from an episode's file."""
     try:
         with np.load(path, allow_pickle=False) as arrays:
             return [arrays[name] for name in names]
@@ -88,4 +97,5 @@ def read_episode(path: Path, names: list[str]) -> list[np.ndarray]:
 
 
 def damaged_episode(path: Path, cause: object) -> InputError:
+    """Returns the error to raise for an episode file that cannot be used."""
     return folder.damaged(path, cause, "Move it out of the folder to learn from the others.")

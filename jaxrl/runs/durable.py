@@ -1,4 +1,4 @@
-"""Files that survive a power cut, and whose damage is noticed."""
+"""Checksums that detect damaged files, and flushes that make files survive a power cut."""
 
 import os
 import zlib
@@ -12,22 +12,28 @@ CHECKSUMS = "checksums.json"
 
 
 def checksum(path: Path) -> int:
+    """Returns the CRC-32 of a file."""
     return zlib.crc32(path.read_bytes())
 
 
 def verify(path: Path, expected: int) -> None:
+    """Raises `ValueError` unless the file has the expected checksum."""
     if checksum(path) != expected:
         raise ValueError(f"{path.name} has changed since it was saved")
 
 
 def write_checksums(folder: Path) -> None:
+    """Writes checksums.json, with the checksum of every file under `folder`."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     sums = {path.relative_to(folder).as_posix(): checksum(path) for path in files}
     (folder / CHECKSUMS).write_bytes(as_json(sums))
 
 
 def verify_checksums(folder: Path) -> None:
-    """Orbax would miss a changed byte, and reports a missing file with pages of tracebacks."""
+    """Raises if a file that the folder's checksums.json lists has changed or is missing.
+
+    Orbax would miss a changed byte, and reports a missing file with pages of tracebacks.
+    """
     sums = msgspec.json.decode((folder / CHECKSUMS).read_bytes(), type=dict[str, int])
     for name, expected in sums.items():
         if expected or (folder / name).exists():  # some ways of copying leave out empty files
@@ -35,6 +41,7 @@ def verify_checksums(folder: Path) -> None:
 
 
 def flush_to_disk(path: Path) -> None:
+    """Forces a file, or a folder's entries, to disk with fsync."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

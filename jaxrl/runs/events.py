@@ -17,6 +17,8 @@ EventKind: TypeAlias = Literal[
 
 @dataclass(frozen=True)
 class Event:
+    """One line of events.jsonl: a start, a resume or an end of training, at a step."""
+
     kind: EventKind
     step: int
     detail: str = ""
@@ -24,12 +26,16 @@ class Event:
 
 
 def add_event(run_dir: Path, event: Event) -> None:
+    """Appends an event to the run's events.jsonl."""
     with (run_dir / EVENTS_FILE).open("ab") as file:
         file.write(msgspec.json.encode(event) + b"\n")
 
 
 def read_events(run_dir: Path) -> list[Event]:
-    """A process that was killed leaves no ending. A line that a full disk cut short is skipped."""
+    """Reads a run's events, oldest first.
+
+    A process that was killed leaves no ending. A line that a full disk cut short is skipped.
+    """
     path, events = run_dir / EVENTS_FILE, []
     for line in path.read_bytes().splitlines() if path.exists() else []:
         with suppress(msgspec.DecodeError):

@@ -59,6 +59,7 @@ class _Versioned:
 
 
 def decode_versioned(text: str | bytes, shape: type[T], newest: int, owner: Path) -> T:
+    """Decodes JSON as `shape`. Raises if its format version is above `newest`."""
     version = msgspec.json.decode(text, type=_Versioned).format_version
     require(
         version <= newest,
@@ -76,6 +77,7 @@ def find_runs(path: Path) -> list[Path]:
 
 
 def read_manifest(run_dir: Path) -> Manifest:
+    """Reads a run's config.json, and converts an earlier format to the current one."""
     path = run_dir / CONFIG_FILE
     require(
         path.is_file(),
@@ -94,21 +96,24 @@ def read_manifest(run_dir: Path) -> Manifest:
 
 
 def write_manifest(run_dir: Path, manifest: Manifest) -> None:
+    """Writes a run's config.json atomically."""
     write_atomically(run_dir / CONFIG_FILE, as_json(manifest))
 
 
 def as_json(value: Any) -> bytes:
+    """Encodes a value as indented JSON, with a final newline."""
     return msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Writes a file so that readers see either the old content or all of the new."""
     with written_atomically(path) as file:
         file.write(content)
 
 
 @contextmanager
 def written_atomically(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole, and leaves nothing if it fails."""
+    """Yields a temporary file that replaces `path` on success, and is removed on failure."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -121,7 +126,10 @@ def written_atomically(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_output(path: Path, content: bytes, replace: bool = False) -> None:
-    """A file at a place that the user chose."""
+    """Writes a file at a path that the user chose, and reports a failure as bad input.
+
+    It creates the parent folders, and overwrites a file only with `replace`.
+    """
     require(replace or not path.exists(), f"{path} exists. Remove it, or choose another name.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -131,12 +139,13 @@ def write_output(path: Path, content: bytes, replace: bool = False) -> None:
 
 
 def damaged(path: Path, cause: object, fix: str = RESTORE_ADVICE) -> InputError:
+    """Returns the error to raise for a damaged file, with its cause and a fix."""
     return InputError(f"{path} is damaged ({cause}). {fix}")
 
 
 @contextmanager
 def claim(run_dir: Path) -> Iterator[None]:
-    """Create the folder if needed, and be its only writer."""
+    """Creates the run folder if needed, and locks it so that no other process trains there."""
     with ExitStack() as stack:
         try:
             run_dir.mkdir(parents=True, exist_ok=True)
@@ -164,6 +173,7 @@ def claim(run_dir: Path) -> Iterator[None]:
 
 
 def is_training(run_dir: Path) -> bool:
+    """Whether a process holds the run folder's lock."""
     if not (run_dir / LOCK_FILE).exists():
         return False
     with (run_dir / LOCK_FILE).open("rb") as lock:
@@ -179,6 +189,7 @@ def _lock(file: BinaryIO, kind: int) -> bool:
 
 
 def package_versions() -> dict[str, str]:
+    """Returns the installed versions of Python, jaxrl and its main dependencies."""
     installed = {
         name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)
     }

@@ -1,4 +1,4 @@
-"""episodes.csv, metrics.jsonl and evaluations.jsonl."""
+"""A run's logs: episodes.csv, metrics.jsonl and evaluations.jsonl."""
 
 import csv
 import json
@@ -34,7 +34,7 @@ def has_rows(run_dir: Path) -> bool:
 
 
 def read_episodes(run_dir: Path) -> np.ndarray:
-    """A record for each row. A last line that is still being written is left out."""
+    """Reads episodes.csv as a structured array, without a last line that is still being written."""
     path, columns = run_dir / "episodes.csv", EPISODES_HEADER.strip().split(",")
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -48,7 +48,10 @@ def read_episodes(run_dir: Path) -> np.ndarray:
 
 
 class Logs:
-    """Opening the logs drops what was written after `step`, the checkpoint that is resumed."""
+    """Appends to a run's episode, metric and evaluation logs.
+
+    Opening them drops what was written after `step`, the checkpoint that is resumed.
+    """
 
     def __init__(self, run_dir: Path, step: int) -> None:
         episodes, metrics = run_dir / "episodes.csv", run_dir / "metrics.jsonl"
@@ -70,18 +73,22 @@ class Logs:
         self._episodes.flush()
 
     def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        """Appends a line to metrics.jsonl."""
         self._metrics.write(json.dumps({"step": step} | metrics) + "\n")
         self._metrics.flush()
 
     def write_evaluation(self, step: int, scores: dict[str, float]) -> None:
+        """Appends a line to evaluations.jsonl."""
         with self._evaluations.open("a") as file:
             file.write(json.dumps({"step": step} | scores) + "\n")
 
     def flush_to_disk(self) -> None:
+        """Forces episodes.csv and metrics.jsonl to disk."""
         for log in self._episodes, self._metrics:
             os.fsync(log.fileno())
 
     def close(self) -> None:
+        """Closes the files."""
         self._episodes.close()
         self._metrics.close()
 

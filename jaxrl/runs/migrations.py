@@ -1,4 +1,4 @@
-"""Brings what earlier format versions stored into today's form."""
+"""Converts what earlier format versions stored to the current format."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,10 @@ _MOMENTS = {"mu", "nu"}  # the fields of optax's states that have the parameters
 
 
 def keep_tables_as_images(task: dict[str, Any], spec: Mapping[str, Any]) -> None:
-    """Version 1 took each entry of a Dict for an image if it had the shape of one."""
+    """Sets `tables_as_images` in a version 1 task that needs it to behave as before.
+
+    Version 1 took each entry of a Dict for an image if it had the shape of one.
+    """
     entries = [x for x in spec.get("obs", {}).values() if isinstance(x, dict)]
     images = [x for x in entries if image_axes(tuple(x.get("shape", ())))]
     if len(images) > 1 and isinstance(task.get("transform"), dict):
@@ -19,9 +22,10 @@ def keep_tables_as_images(task: dict[str, Any], spec: Mapping[str, Any]) -> None
 
 
 def split_optimiser_vectors(stored: Mapping[str, Any], needed: Mapping[str, Any]) -> dict[str, Any]:
-    """Version 1 kept each moment of a small network's optimiser as one vector, not leaf by leaf.
+    """Splits version 1's flat optimiser moments into one array for each parameter.
 
-    Both map dotted paths to arrays. The vector's order is that of the leaves in `needed`.
+    Version 1 kept each moment of a small network's optimiser as one vector. Both arguments map
+    dotted paths to arrays. The vector's order is that of the leaves in `needed`.
     """
     arrays = dict(stored)
     for name, vector in stored.items():

@@ -1,4 +1,4 @@
-"""One tree of arrays as an Orbax folder."""
+"""Saves and loads one tree of arrays as an Orbax folder."""
 
 import errno
 import logging
@@ -20,6 +20,7 @@ from jaxrl.runs.trees import by_path, flatten, unflatten
 
 
 def save_item(path: Path, tree: PyTree) -> None:
+    """Saves a tree as an Orbax folder of flat host arrays, with checksums."""
     try:
         _checkpointer().save(path, flatten(unpack(jax.device_get(tree))))
     except ValueError as error:  # how TensorStore reports a failed write, at great length
@@ -33,7 +34,10 @@ def save_item(path: Path, tree: PyTree) -> None:
 
 
 def load_item(path: Path, template: PyTree) -> PyTree:
-    """`template` gives the structure, and the shapes that the stored arrays must have."""
+    """Loads a tree onto the device, with the structure and the shapes of `template`.
+
+    Raises if a stored array is missing or has another shape.
+    """
     expected = by_path(by_leaf := jax.eval_shape(unpack, template))
     stored = split_optimiser_vectors(_checkpointer().restore(path), expected)
     if missing := expected.keys() - stored.keys():

@@ -1,4 +1,4 @@
-"""A replay buffer's rows in `replay/`. Each is written once, and checkpoints list their files."""
+"""Saves a replay buffer incrementally in `replay/`. Checkpoints list the files that they need."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,8 @@ SEGMENT_BYTES = 32_000_000  # bounds the memory that a save or a load adds
 
 
 class SavedReplay(NamedTuple):
+    """A replay buffer's contents as host arrays."""
+
     columns: dict[str, np.ndarray]  # [length, envs, ...], with row r at r % length
     newest: int  # this row may still change, so the next save writes it again
     other: dict[str, np.ndarray]  # saved whole each time: scalars, or [rows, envs]
@@ -23,18 +25,22 @@ class SavedReplay(NamedTuple):
 
 @dataclass(frozen=True)
 class Segment:
+    """One file of replay: the rows from `start` up to `stop`, and the file's checksum."""
+
     start: int
     stop: int
     checksum: int
 
 
 class ReplayFiles:
+    """Saves and loads one host's replay buffer. Each save writes only the new rows."""
+
     def __init__(self, run_dir: Path, hosts: Hosts = ALONE) -> None:
         self._root, self._hosts = run_dir / "replay", hosts
         self._segments: list[Segment] = []  # of the checkpoint last saved or loaded
 
     def save(self, state: SavedReplay, item: Path) -> None:
-        """Write the rows that are new, and the list of all files into a checkpoint's `item`."""
+        """Writes the rows that are new, and the list of all files into a checkpoint's `item`."""
         length = len(next(iter(state.columns.values())))
         most = max(SEGMENT_BYTES // sum(x[0].nbytes for x in state.columns.values()), 1)
         oldest, end = max(state.newest + 1 - length, 0), state.newest + 1
@@ -58,7 +64,10 @@ class ReplayFiles:
         self._segments = segments
 
     def load(self, items: list[Path], columns: dict[str, np.ndarray]) -> SavedReplay:
-        """Fills `columns` in place, from the items of however many hosts saved the checkpoint."""
+        """Loads this host's replay into `columns`, in place.
+
+        `items` holds one folder for each host that saved the checkpoint, however many there were.
+        """
         width = next(iter(columns.values())).shape[1]
         saved_width = width * self._hosts.count // len(items)
         owners, places = np.divmod(self._hosts.rank * width + np.arange(width), saved_width)
@@ -78,12 +87,13 @@ class ReplayFiles:
         return SavedReplay(columns, segments[-1].stop - 1 if segments else -1, joined)
 
     def verify(self, item: Path) -> None:
+        """Raises if a checkpoint's replay item, or a file that it lists, is missing or changed."""
         verify_checksums(item)
         for segment in _listed(item):
             verify(self._path(segment), segment.checksum)
 
     def prune(self, items: list[Path]) -> None:
-        """Delete the files that none of these checkpoints lists."""
+        """Deletes the files that none of these checkpoints lists."""
         needed = {self._path(segment) for item in items for segment in _listed(item)}
         for path in set(self._root.glob("*.npz")) - needed:
             path.unlink()

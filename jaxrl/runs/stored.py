@@ -1,4 +1,4 @@
-"""A config on its way into and out of a run folder."""
+"""Writes a config to a run folder, reads it back, and checks that a resume matches it."""
 
 import os
 from contextlib import suppress
@@ -22,7 +22,7 @@ _PROGRAM_OPTIONS = "vzd_path", "game_args", "cfg_path", "lmp_save_dir"  # VizDoo
 
 
 def checked(config: Any, shape: type[T]) -> T:
-    """The config as it would read back, which also refuses values of the wrong type."""
+    """Validates a config's types, and returns it as it would read back from config.json."""
     try:
         values = msgspec.to_builtins(config, enc_hook=_plain)
         with suppress(msgspec.ValidationError):
@@ -33,19 +33,23 @@ def checked(config: Any, shape: type[T]) -> T:
 
 
 def _whole(value: Any) -> Any:
-    """Scripts write 4e3 for 4000."""
+    """Turns a whole float into an int, since scripts write 4e3 for 4000."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _plain(value: Any) -> Any:
-    """Paths and NumPy scalars are what scripts pass for strings and numbers."""
+    """Converts the paths and NumPy scalars that scripts pass to strings and numbers."""
     return value.item() if isinstance(value, np.generic) else os.fspath(value)
 
 
 def continued(
     run_dir: Path, config: Config[Any], spec: Spec, inputs: dict[str, str]
 ) -> Config[Any]:
-    """`config` with its open choices taken from the folder's run, which must learn the same."""
+    """Returns the config with which to resume the folder's run.
+
+    An unset `schedule_steps` or `keep_checkpoints` takes the stored value. Raises if the agent, a
+    learning setting, the spaces or an input file differs from the run's.
+    """
     manifest, agent = folder.read_manifest(run_dir), agent_names.name_of(type(config.agent))
     require(
         manifest.agent == agent,
@@ -78,7 +82,7 @@ def write_config(
     defaults: folder.Defaults | None,
     replay_on: ReplayPlace,
 ) -> None:
-    """It holds no path or address, so that the folder can be moved and shared."""
+    """Writes config.json, without paths or addresses, so the folder can be moved and shared."""
     folder.write_manifest(
         run_dir,
         folder.Manifest(
@@ -97,7 +101,7 @@ def write_config(
 
 
 def shared_flags(config: Config[Any]) -> dict[str, Any]:
-    """Those that every host of a run must be given alike."""
+    """Returns the flags that must be the same on every host of a run."""
     return by_flag(asdict(replace(_portable(config), xla_threads=None, env_threads=None)))
 
 
@@ -106,12 +110,14 @@ def _portable(config: Config[Any]) -> Config[Any]:
 
 
 def load_config(run_dir: Path, trust: bool) -> Config[Any]:
+    """Reads a run's config. Raises if it names code from outside jaxrl, unless `trust` is set."""
     manifest = folder.read_manifest(run_dir)
     require_trust(run_dir, trust, *_named_code(manifest))
     return config_from(run_dir, manifest.config, agent_names.class_named(manifest.agent))
 
 
 def needs_trust(run_dir: Path) -> bool:
+    """Whether loading the run would run code from outside jaxrl."""
     return bool(_outside(*_named_code(folder.read_manifest(run_dir))))
 
 
@@ -122,7 +128,7 @@ def _named_code(manifest: folder.Manifest) -> tuple[object, ...]:
 
 
 def program_options(options: object) -> list[str]:
-    """The --env-options with which a simulator starts a program, or writes where it is told."""
+    """Returns the --env-options that make a simulator start a program or write to a path."""
     given = options if isinstance(options, list | tuple) else []
     return [str(x) for x in given if str(x).partition("=")[0].strip() in _PROGRAM_OPTIONS]
 
@@ -132,7 +138,10 @@ def _outside(env: object, *others: object) -> list[str]:
 
 
 def require_trust(source: Path, trust: bool, env: object, *others: object) -> None:
-    """Importing a module runs it, so one that only a file names needs the user's trust."""
+    """Raises if `source` names code from outside jaxrl and `trust` is not set.
+
+    Importing a module runs it, so one that only a file names needs the user's consent.
+    """
     named = _outside(env, *others)
     require(
         trust or not named,
@@ -141,10 +150,12 @@ def require_trust(source: Path, trust: bool, env: object, *others: object) -> No
 
 
 def require_same_spaces(run_dir: Path, spec: Spec) -> None:
+    """Raises unless the spaces of `spec` are those that the run was trained on."""
     require_spaces(run_dir, folder.read_manifest(run_dir).spec, spec)
 
 
 def require_spaces(source: Path, before: dict[str, Any], spec: Spec) -> None:
+    """Raises unless the spaces of `spec` equal the stored ones, `before`."""
     require(
         before == (now := spec_as_json(spec)),
         f"The environment has changed since {source} was trained. Its spaces were {before}, and "
@@ -153,6 +164,7 @@ def require_spaces(source: Path, before: dict[str, Any], spec: Spec) -> None:
 
 
 def spec_as_json(spec: Spec) -> dict[str, Any]:
+    """Returns the observation and action spaces as JSON values."""
     spaces = jax.tree.map(
         lambda space: {"type": type(space).__name__} | asdict(space),
         {"obs": spec.obs, "action": spec.action},
@@ -161,7 +173,7 @@ def spec_as_json(spec: Spec) -> dict[str, Any]:
 
 
 def config_from(run_dir: Path, values: dict[str, Any], agent_class: type) -> Config[Any]:
-    """Values from the folder's config.json as a config."""
+    """Builds a config from the values in the folder's config.json."""
     try:
         return msgspec.convert(values, config_type(agent_class))
     except (msgspec.ValidationError, InputError) as error:
@@ -178,7 +190,7 @@ def _require_same_learning(run_dir: Path, stored: Config[Any], asked: Config[Any
 
 
 def learning_changes(stored: Config[Any], asked: Config[Any]) -> dict[str, str]:
-    """Each flag that differs and that shapes what is learned, with a line that says how."""
+    """Returns each flag that differs and affects learning, with a line that gives both values."""
     before, now = _learning_flags(stored), _learning_flags(asked)
     return {
         flag: f"\n  --{flag}: {before.get(flag)} in the folder, {now.get(flag)} now"
@@ -188,7 +200,7 @@ def learning_changes(stored: Config[Any], asked: Config[Any]) -> dict[str, str]:
 
 
 def learning_fields(config: dict[str, Any]) -> dict[str, Any]:
-    """All but those that may change when a run resumes."""
+    """Returns the fields that affect learning: all but those that may change on a resume."""
     operating = {field.name for field in fields(Operation)}
     return {name: value for name, value in config.items() if name not in operating}
 
@@ -200,7 +212,7 @@ def _learning_flags(config: Config[Any]) -> dict[str, Any]:
 
 
 def by_flag(config: dict[str, Any]) -> dict[str, Any]:
-    """Nested settings as JSON values, under the names that the command line gives them."""
+    """Flattens nested settings to JSON values, keyed by their command-line names."""
     plain = msgspec.json.decode(msgspec.json.encode(config))
     return {
         jax.tree_util.keystr(path, simple=True, separator=".").replace("_", "-"): value

@@ -9,14 +9,21 @@ from jaxrl.errors import InputError
 
 
 class Tracker(Protocol):
-    def write_metrics(self, step: int, metrics: dict[str, float]) -> None: ...
+    """An experiment tracker that receives a run's metrics and videos."""
 
-    def write_video(self, step: int, mp4: Path, preview_gif: Path) -> None: ...
+    def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        """Logs scalar metrics at a step."""
 
-    def close(self) -> None: ...
+    def write_video(self, step: int, mp4: Path, preview_gif: Path) -> None:
+        """Logs a video at a step, from whichever of the two files suits the tracker."""
+
+    def close(self) -> None:
+        """Flushes what is pending, and stops logging."""
 
 
 class TensorBoard:
+    """A tracker that writes TensorBoard event files in the run's `tensorboard/`."""
+
     def __init__(self, run_dir: Path, step: int) -> None:
         from tensorboardX import SummaryWriter
 
@@ -25,10 +32,12 @@ class TensorBoard:
         self._writer = SummaryWriter(folder, purge_step=step + 1, flush_secs=30)
 
     def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        """Logs each metric as a scalar."""
         for name, value in metrics.items():
             self._writer.add_scalar(name, value, step)
 
     def write_video(self, step: int, mp4: Path, preview_gif: Path) -> None:
+        """Logs the GIF as an image."""
         from tensorboardX.proto.summary_pb2 import Summary
 
         # A GIF as an image is what `add_video` writes too, but that needs moviepy.
@@ -37,10 +46,13 @@ class TensorBoard:
         self._writer.file_writer.add_summary(summary, step)
 
     def close(self) -> None:
+        """Closes the event file."""
         self._writer.close()
 
 
 class Wandb:
+    """A tracker that logs to Weights & Biases. A resumed run continues the same W&B run."""
+
     def __init__(self, run_dir: Path, options: WandbConfig, config: dict[str, Any]) -> None:
         import wandb
 
@@ -68,12 +80,15 @@ class Wandb:
         self._run.define_metric("*", step_metric="step")
 
     def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        """Logs the metrics, with jaxrl's step as their x axis."""
         self._run.log({"step": step} | metrics)
 
     def write_video(self, step: int, mp4: Path, preview_gif: Path) -> None:
+        """Logs the mp4."""
         import wandb
 
         self._run.log({"step": step, "video": wandb.Video(str(mp4), format="mp4")})
 
     def close(self) -> None:
+        """Finishes the W&B run."""
         self._run.finish()

@@ -11,6 +11,7 @@ from jaxrl.core import PyTree
 
 
 def by_name(tree: PyTree) -> dict[str, Any]:
+    """Returns a tree's leaves, keyed by their dotted paths."""
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
@@ -18,11 +19,12 @@ def by_name(tree: PyTree) -> dict[str, Any]:
 
 
 def by_path(tree: PyTree) -> dict[str, Any]:
-    """Each name can also be a file's."""
+    """Returns a tree's leaves, keyed by dotted paths that are also valid file names."""
     return {name.replace("/", ".") or "value": leaf for name, leaf in by_name(tree).items()}
 
 
 def flatten(tree: PyTree) -> dict[str, np.ndarray]:
+    """Converts a tree to NumPy arrays keyed by path. Random keys become their raw data."""
     return {
         name: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
         for name, leaf in by_path(tree).items()
@@ -30,7 +32,10 @@ def flatten(tree: PyTree) -> dict[str, np.ndarray]:
 
 
 def unflatten(arrays: Mapping[str, Any], template: PyTree) -> PyTree:
-    """`template` gives the structure, and the types that a file cannot name."""
+    """Rebuilds a tree from `flatten`'s arrays.
+
+    `template` gives the structure, and the types that a file cannot name.
+    """
 
     def typed(array: Any, leaf: Any) -> Any:
         if _is_key(leaf):

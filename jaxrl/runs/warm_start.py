@@ -1,4 +1,4 @@
-"""--init-from: a run whose first policy is another run's last."""
+"""--init-from: starts a run from the latest policy of another run."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -18,7 +18,10 @@ _MUST_MATCH = "agent.network.", "agent.normalise.", "agent.shared-torso", "trans
 def initial_policy(
     config: Config[Any], plan: Plan, spec: Spec, template: PyTree
 ) -> tuple[PyTree, str]:
-    """The policy, and a fingerprint of it."""
+    """Loads the latest policy of the --init-from run, and returns it with its fingerprint.
+
+    Raises if that run's spaces, network or preprocessing differ from this one's.
+    """
     source = Path(config.init_from or "").expanduser()
     require(
         plan.replay is None and not plan.restarts,

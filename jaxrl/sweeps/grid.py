@@ -1,4 +1,4 @@
-"""From what a user asks to vary to the methods and seeds of a sweep."""
+"""Expands a sweep's experiments, varied flags and seed ranges into methods and seeds."""
 
 import importlib.util
 import itertools
@@ -23,6 +23,8 @@ _SET_BY_SWEEP = {"env": "--env", "seed": "--seeds", "run-dir": "--dir", "experim
 
 @dataclass(frozen=True)
 class Experiment:
+    """An experiment to run: a module or a .py file."""
+
     name: str
     module: str | None = None
     file: Path | None = None
@@ -30,11 +32,12 @@ class Experiment:
 
     @property
     def python(self) -> list[str]:
-        """With -P, the current folder is not on its path."""
+        """The interpreter's command. Without a `folder`, -P keeps the current one off the path."""
         return [sys.executable] if self.folder else [sys.executable, "-P"]
 
     @property
     def command(self) -> list[str]:
+        """The command that runs the experiment, before its flags."""
         return [*self.python, *(["-m", self.module] if self.module else [str(self.file)])]
 
 
@@ -48,6 +51,7 @@ class Method:
 
 
 def find_experiment(typed: str) -> Experiment:
+    """Resolves a built-in experiment's name, a module's name or a .py file's path."""
     if typed.endswith(".py"):
         file = Path(typed).expanduser().absolute()
         require(file.is_file(), f"There is no file {file}.")
@@ -72,7 +76,10 @@ def find_experiment(typed: str) -> Experiment:
 def make_methods(
     typed: Sequence[str], vary: Sequence[Sequence[str]], shared: Sequence[str]
 ) -> list[Method]:
-    """Each of `vary` is a flag's name and then its values."""
+    """Returns a method for each experiment and each combination of the varied values.
+
+    Each of `vary` is a flag's name and then its values. All methods get the `shared` flags.
+    """
     for axis in vary:
         require(
             len(axis) > 1 and "=" not in axis[0],
@@ -108,6 +115,7 @@ def _as_flag(flag: str, value: str) -> list[str]:
 
 
 def read_seeds(words: Sequence[str]) -> list[int]:
+    """Parses numbers and ranges, such as "1 2 3" or "1-5", into a list of distinct seeds."""
     seeds: list[int] = []
     for word in " ".join(words).replace(",", " ").split():
         match = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", word)

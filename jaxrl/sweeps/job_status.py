@@ -1,4 +1,4 @@
-"""What a sweep notes about a run, from before it starts."""
+""".sweep.json: what a sweep records about each of its runs, even before the run starts."""
 
 import shutil
 import subprocess
@@ -16,26 +16,31 @@ STATUS_FILE = ".sweep.json"  # hidden, since a run starts only in a folder that 
 
 @dataclass(frozen=True)
 class JobStatus:
+    """A run's SLURM job id, and the cause of its failure if it failed."""
+
     slurm_job: str | None = None
     failure: str | None = None  # a process that crashes cannot note it itself
 
 
 def read_job_status(run_dir: Path) -> JobStatus:
+    """Reads a run's job status, which is empty if the file is missing or damaged."""
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode((run_dir / STATUS_FILE).read_bytes(), type=JobStatus)
     return JobStatus()
 
 
 def write_job_status(run_dir: Path, status: JobStatus) -> None:
+    """Writes a run's job status, and creates the run folder if needed."""
     write_output(run_dir / STATUS_FILE, as_json(status), replace=True)
 
 
 def log_of(run_dir: Path) -> Path:
+    """Returns the path of the file that takes a run's output, beside its folder."""
     return run_dir.with_name(f"{run_dir.name}.log")
 
 
 def in_slurm_queue(run_dirs: list[Path]) -> dict[Path, str]:
-    """The job of each run that SLURM still holds, waiting or started."""
+    """Returns the SLURM job id of each run that is still pending or running there."""
     jobs = {run: job for run in run_dirs if (job := read_job_status(run).slurm_job)}
     if not (jobs and shutil.which("squeue")):
         return {}

@@ -12,6 +12,8 @@ _HOST_COUNTS = "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"
 
 @dataclass(frozen=True)
 class Job:
+    """One run of a sweep: its folder, its budget, and the commands that train and score it."""
+
     run_dir: Path
     budget: Budget
     train: list[str]
@@ -19,7 +21,7 @@ class Job:
     episodes: int | None = None  # that its score needs
 
     def remaining(self) -> dict[str, list[str]]:
-        """The commands that the folder still needs, under the name of what each does."""
+        """Returns the commands that the run still needs, keyed by "Training" and "Scoring"."""
         record = latest_record(self.run_dir)
         if not self.budget.is_spent(record):
             return {"Training": self.train, "Scoring": self.evaluate}
@@ -29,4 +31,5 @@ class Job:
 
 
 def lone_environment() -> dict[str, str]:
+    """Returns the environment variables, less those that make a run wait for other hosts."""
     return {name: value for name, value in os.environ.items() if name not in _HOST_COUNTS}

@@ -30,12 +30,17 @@ _REFUSED = "Its flags were refused, so no more runs start."
 
 @dataclass(frozen=True)
 class EnvStep:
+    """How a sweep's jobs ended: their failures, and the signal that stopped them."""
+
     failures: list[str]
     signal: int  # 0 if none stopped it
 
 
 def run_here(jobs: Sequence[Job], at_once: int | None) -> EnvStep:
-    """After a signal no job starts, and those in progress save."""
+    """Runs jobs on this machine, `at_once` at a time; by default one, or one for each GPU.
+
+    After a signal no job starts, and those in progress save.
+    """
     gpus, waiting = visible_gpus(), deque(jobs)
     failures: list[str] = []
     shares = share_machine(min(at_once or len(gpus) or 1, len(jobs)), available_cpus(), gpus)
@@ -58,6 +63,7 @@ def run_here(jobs: Sequence[Job], at_once: int | None) -> EnvStep:
 
 
 def visible_gpus() -> list[str]:
+    """Lists the GPUs that CUDA_VISIBLE_DEVICES names, or else those that nvidia-smi finds."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None and shutil.which("nvidia-smi"):
         command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
@@ -67,7 +73,7 @@ def visible_gpus() -> list[str]:
 
 
 def share_machine(count: int, cpus: int, gpus: Sequence[str]) -> list[dict[str, str]]:
-    """The environment variables that give each of `count` runs its part."""
+    """Divides CPUs and GPUs among `count` runs, and returns each one's environment variables."""
     # `available_cpus` obeys this anywhere, and unlike an affinity mask it ties no run to a core.
     shares = [{"SLURM_CPUS_PER_TASK": str(max(cpus // count, 1))} for _ in range(count)]
     user_set = {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & set(os.environ)
@@ -83,7 +89,7 @@ def share_machine(count: int, cpus: int, gpus: Sequence[str]) -> list[dict[str, 
 
 
 def _run(job: Job, environment: dict[str, str], stop: StopRequest) -> str | None:
-    """Gives the cause of a failure."""
+    """Runs a job's remaining commands, and returns the cause of any failure."""
     try:
         log = log_of(job.run_dir).open("a")
     except OSError as error:
@@ -116,7 +122,10 @@ def _describe_failure(job: Job, stage: str, status: int) -> str:
 
 
 def _take(log: TextIO) -> bool:
-    """Keeps a second sweep off a run that is starting or being scored, when its folder is free."""
+    """Tries to lock a run's log, and returns False if another sweep holds it.
+
+    That covers a run that is starting or being scored, when its folder is not locked.
+    """
     with suppress(OSError):  # a file system without locks
         try:
             fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,4 +1,4 @@
-"""A sweep's jobs. What an experiment would refuse is refused here, once, before any starts."""
+"""Plans a sweep's jobs, and checks their flags once, before any job starts."""
 
 import os
 import runpy
@@ -40,7 +40,10 @@ def plan(
     root: Path,
     episodes: int | None,
 ) -> list[Job]:
-    """Seed by seed, so that an unfinished sweep already has something of each method."""
+    """Returns a job for each method, environment and seed.
+
+    They are ordered by seed, so that an unfinished sweep already has something of each method.
+    """
     count = len(methods) * len(envs) * len(seeds)
     require(
         count <= MAX_RUNS, f"This sweep has {count:,} runs. Split it into {MAX_RUNS:,} or less."

@@ -1,4 +1,4 @@
-"""How far a run folder has come: against its budget, and whether it has a score."""
+"""Reads a run's progress against its budget, and its evaluation score."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,19 +15,24 @@ from jaxrl.runs.folder import CONFIG_FILE, damaged, read_manifest
 
 @dataclass(frozen=True)
 class Budget:
+    """How long a run trains, in steps or in episodes."""
+
     size: int
     unit: Literal["steps", "episodes"] = "steps"
 
     @staticmethod
     def of(operation: Operation) -> "Budget":
+        """Returns a config's budget: its total episodes if set, else its total steps."""
         if operation.total_episodes:
             return Budget(operation.total_episodes, "episodes")
         return Budget(operation.total_steps)
 
     def used_by(self, record: Record) -> int:
+        """Returns how many of the budget's steps or episodes a checkpoint has used."""
         return record.step if self.unit == "steps" else record.episodes
 
     def is_spent(self, record: Record) -> bool:
+        """Whether a checkpoint has reached the budget."""
         return self.used_by(record) >= self.size
 
     def __str__(self) -> str:
@@ -36,7 +41,7 @@ class Budget:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What a study needs of a result.json."""
+    """The fields of a result.json that sweeps and comparisons read."""
 
     step: int
     mean_return: float
@@ -47,6 +52,7 @@ class Evaluation:
 
 
 def read_budget(run_dir: Path) -> Budget:
+    """Reads a run's budget from its config.json."""
     try:
         return Budget.of(msgspec.convert(read_manifest(run_dir).config, Operation))
     except msgspec.ValidationError as error:
@@ -54,7 +60,10 @@ def read_budget(run_dir: Path) -> Budget:
 
 
 def latest_record(run_dir: Path) -> Record:
-    """Of the latest sound checkpoint. A folder that is shared without any has its log."""
+    """Returns a run's progress, from the latest checkpoint whose record can be read.
+
+    Without one, as in a folder shared without checkpoints, it uses the last line of metrics.jsonl.
+    """
     checkpoints = Checkpoints(run_dir)
     for step in reversed(checkpoints.steps()):
         with suppress(InputError):
@@ -66,7 +75,11 @@ def latest_record(run_dir: Path) -> Record:
 
 
 def evaluation_at(run_dir: Path, step: int) -> Evaluation | None:
-    """The one with most episodes, so that a later video of three does not replace a score."""
+    """Returns the evaluation of the checkpoint at `step`, or None if there is none.
+
+    Of several, it takes the one with most episodes, so that a later video of three episodes does
+    not replace a score.
+    """
     found = []
     for path in sorted(run_dir.glob("evaluation/*/result.json"), reverse=True):
         with suppress(OSError, UnicodeError, msgspec.DecodeError):  # a kill cut it short

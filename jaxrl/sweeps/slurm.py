@@ -22,6 +22,7 @@ _SET_BY_SWEEP = {"array", "signal", "output", "error", "nodes", "ntasks", "ntask
 
 
 def read_sbatch_options(words: Sequence[str]) -> dict[str, str | bool]:
+    """Parses --sbatch's NAME=VALUE words into options for submitit. A bare NAME is a switch."""
     options: dict[str, str | bool] = {}
     for word in words:
         if not (match := re.fullmatch(r"([a-z][a-z_-]+)(?:=(.+))?", word)):
@@ -35,7 +36,7 @@ def read_sbatch_options(words: Sequence[str]) -> dict[str, str | bool]:
 def submit(
     jobs: Sequence[Job], root: Path, per_task: int, limit: int, options: dict[str, str | bool]
 ) -> str:
-    """Gives the array's id."""
+    """Submits the jobs as a SLURM array with `per_task` jobs in each task, and returns its id."""
     try:
         import submitit
     except ImportError as error:
@@ -67,7 +68,10 @@ def submit(
 
 
 def run_task(jobs: Sequence[Job]) -> None:
-    """SLURM itself requeues a task that it preempts, or whose node fails."""
+    """Runs one array task's jobs, and requeues the task if its time limit comes first.
+
+    SLURM itself requeues a task that it preempts, or whose node fails.
+    """
     before = _progress(jobs)
     outcome = run_here(jobs, len(jobs))
     if outcome.signal == signal.SIGUSR1 and any(job.remaining() for job in jobs):
@@ -83,7 +87,7 @@ def run_task(jobs: Sequence[Job]) -> None:
 
 
 def _own_id() -> str:
-    """The plain id of an array's last task would name the whole array."""
+    """Returns this task's SLURM id. An array's last task's plain id would name the whole array."""
     if "SLURM_ARRAY_TASK_ID" in os.environ:
         return "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
     return os.environ["SLURM_JOB_ID"]

@@ -17,6 +17,8 @@ State: TypeAlias = Literal["waiting", "running", "stale", "failed", "done"]
 
 @dataclass(frozen=True)
 class RunStatus:
+    """One row of `jaxrl status`: a run's state, progress and score."""
+
     run_dir: str
     state: State
     used: int = 0  # of the budget, at the latest checkpoint
@@ -34,6 +36,7 @@ def find_planned_runs(path: Path) -> list[Path]:
 
 
 def statuses(paths: Sequence[Path]) -> list[RunStatus]:
+    """Returns the status of every run at or under these paths."""
     runs = []
     for path in paths:
         runs += (found := find_planned_runs(path))
