@@ -1,4 +1,4 @@
-"""Whole episodes. Episode i is the same however many are played at once."""
+"""Runs whole episodes. Episode i is the same however many are run at once."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,12 +26,16 @@ DETAIL_BYTES = 3 * 10**9  # of observations at once, if every episode were to re
 
 
 class Details(NamedTuple):
+    """An episode's observations and infos, which are kept only on request."""
+
     obs: PyTree  # [L + 1], before any transform
     info: dict[str, np.ndarray]  # [L], after each step; NaN where a step lacks an entry
 
 
 @dataclass(frozen=True)
 class Episode:
+    """One finished episode: its seed, its actions and rewards, and how it ended."""
+
     number: int
     env_seed: int
     parameters: Mapping[str, Any]
@@ -45,12 +49,13 @@ class Episode:
 
     @property
     def score(self) -> float:
+        """The undiscounted sum of the raw rewards."""
         return float(self.rewards.sum(dtype=np.float64))
 
 
 @dataclass(frozen=True)
 class EpisodeRunner:
-    """Where and how episodes are played."""
+    """Runs whole episodes of a task, each with a seed derived from its number."""
 
     task: Task
     cap: int
@@ -62,6 +67,7 @@ class EpisodeRunner:
 
     @staticmethod
     def of(task: Task, cap: int | None, **settings: Any) -> "EpisodeRunner":
+        """Builds a runner that stops episodes at `cap`, else the task's limit, else DEFAULT_CAP."""
         cap = cap or task.max_episode_steps or DEFAULT_CAP
         if task.max_episode_steps:  # the cap takes its place, and counts what it stops
             task = replace(task, max_episode_steps=min(cap + 1, MAX_EPISODE_STEPS))
@@ -78,7 +84,10 @@ class EpisodeRunner:
         )
 
     def play(self, player: EpisodePlayer, numbers: Sequence[int]) -> Iterator[Episode]:
-        """Each environment plays one episode to its end, so short episodes gain no weight."""
+        """Runs and yields the episodes with these numbers, grouped by their row of parameters.
+
+        Each environment runs one episode to its end, so short episodes gain no weight.
+        """
         most = self._together
         for row, parameters in enumerate(self.parameters):
             alike = [number for number in numbers if number % len(self.parameters) == row]
@@ -86,7 +95,7 @@ class EpisodeRunner:
                 yield from self._play_together(player, alike[first : first + most], parameters)
 
     def play_steps(self, player: EpisodePlayer, steps: int) -> Iterator[Episode]:
-        """Episodes 0, 1 and so on, until their lengths add up to `steps`."""
+        """Yields episodes 0, 1 and so on, until their lengths add up to at least `steps`."""
         count = total = 0
         while True:
             guess = math.ceil((steps - total) * count / total) if count else 1

@@ -35,7 +35,9 @@ POLL_SECONDS, START_SECONDS = 1, 120
 
 
 def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
-    """Play whole games and report their raw scores. `settings` are `EvaluationOptions`' fields.
+    """Scores a saved policy over whole episodes, by their raw returns.
+
+    `settings` are the fields of `EvaluationOptions`.
 
     Of several checkpoints, the result is the last one's, with all of them in `curve`.
     """
@@ -65,7 +67,7 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
 
 
 class _Scorer:
-    """Refuses all that it can before the first episode."""
+    """Scores policies under one set of options, which it checks before the first episode."""
 
     def __init__(self, inference: InferencePolicy, options: EvaluationOptions) -> None:
         self._options = options
@@ -145,7 +147,7 @@ class _Scorer:
         return EpisodeRunner.of(task, options.max_episode_steps, **settings)
 
     def _keep(self, episode: Episode, out: Path) -> Episode:
-        """Writes what needs the observations, and then lets them go."""
+        """Writes the files that need an episode's observations, and returns it without them."""
         stem = out / f"episode-{episode.number:03}"
         if self._options.trajectories:
             save_trajectory(episode, stem)
@@ -169,7 +171,7 @@ class _Scorer:
 
 
 def _wait_for_a_checkpoint(run_dir: Path) -> None:
-    """For `train & jaxrl evaluate --follow`."""
+    """Waits for a run's first checkpoint, as `train & jaxrl evaluate --follow` needs."""
     for second in range(START_SECONDS):
         if Checkpoints(run_dir).steps():
             return
@@ -208,7 +210,7 @@ def _checkpoints(
 def _score_curve(
     scorer: _Scorer, controllers: Iterator[InferencePolicy], out: Path
 ) -> EvaluationResult:
-    """The files are whole after each checkpoint, so Ctrl-C loses nothing."""
+    """Scores each checkpoint, and rewrites the curve's files each time so Ctrl-C loses nothing."""
     curve, videos = [], []
     for inference in controllers:
         name = f"step-{inference.step}"

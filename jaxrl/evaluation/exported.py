@@ -28,6 +28,8 @@ ABOUT, PROGRAM = "about.json", "policy.jaxexport"
 
 @dataclass(frozen=True, kw_only=True)
 class About:
+    """The content of an export's about.json: the task, the spaces and the policy's origin."""
+
     format_version: int = FORMAT_VERSION
     task: Task
     spec: dict[str, Any]
@@ -38,6 +40,7 @@ class About:
 
 
 def write_export(inference: InferencePolicy, path: Path) -> None:
+    """Writes a policy and its weights as a zip file, for the CPU and any batch size."""
     (batch,) = jax.export.symbolic_shape("batch")
     obs = placeholders(inference.observations, batch)
     memory = jax.ShapeDtypeStruct((batch, inference.memory_size), np.uint32)
@@ -64,6 +67,7 @@ def write_export(inference: InferencePolicy, path: Path) -> None:
 
 
 def read_export(path: Path, trust: bool) -> InferencePolicy:
+    """Loads an exported file as an inference policy that runs on the CPU."""
     try:
         with zipfile.ZipFile(path) as archive:
             values = json.loads(archive.read(ABOUT))

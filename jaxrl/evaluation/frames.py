@@ -1,4 +1,4 @@
-"""Pictures of a scored episode, drawn one at a time by replaying its seed and actions."""
+"""Renders a scored episode frame by frame, by replaying its seed and actions."""
 
 import itertools
 import math
@@ -22,7 +22,10 @@ GAP = 4  # pixels between the tiles of a grid
 def frame_rate(
     task: Task, quality: Literal["fast", "full"], scale: int = 1, tiles: int = 1
 ) -> float:
-    """Also refuses a task that cannot be drawn, or not so many times at that scale."""
+    """Returns a task's real-time frame rate.
+
+    Raises if the task cannot be rendered, or if a grid of `tiles` at this scale is too large.
+    """
     with closing(make_pool(task, [0], render=quality)) as pool:
         pool.reset()
         columns = math.ceil(math.sqrt(tiles))
@@ -32,6 +35,7 @@ def frame_rate(
 
 
 def require_size(height: int, width: int) -> None:
+    """Raises if a side of the video is over `MAX_SIDE` pixels."""
     require(
         max(height, width) <= MAX_SIDE,
         f"A video of {width}x{height} pixels is past the limit of {MAX_SIDE} a side. Lower "
@@ -42,7 +46,7 @@ def require_size(height: int, width: int) -> None:
 def replay(
     task: Task, episode: Episode, options: VideoOptions
 ) -> Generator[np.ndarray, None, None]:
-    """A frame for the start, and one for each step."""
+    """Replays an episode's actions, and yields a frame for the start and one for each step."""
     values, score = episode.extras.get("value", np.zeros(0)), 0.0
     pool = make_pool(
         task, [episode.env_seed], render=options.quality, parameters=episode.parameters
@@ -66,7 +70,7 @@ def replay(
 
 
 def caption(score: float, value: np.ndarray) -> str:
-    """`value` holds one number, or none."""
+    """Formats the score and the agent's value for display. `value` holds one number, or none."""
     return f"score {round(score, 1):g}" + "".join(f"   value {x:.2f}" for x in value.ravel()[:1])
 
 
@@ -80,7 +84,7 @@ def _captioned(frame: np.ndarray, text: str) -> np.ndarray:
 
 
 def tiled(films: Sequence[Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
-    """As nearly square a grid as can be. A film that has ended keeps its last frame."""
+    """Tiles several videos into a near-square grid. One that has ended keeps its last frame."""
     columns, shown = math.ceil(math.sqrt(len(films))), [np.zeros((0, 0, 3))] * len(films)
     for frames in itertools.zip_longest(*films):
         shown = [old if new is None else new for old, new in zip(shown, frames, strict=True)]

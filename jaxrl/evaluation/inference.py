@@ -1,7 +1,7 @@
 """A policy as one pure function of arrays: (observations, memory) -> (actions, memory, extras).
 
 It holds the transforms, the agent and the scaling of actions. Scores, the viewer, `jaxrl.load` and
-exported files all call it. Each row is one game, and knows nothing of the others.
+exported files all call it. Each row is one episode, independent of the others.
 """
 
 from collections.abc import Callable
@@ -30,6 +30,8 @@ NEW_GAME, PLAYING, NEW_LIFE = 0, 1, 2
 
 @dataclass(frozen=True)
 class InferencePolicy:
+    """A policy ready to run: a pure function, its weights, and the task that it was trained on."""
+
     task: Task
     step: int
     actions: str  # deterministic, sampled or epsilon-greedy
@@ -42,6 +44,7 @@ class InferencePolicy:
 def make_inference_policy(
     config: Task, agent: Player, policy: PyTree, step: int, actions: ActionChoice
 ) -> InferencePolicy:
+    """Joins the task's transforms, the agent's `act` and action scaling in one jitted function."""
     task = Task(**{field.name: getattr(config, field.name) for field in fields(Task)})
     epsilon = agent.plan.evaluation_epsilon if actions == "auto" else None
     # On Atari, a fixed policy can loop forever.
@@ -78,7 +81,7 @@ class _State(NamedTuple):
 
 @dataclass(frozen=True)
 class _Game:
-    """One environment. The agent sees it as a batch of one."""
+    """Runs the policy for one environment, which the agent sees as a batch of one."""
 
     agent: Player
     transform: Transform
@@ -117,7 +120,7 @@ class _Game:
 
 
 def _named(extras: PyTree) -> dict[str, Array]:
-    """Those that have a field name or a key, apart from the network's memory."""
+    """Returns the extras that have a field name or a key, apart from the network's memory."""
     named = {}
     for path, leaf in jax.tree.leaves_with_path(extras):
         names = [jax.tree_util.keystr((part,), simple=True) for part in path]

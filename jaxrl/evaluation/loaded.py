@@ -1,4 +1,4 @@
-"""A saved policy in a loop of the user's own."""
+"""`jaxrl.load`: a saved policy to call from the user's own loop."""
 
 from contextlib import closing
 from pathlib import Path
@@ -20,7 +20,9 @@ from jaxrl.spaces import placeholders
 
 
 class Policy:
-    """Takes the environment's own observations, one or a batch, and gives its own actions.
+    """A trained policy, called with raw observations to get actions in the environment's units.
+
+    It takes one observation or a batch.
 
     It stacks frames, repeats actions and remembers as it did in training.
     """
@@ -34,11 +36,11 @@ class Policy:
         self.reset()
 
     def reset(self) -> None:
-        """The next call starts an episode in every environment."""
+        """Makes the next call start an episode in every environment."""
         self._age = np.zeros(0, int)
 
     def __call__(self, obs: Any, first: Any = False, *, reward: Any = 0.0, lives: Any = 0) -> Any:
-        """`first` marks the observations that start an episode."""
+        """Returns the action for `obs`. `first` marks the observations that start an episode."""
         obs, single = self._as_batch(obs)
         count = len(jax.tree.leaves(obs)[0])
         if fresh := count != len(self._age):
@@ -104,7 +106,7 @@ def load(
     seed: int = 0,
     trust: bool = False,
 ) -> Policy:
-    """The policy of a run folder or of an exported file. The options are the evaluator's."""
+    """Loads the policy of a run folder or an exported file. The options are the evaluator's."""
     options = PolicyOptions(checkpoint=checkpoint, actions=actions, seed=seed, trust=trust)
     options = stored.checked(options, PolicyOptions)
     source = Path(run_dir).expanduser()

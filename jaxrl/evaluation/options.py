@@ -11,6 +11,8 @@ from jaxrl.runs.checkpoints import CheckpointName
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyOptions:
+    """Which policy to load, and how it chooses actions."""
+
     checkpoint: CheckpointName = "latest"
     """The latest, the best, or a kept step."""
     actions: ActionChoice = "auto"
@@ -26,6 +28,8 @@ class PolicyOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class VideoOptions:
+    """Which episodes to render as video, and how."""
+
     video: bool = False
     """Draw the episodes."""
     video_of: Literal["all", "first", "best", "median", "worst"] = "all"
@@ -49,12 +53,14 @@ class VideoOptions:
 
     @property
     def draws(self) -> bool:
-        """Any of these options asks for a video."""
+        """Whether a video is wanted, which any option that is not at its default implies."""
         return any(getattr(self, name) != value for name, value in vars(VideoOptions()).items())
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationOptions(VideoOptions, PolicyOptions):
+    """The options of `jaxrl evaluate` and `jaxrl.evaluate`."""
+
     episodes: int | None = None
     """None is 100, or 20 on Atari, or 3 if each is drawn or saved, or one per row of parameters."""
     steps: int | None = None

@@ -1,4 +1,4 @@
-"""Whoever chooses the actions of whole episodes: a policy, or a plain function."""
+"""Players, which choose the actions in evaluation: with a saved policy, or a plain function."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -19,38 +19,49 @@ Choice: TypeAlias = tuple[np.ndarray, dict[str, np.ndarray]]  # legal actions, a
 
 
 class EpisodePlayer(Protocol):
+    """Chooses the actions for a batch of episodes that `EpisodeRunner` runs."""
+
     def begin(self, pool: Pool, episodes: Sequence[int]) -> None:
-        """The pool's environments are about to play the episodes with these numbers."""
+        """Prepares for the episodes with these numbers, one in each of the pool's environments."""
 
     def act(self, rows: np.ndarray, outcome: EnvStep) -> Choice:
-        """For the environments `rows`, whose games go on."""
+        """Returns actions and extras for the environments `rows`, whose episodes have not ended."""
 
 
 class PolicyPlayer:
-    """Episode i has a key of its own, and is always computed in lane i % BLOCK of a block."""
+    """Chooses actions with an inference policy, and keeps each episode's memory.
+
+    Episode i has its own random key, and is always computed at index i % BLOCK of a batch of BLOCK.
+    Its actions therefore do not depend on the other episodes.
+    """
 
     def __init__(self, inference: InferencePolicy, seed: int) -> None:
         self.inference, self._key = inference, derive_key(seed, Stream.EVALUATION_ACTING)
         self.resize(0)
 
     def begin(self, pool: Pool, episodes: Sequence[int]) -> None:
+        """Starts each episode with blank memory and its own key."""
         self.resize(len(episodes))
         self.restart(np.arange(len(episodes)), np.array(episodes))
 
     def resize(self, count: int) -> None:
+        """Allocates blank memory for `count` environments."""
         self._memory = np.zeros((count, self.inference.memory_size), np.uint32)
         self._lanes, self._lives = np.zeros((2, count), int)
 
     def restart(self, rows: np.ndarray, episodes: np.ndarray) -> None:
+        """Starts the episodes with these numbers in the environments `rows`."""
         self._memory[rows], self._lives[rows], self._lanes[rows] = 0, 0, episodes % BLOCK
         self._memory[rows, KEY] = [
             jax.random.key_data(jax.random.fold_in(self._key, episode)) for episode in episodes
         ]
 
     def act(self, rows: np.ndarray, outcome: EnvStep) -> Choice:
+        """Calls `decide` with the step's observations, rewards and lives."""
         return self.decide(rows, outcome.obs, outcome.reward, outcome.lives)
 
     def decide(self, rows: np.ndarray, obs: PyTree, reward: Any, lives: Any) -> Choice:
+        """Runs the policy for the environments `rows`, and updates their memory."""
         self._memory[rows, REWARD] = np.asarray(reward, np.float32).view(np.uint32)
         lanes = self._lanes[rows]
         blocks = np.cumsum(lanes[:, None] == np.arange(BLOCK), axis=0)[range(len(rows)), lanes] - 1
@@ -73,18 +84,21 @@ class PolicyPlayer:
 
 
 class FunctionPlayer:
-    """Calls observation -> action, in the environment's own units."""
+    """Chooses actions with a function from observation to action, in the environment's units."""
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self._function = function
 
     def begin(self, pool: Pool, episodes: Sequence[int]) -> None:
+        """Notes the pool's action space."""
         self._actions = pool.actions
 
     def act(self, rows: np.ndarray, outcome: EnvStep) -> Choice:
+        """Calls the function on each observation, and checks the actions that it returns."""
         chosen = (self._function(take(outcome.obs, index)) for index in range(len(rows)))
         return np.stack([self._actions.checked(action) for action in chosen]), {}
 
 
 def take(tree: PyTree, index: Any) -> PyTree:
+    """Indexes the leading axis of every leaf."""
     return jax.tree.map(lambda x: x[index], tree)

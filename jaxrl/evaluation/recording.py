@@ -1,4 +1,4 @@
-"""Played episodes become demonstrations: observations and actions as an agent has them."""
+"""Records episodes as demonstrations, with observations and actions as an agent sees them."""
 
 from contextlib import closing
 from pathlib import Path
@@ -17,6 +17,8 @@ from jaxrl.runs.trees import by_path
 
 
 class Recorder:
+    """Saves episodes in a folder of demonstrations, for behaviour cloning."""
+
     def __init__(
         self, root: str, task: Task, player: Literal["policy", "keyboard"], min_return: float | None
     ) -> None:
@@ -29,6 +31,7 @@ class Recorder:
         self._kept = self._repeats = self._offered = 0
 
     def add(self, episode: Episode) -> None:
+        """Saves an episode, unless it scores below `min_return` or is already in the folder."""
         self._offered += 1
         if self._min_return is not None and episode.score < self._min_return:
             return
@@ -51,6 +54,7 @@ class Recorder:
         self._kept, self._repeats = self._kept + is_new, self._repeats + (not is_new)
 
     def describe(self) -> str:
+        """Returns a message that says how many episodes were recorded."""
         repeats = f" {self._repeats} were there already; another --seed gives new ones."
         text = f"Recorded {self._kept} of {self._offered} episodes in {self._root}."
         return text + repeats * bool(self._repeats)

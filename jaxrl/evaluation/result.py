@@ -1,4 +1,4 @@
-"""What an evaluation found."""
+"""An evaluation's result, and the statistics in it."""
 
 import math
 import statistics
@@ -14,6 +14,8 @@ from jaxrl.runs.folder import RESULT_VERSION
 
 @dataclass(frozen=True)
 class RowScore:
+    """The returns of the episodes that ran with one row of environment parameters."""
+
     parameters: Mapping[str, Any]
     mean_return: float
     returns: list[float]
@@ -21,6 +23,8 @@ class RowScore:
 
 @dataclass(frozen=True)
 class CurvePoint:
+    """One checkpoint's score on an evaluation curve."""
+
     step: int
     mean_return: float
     interval: tuple[float, float] | None
@@ -29,7 +33,10 @@ class CurvePoint:
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationResult:
-    """The content of result.json, where the paths are relative to that file."""
+    """An evaluation's returns and their statistics.
+
+    It is also the content of result.json, where the paths are relative to that file.
+    """
 
     format_version: int = RESULT_VERSION
     env: str
@@ -55,7 +62,7 @@ class EvaluationResult:
 def summarise(
     inference: InferencePolicy, runner: EpisodeRunner, episodes: Sequence[Episode]
 ) -> EvaluationResult:
-    """`episodes` are numbered from 0, in order."""
+    """Computes an evaluation's result from its episodes, which are numbered from 0, in order."""
     returns, verdicts = [x.score for x in episodes], [x.success for x in episodes]
     mean, count = statistics.fmean(returns), len(runner.parameters)
     return EvaluationResult(
@@ -82,7 +89,7 @@ def summarise(
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """Student's t interval at 95%."""
+    """The 95% Student's t interval of the mean, or None for fewer than two values."""
     from scipy.special import stdtrit
 
     if (count := len(values)) < 2:

@@ -1,4 +1,4 @@
-"""A policy from a run folder, or from an exported file."""
+"""Loads a policy from a run folder, or from an exported file."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +20,8 @@ from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
 
 
 class SavedPolicy(NamedTuple):
+    """A checkpoint's policy and step, with the run's config and agent."""
+
     config: Config[Any]
     agent: Agent
     policy: PyTree
@@ -27,6 +29,10 @@ class SavedPolicy(NamedTuple):
 
 
 def load_policy(run_dir: Path, checkpoint: CheckpointName, trust: bool) -> SavedPolicy:
+    """Rebuilds a run's agent, and loads its policy from a checkpoint.
+
+    If "latest" is damaged, it warns and falls back on the latest intact one.
+    """
     config = ids.resolve(stored.load_config(run_dir, trust))
     checkpoints = Checkpoints(run_dir)
     checkpoints.choose(checkpoint)  # refused before the slow part
@@ -47,6 +53,7 @@ def load_policy(run_dir: Path, checkpoint: CheckpointName, trust: bool) -> Saved
 def open_inference_policy(
     source: Path, checkpoint: CheckpointName, actions: ActionChoice, trust: bool
 ) -> InferencePolicy:
+    """Loads an inference policy from a run folder or an exported file."""
     if not source.is_file():
         return make_inference_policy(*load_policy(source, checkpoint, trust), actions)
     inference = read_export(source, trust)
@@ -59,13 +66,16 @@ def open_inference_policy(
 
 
 def at_step(inference: InferencePolicy, run_dir: Path, step: int) -> InferencePolicy | None:
-    """Another checkpoint's weights, with nothing compiled again. None if it is gone."""
+    """Returns the policy with another checkpoint's weights, or None if that has been removed.
+
+    Nothing is compiled again.
+    """
     policy = _unless_pruned(Checkpoints(run_dir), step, inference.policy)
     return None if policy is None else replace(inference, policy=policy, step=step)
 
 
 def _unless_pruned(checkpoints: Checkpoints, step: int, template: PyTree) -> PyTree:
-    """A run in progress may remove a checkpoint while it is read."""
+    """Loads a checkpoint's policy, or returns None if a run in progress has just removed it."""
     try:
         policy = checkpoints.load(step, "policy", template)
     except (InputError, OSError, ValueError):

@@ -26,7 +26,10 @@ MAX_COLUMNS = 1024  # of one entry in a CSV file
 
 @dataclass(frozen=True)
 class Episodes:
-    """Steps are [episodes, longest] with zeros after each end, or flattened to [all steps]."""
+    """A batch of whole episodes as arrays.
+
+    Steps are [episodes, longest] with zeros after each end, or flattened to [all steps].
+    """
 
     observations: PyTree  # that each action answered, before any transform
     actions: np.ndarray  # in the environment's units
@@ -67,7 +70,7 @@ def rollout(
     discount: float = 0.99,
     flatten: bool = False,
 ) -> Episodes:
-    """Whole episodes of a run, of a loaded policy, or of a function from observation to action.
+    """Collects whole episodes of a run, a loaded policy or an observation-to-action function.
 
     A function needs `env`, and plays one episode after another. A policy plays in its run's
     environment, and its episodes are those that `evaluate` scores with this seed.
@@ -95,7 +98,7 @@ def rollout(
 
 
 def step_arrays(episode: Episode) -> dict[str, PyTree]:
-    """Each is [length]."""
+    """Returns an episode's per-step data by name, as arrays [length, ...]."""
     assert episode.details
     is_last = np.arange(len(episode.actions)) == len(episode.actions) - 1
     return {
@@ -144,7 +147,7 @@ def _joined(episodes: Sequence[Episode], discount: float, flatten: bool) -> Epis
 
 
 def vector_columns(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """A column for each element of the entries that are numbers or vectors."""
+    """Splits scalar and vector entries into one column per element, and leaves out the rest."""
     return {
         name if x.ndim == 1 else f"{name}.{index}": column
         for name, x in arrays.items()
@@ -154,6 +157,7 @@ def vector_columns(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def save_trajectory(episode: Episode, stem: Path) -> None:
+    """Writes an episode to `stem`.npz, and its scalar and vector data to `stem`.csv."""
     arrays: dict[str, Any] = by_name(step_arrays(episode))
     final: dict[str, Any] = by_name({"final_observation": _final_observation(episode)})
     np.savez_compressed(f"{stem}.npz", format_version=RESULT_VERSION, **arrays, **final)

@@ -21,7 +21,7 @@ _GIF_FILTER = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=n
 
 
 class Clip(NamedTuple):
-    """An episode, where it was played, and by which checkpoint."""
+    """An episode to render, with the runner and the checkpoint's step that produced it."""
 
     runner: EpisodeRunner
     episode: Episode
@@ -39,6 +39,7 @@ class _Shown:
 
 
 def chosen(episodes: Sequence[Episode], which: str) -> Sequence[Episode]:
+    """Selects the episodes to render: all, or the first, best, median or worst."""
     if which == "all":
         return episodes
     ranked = sorted(episodes, key=lambda episode: episode.score)
@@ -47,7 +48,7 @@ def chosen(episodes: Sequence[Episode], which: str) -> Sequence[Episode]:
 
 
 def write_video(clips: Sequence[Clip], stem: Path, fps: float, options: VideoOptions) -> Path:
-    """The clips side by side, and a JSON file that says what they are."""
+    """Writes the clips as one tiled video, and a JSON file about them. Returns the video's path."""
     path = stem.with_suffix(f".{options.video_format}")
     films = [replay(clip.runner.task, clip.episode, options) for clip in clips]
     frames = tiled(films) if len(films) > 1 else films[0]
@@ -73,6 +74,7 @@ def write_video(clips: Sequence[Clip], stem: Path, fps: float, options: VideoOpt
 
 
 def encode(frames: Iterator[np.ndarray], path: Path, fps: float) -> None:
+    """Streams frames through ffmpeg into an mp4 or a GIF, as the path's suffix says."""
     import imageio_ffmpeg
     import mediapy  # takes seconds
 
@@ -107,6 +109,6 @@ def _also_as_png(frames: Iterator[np.ndarray], folder: Path) -> Iterator[np.ndar
 
 
 def _even_sided(frame: np.ndarray) -> np.ndarray:
-    """Odd sides would need a colour format that many players refuse."""
+    """Pads a frame to even sides. Odd ones need a colour format that many players refuse."""
     height, width, _ = frame.shape
     return np.pad(frame, ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")

@@ -1,4 +1,4 @@
-"""Which action the held keys ask for."""
+"""Maps the keys that are held to an environment's actions."""
 
 import csv
 from collections.abc import Callable, Set
@@ -34,11 +34,14 @@ _CONTINUOUS = {
 
 
 class Keymap(NamedTuple):
+    """A function from held keys to an action, and the help text that lists the keys."""
+
     choose: Callable[[Set[str]], Any]  # an action in the agent's units, or None for the last again
     help: str
 
 
 def keymap(task: Task, actions: Actions) -> Keymap:
+    """Returns the task's keymap. Unknown tasks get digits, or a pair of keys for each dimension."""
     size = actions.space.size
     if not isinstance(actions.space, Discrete):
         return _by_axis(_for(task, _CONTINUOUS, _AXES)[:size], size)
@@ -48,7 +51,10 @@ def keymap(task: Task, actions: Actions) -> Keymap:
 
 
 def atari_actions(task: Task) -> list[int]:
-    """The table has the games that use fewer than all 18."""
+    """Returns which of the console's 18 actions a game uses, in the order of its action space.
+
+    The table lists only the games that use fewer than all 18.
+    """
     table = resources.files("jaxrl").joinpath("data/atari_actions.csv").read_text()
     used = {f"{game}-v5": actions.split() for game, actions in csv.reader(table.splitlines())}
     everything = task.atari.full_action_space or task.env not in used

@@ -27,6 +27,8 @@ LOOK_SECONDS = 1
 
 @dataclass(frozen=True, kw_only=True)
 class WatchOptions(PolicyOptions):
+    """Which policy to watch, and how to show it."""
+
     speed: float = 1.0
     """1 is real time."""
     episodes: int | None = None
@@ -41,7 +43,7 @@ class WatchOptions(PolicyOptions):
 
 
 class _Following(PolicyPlayer):
-    """Takes up the run's latest or best policy as soon as there is a new one."""
+    """A player that switches to the run's latest or best policy as soon as there is a new one."""
 
     def __init__(self, source: Path, options: WatchOptions, window: Window) -> None:
         inference = open_inference_policy(
@@ -67,6 +69,7 @@ class _Following(PolicyPlayer):
 
 
 def watch(source: Path, options: WatchOptions) -> None:
+    """Shows the policy of a run folder or an exported file in a window, computing on the CPU."""
     jax.config.update("jax_platforms", "cpu")  # an accelerator's memory belongs to the training
     find_device("cpu", cpu_threads=1)
     use_compilation_cache()

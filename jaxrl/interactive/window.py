@@ -20,10 +20,12 @@ MAX_DRAWS_PER_SECOND = 60
 
 
 class Closed(Exception):
-    """The user has quit."""
+    """Raised when the user closes the window or presses Esc."""
 
 
 class Window:
+    """A pygame window that shows frames, reads the keyboard and paces the steps."""
+
     def __init__(self, title: str, speed: float) -> None:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         # With it, SDL would take the thread's GL context away from MuJoCo.
@@ -54,11 +56,12 @@ class Window:
         self._due = self._drawn = 0.0
 
     def wants_frame(self) -> bool:
-        """At a high speed, drawing every step would slow the game."""
+        """Whether to render this step. At a high speed, rendering them all would slow it down."""
         recent = time.monotonic() - self._drawn < 1 / MAX_DRAWS_PER_SECOND
         return self.paused or self.waiting or self.speed <= 1 or not recent
 
     def draw(self, frame: np.ndarray) -> None:
+        """Shows an RGB frame [H, W, 3], and opens the window if it is not open."""
         pygame, (height, width, _) = self._pygame, frame.shape
         if not (pygame.display.get_init() and pygame.display.get_surface()):
             pygame.display.init()  # a Gymnasium environment that closes takes the window along
@@ -70,7 +73,10 @@ class Window:
         self._drawn = time.monotonic()
 
     def wait(self, seconds: float, status: str) -> None:
-        """Until the next step is due, which at speed 1 is `seconds` after the last."""
+        """Handles keys and shows `status` until the next step is due.
+
+        At speed 1, that is `seconds` after the last step. Raises `Closed` if the user quits.
+        """
         self._due = max(self._due + seconds / self.speed, time.monotonic() - 0.1)
         while True:
             single_step = self._read_keys()
@@ -86,6 +92,7 @@ class Window:
             time.sleep(min(left, 0.01))
 
     def close(self) -> None:
+        """Closes the window."""
         self._pygame.display.quit()
 
     def _paint(self) -> None:
@@ -118,17 +125,19 @@ class Window:
 
 
 class Shown:
-    """Lets a player play one episode at a time in a window."""
+    """Wraps a player so that its episodes are shown in a window, one at a time."""
 
     def __init__(self, player: EpisodePlayer, window: Window) -> None:
         self._player, self._window = player, window
 
     def begin(self, pool: Pool, episodes: Sequence[int]) -> None:
+        """Resets the score and the step count, and starts the wrapped player."""
         self._pool, self._seconds = pool, 1 / pool.frame_rate()
         self._score, self._time, self._value = 0.0, 0, np.zeros(0)
         self._player.begin(pool, episodes)
 
     def act(self, rows: np.ndarray, outcome: EnvStep) -> Choice:
+        """Shows the frame, waits until the step is due, and lets the wrapped player act."""
         self._score += float(outcome.score[0])
         if not self._time or self._window.wants_frame():
             self._window.draw(self._pool.render())
