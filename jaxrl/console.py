@@ -12,12 +12,15 @@ LINE_SECONDS = 10
 
 
 def say(message: str) -> None:
+    """Prints a line to stderr, and ignores a closed pipe."""
     # Ctrl-C also ends the reader of `train | tee log`, and the run still has to save.
     with suppress(OSError):
         print(message, file=sys.stderr, flush=True)
 
 
 class Display:
+    """A run's progress display: a bar on a terminal, else a line every `LINE_SECONDS`."""
+
     def __init__(self, unit: str, done: int, total: int, shown: bool = True) -> None:
         self._unit, self._total, self._shown = unit, total, shown
         self._began, self._done_at_start = time.monotonic(), done
@@ -30,6 +33,7 @@ class Display:
             self._bar.start()
 
     def update(self, done: int, score: float | None, steps_per_second: float) -> None:
+        """Shows the progress so far, the score, the speed and the estimated time left."""
         if not self._shown:
             return
         now, gained = time.monotonic(), done - self._done_at_start
@@ -47,6 +51,7 @@ class Display:
             self._line, self._next_line = "", now + LINE_SECONDS
 
     def close(self) -> None:
+        """Stops the bar, or prints the latest line if it has not been shown."""
         if self._bar:
             self._bar.stop()
         elif self._line:

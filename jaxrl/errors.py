@@ -14,12 +14,16 @@ class RunError(Exception):
 
 
 def require(condition: object, message: str) -> None:
+    """Raises `InputError` with `message` unless `condition` holds."""
     if not condition:
         raise InputError(message)
 
 
 def require_range(config: object, names: str, low: float, high: float = math.inf) -> None:
-    """Each of the space-separated fields is None, or finite and within [low, high]."""
+    """Raises `InputError` unless each named field is None, or finite and within [low, high].
+
+    `names` is a space-separated list of fields of `config`.
+    """
     allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
     for name in names.split():
         value = getattr(config, name)
@@ -30,7 +34,7 @@ def require_range(config: object, names: str, low: float, high: float = math.inf
 
 
 def near_matches(typed: str, known: Iterable[str]) -> str:
-    """A sentence that offers the closest known names, or an empty string."""
+    """Returns a "Did you mean" sentence with the closest known names, or an empty string."""
     spelling = {name.lower(): name for name in known}
     close = difflib.get_close_matches(typed.lower(), spelling, n=4)
     return f" Did you mean {', '.join(spelling[name] for name in close)}?" if close else ""

@@ -13,7 +13,7 @@ _CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def available_cpus() -> int:
-    """The least of the affinity mask, SLURM's allocation and a container's quota."""
+    """The number of usable CPUs: the least of the affinity mask, SLURM's and a cgroup's limits."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()]
     if (allocated := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
         limits.append(int(allocated))
@@ -26,7 +26,7 @@ def available_cpus() -> int:
 
 
 def available_bytes() -> int:
-    """The least of the machine's memory, `ulimit` and the limits of the job's control groups."""
+    """The usable memory: the least of the machine's, `ulimit` and the job's cgroup limits."""
     files = "memory.max", "memory.limit_in_bytes"
     limits = [limit for group in _groups("memory") for limit in _numbers(group, *files)]
     limits += {resource.getrlimit(x)[0] for x in _RLIMITS} - {resource.RLIM_INFINITY}
@@ -34,7 +34,7 @@ def available_bytes() -> int:
 
 
 def require_fits(needed: int, subject: str, flags: str) -> None:
-    """Refuses what needs more bytes than the job has, and names the flags that would lower it."""
+    """Raises if `needed` bytes exceed the usable memory, naming the flags that would lower it."""
     installed = available_bytes()
     require(
         needed <= installed,
@@ -49,7 +49,7 @@ def thread_ids() -> set[int]:
 
 
 def resident_bytes() -> int:
-    """What this process holds now. It is 0 outside Linux."""
+    """This process's resident memory. It is 0 outside Linux."""
     status = Path("/proc/self/statm")
     return int(status.read_text().split()[1]) * resource.getpagesize() if status.exists() else 0
 
@@ -71,6 +71,6 @@ def _groups(controller: str) -> list[Path]:
 
 
 def _numbers(group: Path, *files: str) -> list[int]:
-    """Those in a control group's files, where max and -1 stand for no limit."""
+    """Reads the numbers in a control group's files, skipping max and -1, which mean no limit."""
     texts = [(group / name).read_text() for name in files if os.access(group / name, os.R_OK)]
     return [int(word) for text in texts for word in text.split() if word.isdecimal()]

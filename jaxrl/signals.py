@@ -13,12 +13,17 @@ class _Interrupted(BaseException):
 
 
 class StopRequest:
+    """Records whether a signal has asked the process to stop."""
+
     def __init__(self) -> None:
         self.signal = 0  # the first that was received
         self._interrupts = False
 
     def unless_asked(self, work: Callable[[], object]) -> None:
-        """For long work that is not training: a signal ends it at once."""
+        """Runs `work` unless a stop was requested, and interrupts it at once if a signal comes.
+
+        It is for long work that is not training.
+        """
         with suppress(_Interrupted):
             try:
                 self._interrupts = True
@@ -28,7 +33,7 @@ class StopRequest:
                 self._interrupts = False
 
     def receive(self, number: int, frame: object) -> None:
-        """A second Ctrl-C does not wait for the save."""
+        """The signal handler: records the request. A second Ctrl-C does not wait for the save."""
         if number == self.signal == signal.SIGINT:
             raise KeyboardInterrupt
         self.signal = self.signal or number
@@ -39,6 +44,10 @@ class StopRequest:
 
 @contextmanager
 def stop_requests() -> Iterator[StopRequest]:
+    """Installs the signal handlers for the block, and yields the request that they set.
+
+    Outside the main thread it installs none.
+    """
     request = StopRequest()
     in_main_thread = threading.current_thread() is threading.main_thread()
     previous = {x: signal.signal(x, request.receive) for x in _SIGNALS if in_main_thread}

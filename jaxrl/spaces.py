@@ -1,4 +1,4 @@
-"""What agents and the machinery both do with spaces: shapes, images and random actions."""
+"""Helpers for observation and action spaces: shapes, images and random actions."""
 
 from typing import Any
 
@@ -47,12 +47,12 @@ def image_axes(shape: tuple[int, ...]) -> tuple[int, int] | None:
 
 
 def is_planar(shape: tuple[int, ...]) -> bool:
-    """Whether an image of this shape is whole planes of [H, W], one after another."""
+    """Whether an image of this shape is channels-first: planes of [H, W], one after another."""
     return image_axes(shape) == (1, 2) and shape[3:] in ((), (1,))
 
 
 def as_image(x: Array) -> Array | None:
-    """A batch as [B, H, W, C], or None if it does not hold images."""
+    """Reshapes a batch of images to [B, H, W, C]. Returns None if it does not hold images."""
     if not (axes := image_axes(x.shape[1:])):
         return None
     x = jnp.moveaxis(x, (axes[0] + 1, axes[1] + 1), (1, 2))
@@ -60,6 +60,7 @@ def as_image(x: Array) -> Array | None:
 
 
 def random_actions(space: Space, count: int, key: Array) -> Array:
+    """Samples `count` uniformly random actions. Continuous ones lie in [-1, 1]."""
     if isinstance(space, Discrete):
         return jax.random.randint(key, (count,), 0, space.size)
     return jax.random.uniform(key, (count, space.size), minval=-1, maxval=1)
@@ -74,6 +75,7 @@ def sometimes_random(action: Array, space: Space, chance: Array | float, key: Ar
 
 
 def require_actions(spec: Spec, kind: type[Space], agent: str) -> None:
+    """Raises unless the action space is of the `kind` that the named agent needs."""
     wanted, others = ("discrete", "sac") if kind is Discrete else ("continuous", "dqn")
     require(
         isinstance(spec.action, kind),

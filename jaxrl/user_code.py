@@ -1,7 +1,8 @@
-"""When modules in the current folder can be imported. It may be a stranger's run folder.
+"""Controls when modules in the current folder can be imported, since it may be untrusted.
 
-Dependencies try optional imports, so a file such as libtpu.py on the path runs without being
-asked for. The folder therefore joins the path only once the user has named or trusted code.
+It may be someone else's run folder. Dependencies try optional imports, so a file such as libtpu.py
+on the path runs without being asked for. The folder therefore joins the path only once the user has
+named or trusted code.
 """
 
 import os
@@ -9,7 +10,10 @@ import sys
 
 
 def allow_current_folder() -> None:
-    """Call it before importing a module that the user named. Installed packages come first."""
+    """Adds the current folder to the import path, after the installed packages.
+
+    Call it before importing a module that the user named.
+    """
     if (folder := os.getcwd()) not in sys.path:  # noqa: PTH109  # pathlib may be the folder's
         sys.path.append(folder)
 

@@ -1,4 +1,4 @@
-"""jaxrl compare"""
+"""jaxrl compare: curves, statistics and tables that compare methods."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,6 +45,7 @@ class CompareFlags:
 
 
 def run(args: Sequence[str]) -> None:
+    """Compares the runs that `args` name, writes the figures and tables, and prints the tables."""
     flags = parse(CompareFlags, args, prog="jaxrl compare")
     found = [x for typed in flags.sources for x in read_source(typed, flags.score, flags.window)]
     comparison = compare(found, flags.normalise, flags.resamples, flags.force)

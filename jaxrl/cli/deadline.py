@@ -40,7 +40,7 @@ while numbers := os.read(0, 99):
 
 @contextmanager
 def deadline_after_signals() -> Iterator[None]:
-    """Within it, the process outlives Ctrl-C, SIGTERM or SIGUSR1 by `SECONDS` at most."""
+    """Kills the process if the block still runs `SECONDS` after Ctrl-C, SIGTERM or SIGUSR1."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,4 +1,4 @@
-"""jaxrl envs"""
+"""jaxrl envs: lists the environments and their spaces."""
 
 import json
 import signal
@@ -22,6 +22,7 @@ class EnvsFlags:
 
 
 def run(args: Sequence[str]) -> None:
+    """Prints the environments that match the pattern in `args`."""
     flags = parse(EnvsFlags, args, prog="jaxrl envs")
     if flags.json:
         print(json.dumps({"envs": [entry._asdict() for entry in entries(flags.pattern)]}))

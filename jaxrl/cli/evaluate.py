@@ -1,4 +1,4 @@
-"""jaxrl evaluate"""
+"""jaxrl evaluate: scores a run or an exported file."""
 
 import json
 import sys
@@ -17,7 +17,7 @@ from jaxrl.evaluation.result import EvaluationResult
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateFlags(EvaluationOptions):
-    """Score a saved run over whole games, and render its videos."""
+    """Score a saved run over whole episodes, and render its videos."""
 
     run_dir: tyro.conf.Positional[str]
     """The run folder, or an exported file."""
@@ -26,6 +26,7 @@ class EvaluateFlags(EvaluationOptions):
 
 
 def run(args: Sequence[str]) -> None:
+    """Evaluates the run that `args` name, and prints the result."""
     flags = asdict(parse(EvaluateFlags, args, prog="jaxrl evaluate"))
     as_json = flags.pop("json")
     with redirect_stdout(sys.stderr):  # whatever an environment prints

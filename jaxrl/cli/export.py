@@ -1,4 +1,4 @@
-"""jaxrl export"""
+"""jaxrl export: writes a policy as one file."""
 
 import sys
 from collections.abc import Sequence
@@ -36,6 +36,7 @@ class ExportFlags:
 
 
 def run(args: Sequence[str]) -> None:
+    """Exports the policy of the run that `args` name, and prints the file's path."""
     flags = parse(ExportFlags, args, prog="jaxrl export")
     run_dir = Path(flags.run_dir).expanduser()
     require(not run_dir.is_file(), f"{run_dir} is a file. Name a run folder.")

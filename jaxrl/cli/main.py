@@ -1,4 +1,4 @@
-"""jaxrl <verb>"""
+"""The `jaxrl` command, which dispatches to its subcommands."""
 
 import sys
 from collections.abc import Sequence
@@ -39,4 +39,5 @@ def _dispatch(args: Sequence[str]) -> int:
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
+    """Runs the subcommand that `args` or the command line names, and exits with its status."""
     exit_with(lambda: _dispatch(sys.argv[1:] if args is None else args))

@@ -1,4 +1,4 @@
-"""jaxrl plot"""
+"""jaxrl plot: draws learning curves."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,6 +27,7 @@ class PlotFlags:
 
 
 def run(args: Sequence[str]) -> None:
+    """Plots the runs that `args` name, and prints the figure's path."""
     flags = parse(PlotFlags, args, prog="jaxrl plot")
     require(flags.runs, "Name a run folder, or a folder that holds some.")
     require_range(flags, "window", 1, 10**15)

@@ -29,7 +29,7 @@ def _whole_numbers(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[int] | N
 
 
 def whole_number(text: str) -> int:
-    """Also as people write budgets: 1e6, 1.5e6 and 1_000_000."""
+    """Parses an integer, also in the forms 1e6, 1.5e6 and 1_000_000."""
     try:
         number = Decimal(text)
         if number == number.to_integral_value() and abs(number) < 10**30:
@@ -40,11 +40,12 @@ def whole_number(text: str) -> int:
 
 
 def parse(shape: Any, args: Sequence[str], **options: Any) -> Any:
+    """Parses `args` into the dataclass `shape` with tyro, accepting integers such as 1e6."""
     return tyro.cli(shape, args=args, registry=_RULES, **options)
 
 
 def take_env_options(args: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
-    """Every --env-option, of which tyro would keep only the last, and the other arguments."""
+    """Splits `args` into all --env-option values and the rest. tyro would keep only the last."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
     parser.add_argument("--env-option", "--env_option", action="extend", nargs="+", default=[])
     found, others = parser.parse_known_args(args)
@@ -52,7 +53,10 @@ def take_env_options(args: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
 
 
 def exit_with(command: Callable[[], int]) -> NoReturn:
-    """Status 2 and one message for bad input, 1 for a failed run, else the command's own."""
+    """Runs `command` and exits with the status that it returns.
+
+    Bad input prints one message and gives status 2, a failed run gives 1, and Ctrl-C 130.
+    """
     gc.set_threshold(100_000, 20, 100)  # importing and tracing make objects by the million
     try:
         sys.exit(command())

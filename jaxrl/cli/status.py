@@ -1,4 +1,4 @@
-"""jaxrl status"""
+"""jaxrl status: lists the state of each run."""
 
 import json
 from collections import Counter
@@ -23,6 +23,7 @@ class StatusFlags:
 
 
 def run(args: Sequence[str]) -> None:
+    """Prints the state, progress and score of the runs under the folders that `args` name."""
     flags = parse(StatusFlags, args, prog="jaxrl status")
     runs = statuses([Path(folder).expanduser() for folder in flags.folders])
     counts = Counter(run.state for run in runs)

@@ -1,4 +1,4 @@
-"""jaxrl sweep"""
+"""jaxrl sweep: trains many runs, here or on SLURM."""
 
 import shlex
 import sys
@@ -64,6 +64,7 @@ class SweepFlags:
 
 
 def run(args: Sequence[str]) -> None:
+    """Plans the sweep that `args` describe, and runs or submits the jobs that are not done."""
     end = args.index("--") if "--" in args else len(args)
     flags, unknown = parse(SweepFlags, args[:end], prog="jaxrl sweep", return_unknown_args=True)
     require(

@@ -1,4 +1,4 @@
-"""jaxrl watch"""
+"""jaxrl watch: shows a policy playing in a window."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,5 +19,6 @@ class WatchFlags(WatchOptions):
 
 
 def run(args: Sequence[str]) -> None:
+    """Opens a window on the run or exported file that `args` name."""
     flags = parse(WatchFlags, args, prog="jaxrl watch")
     watch(Path(flags.run_dir).expanduser(), flags)

@@ -46,11 +46,12 @@ _CHECKS: list[tuple[Check, tuple[str, ...]]] = []
 
 
 def checks_for(candidate: Candidate) -> list[Check]:
+    """Returns the contract checks that apply to a candidate."""
     return [check for check, traits in _CHECKS if all(getattr(candidate, t) for t in traits)]
 
 
 def _check(*traits: str) -> Callable[[Check], Check]:
-    """For the candidates of which these fields are true."""
+    """Registers a check, for the candidates of which these fields are true."""
 
     def register(check: Check) -> Check:
         _CHECKS.append((check, traits))
@@ -90,7 +91,10 @@ def _window(batch: Trajectory, start: int, length: int) -> Trajectory:
 
 @_check("learns", "critic")
 def time_limits_bootstrap(trial: Trial) -> None:
-    """Reward 1 forever at discount 0.9 is worth 10; a limit taken for an ending gives about 3."""
+    """Checks that values bootstrap at a time limit.
+
+    A reward of 1 forever at discount 0.9 is worth 10. A limit taken for an ending gives about 3.
+    """
     # Memory could count the steps to a fixed limit, where no target would anchor the value.
     task = trial.probe("Sudden") if trial.candidate.remembers else trial.probe("Const", length=5)
     _assert_values(trial.solve(task), 10.0)
@@ -98,11 +102,13 @@ def time_limits_bootstrap(trial: Trial) -> None:
 
 @_check("learns", "critic")
 def endings_do_not_bootstrap(trial: Trial) -> None:
+    """Checks that values do not bootstrap at a terminal step: one reward of 1 is worth 1."""
     _assert_values(trial.solve(trial.probe("Const", length=1, ends=True)), 1.0)
 
 
 @_check("learns")
 def reset_steps_are_not_learned_from(trial: Trial) -> None:
+    """Checks that rewards and actions of reset steps do not affect an update, while others do."""
     for task in trial.probe("Count", length=6), _short_games(trial):
         run_dir = trial.trained(task, name=task["env"][:4])
         agent = load_policy(run_dir, "latest", trust=True).agent
@@ -125,6 +131,7 @@ def reset_steps_are_not_learned_from(trial: Trial) -> None:
 
 @_check()
 def episodes_are_logged_once_and_whole(trial: Trial) -> None:
+    """Checks that each episode is logged once, at the right step and with its full length."""
     num_envs = trial.candidate.num_envs
     for task in trial.probe("Count", length=6), _short_games(trial):
         run_dir = trial.trained(task, name=task["env"][:4])
@@ -144,6 +151,7 @@ def episodes_are_logged_once_and_whole(trial: Trial) -> None:
 
 @_check()
 def evaluation_does_not_depend_on_num_envs(trial: Trial) -> None:
+    """Checks that evaluation gives the same episodes however many are run at once."""
     for task in trial.probe("Uneven"), _short_games(trial):
         run_dir = trial.trained(task, name=task["env"][:4])
         few, all_at_once = (
@@ -163,6 +171,7 @@ def evaluation_does_not_depend_on_num_envs(trial: Trial) -> None:
 
 @_check()
 def intervals_do_not_change_the_result(trial: Trial) -> None:
+    """Checks that logging, checkpoint intervals and thread counts do not change what is learned."""
     plain = trial.trained(_short_games(trial), name="plain")
     busy = trial.train(
         _short_games(trial),
@@ -178,6 +187,7 @@ def intervals_do_not_change_the_result(trial: Trial) -> None:
 
 @_check()
 def both_rollout_paths_agree(trial: Trial) -> None:
+    """Checks that a compiled rollout matches one that is stepped from Python."""
     run_dir = trial.trained(_short_games(trial))
     compiled, stepped = (rollout(run_dir, compile_rollout=path) for path in (True, False))
     chex.assert_trees_all_close(compiled, stepped, rtol=1e-5, atol=1e-5)
@@ -185,13 +195,17 @@ def both_rollout_paths_agree(trial: Trial) -> None:
 
 @_check("learns")
 def off_centre_optimum_is_reached_and_survives_reload(trial: Trial) -> None:
-    """The cue sits at 1,000 +- 1, so a loaded policy fails without the normaliser's statistics."""
+    """Checks that the agent solves the `Target` probe, and that its saved policy does too.
+
+    The cue sits at 1,000 +- 1, so a loaded policy fails without the normaliser's statistics.
+    """
     result = evaluate(trial.solve(trial.probe("Target", shift=1000)), episodes=20, trust=True)
     assert result.mean_return > 0.9, result.returns
 
 
 @_check()
 def a_new_process_plays_the_same(trial: Trial) -> None:
+    """Checks that evaluation in a new process gives the same returns."""
     run_dir = trial.trained(_short_games(trial))
     here = evaluate(run_dir, episodes=20, trust=True)
     command = ["-m", "jaxrl", "evaluate", str(run_dir), "--episodes", "20", "--trust", "--json"]
@@ -201,7 +215,10 @@ def a_new_process_plays_the_same(trial: Trial) -> None:
 
 @_check("learns", "remembers")
 def a_cue_is_remembered_for_eight_steps(trial: Trial) -> None:
-    """Without memory, or with one that differs between acting and learning, it scores 0.5."""
+    """Checks that a recurrent agent solves the `Recall` probe.
+
+    Without memory, or with one that differs between acting and learning, it scores 0.5.
+    """
     steps = 4 * trial.candidate.steps
     result = evaluate(
         trial.train(trial.probe("Recall"), total_steps=steps), episodes=40, trust=True
@@ -211,7 +228,10 @@ def a_cue_is_remembered_for_eight_steps(trial: Trial) -> None:
 
 @_check()
 def resume_is_exact(trial: Trial) -> None:
-    """It fails if the agent keeps anything outside its state and its carry."""
+    """Checks that a stopped and resumed run equals an uninterrupted one.
+
+    It fails if the agent keeps anything outside its state and its carry.
+    """
     task = _short_games(trial)
     unbroken = trial.trained(task, name="unbroken")
     budget = Checkpoints(unbroken).choose("latest")
@@ -229,6 +249,7 @@ def resume_is_exact(trial: Trial) -> None:
 
 @_check()
 def another_config_is_refused(trial: Trial) -> None:
+    """Checks that resuming with another seed is refused, and leaves the folder unchanged."""
     run_dir = trial.trained(_short_games(trial))
     before = {path: path.read_bytes() for path in run_dir.rglob("*") if path.is_file()}
     with _raises(InputError, "--seed: 1 in the folder, 2 now"):
@@ -238,7 +259,10 @@ def another_config_is_refused(trial: Trial) -> None:
 
 @_check()
 def noise_is_drawn_apart(trial: Trial) -> None:
-    """10,000 draws for two environments that observe the same thing."""
+    """Checks that exploration noise is independent across environments and action dimensions.
+
+    It samples 10,000 actions for two environments that observe the same thing.
+    """
     config, agent, policy, _ = load_policy(trial.trained(trial.probe("Uneven")), 0, trust=True)
     no, shapes = jnp.zeros(2, bool), placeholders(find_spec(config, 2).obs, 2)
     step = TimeStep(jax.tree.map(jnp.ones_like, shapes), jnp.zeros(2), ~no, no, no)
@@ -258,6 +282,7 @@ def noise_is_drawn_apart(trial: Trial) -> None:
 
 @_check()
 def nan_stops_the_run_and_keeps_a_good_checkpoint(trial: Trial) -> None:
+    """Checks that a NaN reward stops the run, and that the latest checkpoint is finite."""
     steps, num_envs = trial.candidate.steps, trial.candidate.num_envs
     task = trial.probe("Const", nan_from=steps // 8 // num_envs)
     with _raises(RunError, "NaN", "reward of environment 0", "between steps"):
@@ -268,6 +293,7 @@ def nan_stops_the_run_and_keeps_a_good_checkpoint(trial: Trial) -> None:
 
 @_check()
 def dict_key_order_does_not_matter(trial: Trial) -> None:
+    """Checks that the order of an observation's keys does not change the actions."""
     one, other = (
         trial.train(trial.probe("Target", keys=keys), name=keys[0])
         for keys in (["cue", "extra"], ["extra", "cue"])
@@ -277,6 +303,7 @@ def dict_key_order_does_not_matter(trial: Trial) -> None:
 
 @_check()
 def budgets_pass_32_bits(trial: Trial) -> None:
+    """Checks that step counts and schedules still work beyond 2^31 steps."""
     task = _short_games(trial) | {"schedule_steps": None}
     run_dir = trial.train(task, total_steps=3 * 10**9, total_episodes=1)
     # Skip ahead, and run the last steps of the budget.
@@ -296,7 +323,7 @@ def budgets_pass_32_bits(trial: Trial) -> None:
 
 @_check()
 def nothing_recompiles(trial: Trial) -> None:
-    """A long run compiles no more functions than a short one."""
+    """Checks that a long run compiles no more functions than a short one."""
     traces: list[str] = []
 
     def listen(event: str, duration_secs: float, **details: str | int) -> None:

@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 
 def probe(name: str) -> str:
+    """Returns the environment id of the probe with this class name."""
     return f"{__name__}:{name}Probe-v0"
 
 
@@ -40,12 +41,14 @@ class Const(gymnasium.Env[Any, Any]):
         self.episode, self.time, self.lifetime = -1, 0, 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        """Starts an episode."""
         super().reset(seed=seed)
         self.episode, self.time = self.episode + 1, 0
         self.begin()
         return self.observe(), {}
 
     def step(self, action: Any) -> Any:
+        """Takes a step. Asserts that the action is legal and that the episode has not ended."""
         assert self.action_space.contains(action), f"{action!r} is not in {self.action_space}"
         assert self.time < self.length, "stepped past the end of an episode"
         self.time, self.lifetime = self.time + 1, self.lifetime + 1
@@ -54,15 +57,18 @@ class Const(gymnasium.Env[Any, Any]):
         return self.observe(), reward, over and self.ends, over and not self.ends, {}
 
     def blank(self) -> np.ndarray:
+        """Returns zeros in the shape of an observation."""
         return _floats(0)
 
     def begin(self) -> None:
-        """Draw what is random about a new episode."""
+        """Samples what is random about a new episode; here, nothing."""
 
     def observe(self) -> Any:
+        """Returns the current observation; here, always 1."""
         return _floats(1)
 
     def pay(self, action: Any) -> float:
+        """Returns the reward for an action; here, always 1."""
         return 1.0
 
 
@@ -70,40 +76,50 @@ class Count(Const):
     """Observes (a number that tells environments apart, episode, step), and records its actions."""
 
     def blank(self) -> np.ndarray:
+        """Returns three zeros."""
         return _floats(0, 0, 0)
 
     def begin(self) -> None:
+        """Samples the environment's identifying number, in its first episode."""
         if self.episode == 0:
             self.name = float(self.np_random.random())
             self.actions: list[Any] = []
 
     def observe(self) -> Any:
+        """Returns the identifying number, the episode and the step."""
         return _floats(self.name, self.episode, self.time)
 
     def pay(self, action: Any) -> float:
+        """Records the action, and returns 1."""
         self.actions.append(action)
         return 1.0
 
 
 class Sudden(Const):
-    """The time limit comes after any step with a chance of a fifth."""
+    """Like `Const`, but each step is the time limit with a probability of 0.2."""
 
     def begin(self) -> None:
+        """Samples the episode's length from a geometric distribution."""
         self.length = int(self.np_random.geometric(0.2))
 
 
 class Uneven(Const):
-    """Episodes last 1 step or 60. Each step pays its action's size, so the score shows the keys."""
+    """Episodes last 1 step or 60, and the reward is the action's size.
+
+    The score therefore shows which random keys chose the actions.
+    """
 
     def begin(self) -> None:
+        """Samples the episode's length."""
         self.length = int(self.np_random.choice([1, 60]))
 
     def pay(self, action: Any) -> float:
+        """Returns the action's L1 norm."""
         return float(np.abs(action).sum())
 
 
 class Target(Const):
-    """One step, which pays up to 1 for the action that a cue of -1 or 1 asks for.
+    """A one-step task, with a reward of up to 1 for the action that a cue of -1 or 1 asks for.
 
     The observation is `shift` + cue. With `keys` it is a dict in that order, with the cue at "cue".
     """
@@ -117,13 +133,16 @@ class Target(Const):
             self.observation_space = spaces.Dict([(key, self.observation_space) for key in keys])
 
     def begin(self) -> None:
+        """Samples the cue."""
         self.cue = int(self.np_random.choice([-1, 1]))
 
     def observe(self) -> Any:
+        """Returns the shifted cue, in a dict if there are `keys`."""
         cue = _floats(self.shift + self.cue)
         return {key: cue if key == "cue" else _floats(3) for key in self.keys} if self.keys else cue
 
     def pay(self, action: Any) -> float:
+        """Returns 1 for the right action; else 0 if discrete, or 1 less the scaled distance."""
         if isinstance(self.action_space, spaces.Discrete):
             return float(action == 6 + self.cue)
         best = _MIDDLE + self.cue * _floats(1, -7)
@@ -131,16 +150,18 @@ class Target(Const):
 
 
 class Recall(Target):
-    """The cue shows at step 0 only, and its answer is due at step 8."""
+    """A memory task: the cue shows at step 0 only, and its answer is due at step 8."""
 
     def __init__(self, box: bool = False) -> None:
         super().__init__(box)
         self.length = 9
 
     def observe(self) -> Any:
+        """Returns the cue at step 0, and 0 after that."""
         return _floats(self.cue if self.time == 0 else 0)
 
     def pay(self, action: Any) -> float:
+        """Returns the reward of `Target` at the last step, and 0 before it."""
         return super().pay(action) if self.time == self.length else 0.0
 
 

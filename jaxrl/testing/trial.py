@@ -26,7 +26,7 @@ _TRAINED: dict[str, Path] = {}
 
 @dataclass(frozen=True)
 class Candidate:
-    """An agent's entry in the contract suite.
+    """An agent's config and traits, which decide the contract checks that it must pass.
 
     `agent` should be small, have a discount of 0.9, normalise observations, and solve a probe
     within `steps`. It reports its critic as the metric `q`, or as `value` among its extras.
@@ -45,6 +45,8 @@ class Candidate:
 
 
 class Trial:
+    """Trains a candidate on small tasks, with its run folders under `folder`."""
+
     def __init__(self, candidate: Candidate, folder: Path) -> None:
         self.candidate, self.folder = candidate, folder
 
@@ -61,7 +63,7 @@ class Trial:
     def train(
         self, task: dict[str, Any], name: str = "run", callbacks: Any = (), **settings: Any
     ) -> Path:
-        """A brief run, unless `settings` give another budget."""
+        """Trains a run and returns its folder. It is brief unless `settings` give a budget."""
         defaults: dict[str, Any] = {
             "agent": self.candidate.agent,
             "num_envs": self.candidate.num_envs,
@@ -75,25 +77,27 @@ class Trial:
         return Path(train(Config(**defaults | task | settings), callbacks).run_dir)
 
     def trained(self, task: dict[str, Any], name: str = "run") -> Path:
-        """A copy of the brief run on `task`, which is trained once for all checks."""
+        """Returns a copy of a brief run on `task`, which is trained once for all checks."""
         key = repr((self.candidate, task))
         if key not in _TRAINED or not _TRAINED[key].exists():
             _TRAINED[key] = self.train(task, name=f"{name}-original")
         return shutil.copytree(_TRAINED[key], self.folder / name)
 
     def solve(self, task: dict[str, Any]) -> Path:
+        """Trains for the candidate's full budget, and returns the run folder."""
         steps = self.candidate.steps
         return self.train(task, total_steps=steps, log_every=steps // 10)
 
 
 def saved_state(run_dir: Path) -> State:
+    """Loads the agent's state from a run's latest checkpoint."""
     saved = load_policy(run_dir, "latest", trust=True)
     template = jax.eval_shape(saved.agent.init, jax.random.key(0))
     return Checkpoints(run_dir).load_state(saved.step, template)
 
 
 def rollout(run_dir: Path, *, compile_rollout: bool = True) -> tuple[Trajectory, RolloutInfo]:
-    """What the latest policy collects in training, on fixed seeds."""
+    """Collects one training rollout with a run's latest policy, on fixed seeds."""
     config, agent, policy, _ = load_policy(run_dir, "latest", trust=True)
     with closing(make_pool(config, range(config.num_envs))) as pool:
         transform, key = Transform.for_training(config), jax.random.key(0)
@@ -117,4 +121,5 @@ def logged_episodes(run_dir: Path) -> list[dict[str, float]]:
 
 
 def logged_metrics(run_dir: Path) -> list[dict[str, float]]:
+    """The rows of metrics.jsonl."""
     return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
