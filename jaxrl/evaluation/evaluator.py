@@ -101,12 +101,12 @@ class _Scorer:
         self._fps, tiles = 0.0, self._count if options.grid else 2 if options.beside else 1
         if options.draws:
             self._fps = frame_rate(self.runner.task, options.quality, options.scale, tiles)
-        self._rival = None
+        self._other = None
         if options.beside:
             other = Path(options.beside).expanduser()
-            self._rival = open_inference_policy(other, "latest", options.actions, options.trust)
-            self._rival_runner = self._runner(self._rival)
-            fps = frame_rate(self._rival_runner.task, options.quality)
+            self._other = open_inference_policy(other, "latest", options.actions, options.trust)
+            self._other_runner = self._runner(self._other)
+            fps = frame_rate(self._other_runner.task, options.quality)
             require(
                 options.fps or fps == self._fps,
                 f"One run plays {self._fps:g} steps a second and the other {fps:g}. Give --fps.",
@@ -162,10 +162,10 @@ class _Scorer:
         clips = [video.Clip(self.runner, x, step) for x in video.chosen(episodes, options.video_of)]
         videos = {f"episode-{clip.episode.number:03}": [clip] for clip in clips}
         for name, shown in ({"grid": clips} if options.grid else videos).items():
-            if self._rival:
-                player = PolicyPlayer(self._rival, options.seed)
-                [other] = self._rival_runner.play(player, [shown[0].episode.number])
-                shown.append(video.Clip(self._rival_runner, other, self._rival.step))
+            if self._other:
+                player = PolicyPlayer(self._other, options.seed)
+                [other] = self._other_runner.play(player, [shown[0].episode.number])
+                shown.append(video.Clip(self._other_runner, other, self._other.step))
             say(f"Drawing {name}: {max(len(clip.episode.actions) for clip in shown):,} steps.")
             yield video.write_video(shown, out / name, options.fps or self._fps, options).name
 
@@ -208,11 +208,11 @@ def _checkpoints(
 
 
 def _score_curve(
-    scorer: _Scorer, controllers: Iterator[InferencePolicy], out: Path
+    scorer: _Scorer, policies: Iterator[InferencePolicy], out: Path
 ) -> EvaluationResult:
     """Scores each checkpoint, and rewrites the curve's files each time so Ctrl-C loses nothing."""
     curve, videos = [], []
-    for inference in controllers:
+    for inference in policies:
         name = f"step-{inference.step}"
         (out / name).mkdir()
         result = scorer.score(inference, out / name)

@@ -83,14 +83,14 @@ def _captioned(frame: np.ndarray, text: str) -> np.ndarray:
     return np.concatenate([banner, frame])
 
 
-def tiled(films: Sequence[Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
+def tiled(videos: Sequence[Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
     """Tiles several videos into a near-square grid. One that has ended keeps its last frame."""
-    columns, shown = math.ceil(math.sqrt(len(films))), [np.zeros((0, 0, 3))] * len(films)
-    for frames in itertools.zip_longest(*films):
+    columns, shown = math.ceil(math.sqrt(len(videos))), [np.zeros((0, 0, 3))] * len(videos)
+    for frames in itertools.zip_longest(*videos):
         shown = [old if new is None else new for old, new in zip(shown, frames, strict=True)]
         height, width = np.max([frame.shape[:2] for frame in shown], axis=0) + GAP
         sheet = np.full(
-            (height * math.ceil(len(films) / columns), width * columns, 3), 64, np.uint8
+            (height * math.ceil(len(videos) / columns), width * columns, 3), 64, np.uint8
         )
         for index, frame in enumerate(shown):
             top, left = index // columns * height, index % columns * width

@@ -23,9 +23,9 @@ from jaxrl.spaces import placeholders, sometimes_random
 
 ActionChoice: TypeAlias = Literal["auto", "deterministic", "sampled"]
 
-# The first columns of the memory, which is uint32. A row of zeros starts a game.
+# The first columns of the memory, which is uint32. A row of zeros starts an episode.
 KEY, STATUS, REWARD, HEADER = slice(0, 2), 2, 3, 4
-NEW_GAME, PLAYING, NEW_LIFE = 0, 1, 2
+NEW_EPISODE, PLAYING, NEW_LIFE = 0, 1, 2
 
 
 @dataclass(frozen=True)
@@ -51,24 +51,28 @@ def make_inference_policy(
     explore = is_atari(task.env) and epsilon is None if actions == "auto" else actions == "sampled"
     with closing(make_pool(task, [0])) as pool:
         spaces = pool.observations.space
-        game = _Game(agent, Transform.for_training(task), pool.actions, explore, epsilon or 0.0)
-    blank = jax.eval_shape(game.start, policy, placeholders(spaces), np.zeros(2, np.uint32))
+        single = _SingleEnvPolicy(
+            agent, Transform.for_training(task), pool.actions, explore, epsilon or 0.0
+        )
+    blank = jax.eval_shape(single.start, policy, placeholders(spaces), np.zeros(2, np.uint32))
 
     def function(policy: PyTree, obs: PyTree, memory: Array) -> PyTree:
         def started(obs: PyTree, row: Array) -> Array:
-            fresh = _pack(game.start(policy, obs, row[KEY]), NEW_GAME)
-            return jnp.where(row[STATUS] == NEW_GAME, fresh, row)
+            fresh = _pack(single.start(policy, obs, row[KEY]), NEW_EPISODE)
+            return jnp.where(row[STATUS] == NEW_EPISODE, fresh, row)
 
         def play(obs: PyTree, row: Array) -> PyTree:
             reward = jax.lax.bitcast_convert_type(row[REWARD], jnp.float32)
-            action, state, extras = game.act(policy, obs, _unpack(row, blank), row[STATUS], reward)
+            action, state, extras = single.act(
+                policy, obs, _unpack(row, blank), row[STATUS], reward
+            )
             return action, _pack(state, PLAYING), extras
 
-        starting = jnp.any(memory[:, STATUS] == NEW_GAME)
+        starting = jnp.any(memory[:, STATUS] == NEW_EPISODE)
         memory = jax.lax.cond(starting, jax.vmap(started), lambda _, same: same, obs, memory)
         return jax.vmap(play)(obs, memory)
 
-    size = jax.eval_shape(lambda state: _pack(state, NEW_GAME), blank).size
+    size = jax.eval_shape(lambda state: _pack(state, NEW_EPISODE), blank).size
     name = "sampled" if explore else "epsilon-greedy" if epsilon else "deterministic"
     return InferencePolicy(task, step, name, spaces, size, jax.jit(function), policy)
 
@@ -80,7 +84,7 @@ class _State(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Game:
+class _SingleEnvPolicy:
     """Runs the policy for one environment, which the agent sees as a batch of one."""
 
     agent: Player
@@ -99,9 +103,9 @@ class _Game:
         self, policy: PyTree, obs: PyTree, state: _State, status: Array, reward: Array
     ) -> PyTree:
         obs, status, reward = jax.tree.map(lambda x: x[None], (obs, status, reward))
-        new_game, no = status == NEW_GAME, jnp.zeros(1, bool)
-        seen = self.transform.next_observation(state.stack, obs, new_game)
-        step = TimeStep(seen, self.transform.reward(reward, new_game), status != PLAYING, no, no)
+        new_episode, no = status == NEW_EPISODE, jnp.zeros(1, bool)
+        seen = self.transform.next_observation(state.stack, obs, new_episode)
+        step = TimeStep(seen, self.transform.reward(reward, new_episode), status != PLAYING, no, no)
         key, act_key = jax.random.split(jax.random.wrap_key_data(state.key))
         action, carry, extras = self.agent.act(
             policy, state.carry, step, act_key, explore=self.explore

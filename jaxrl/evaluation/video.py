@@ -50,13 +50,13 @@ def chosen(episodes: Sequence[Episode], which: str) -> Sequence[Episode]:
 def write_video(clips: Sequence[Clip], stem: Path, fps: float, options: VideoOptions) -> Path:
     """Writes the clips as one tiled video, and a JSON file about them. Returns the video's path."""
     path = stem.with_suffix(f".{options.video_format}")
-    films = [replay(clip.runner.task, clip.episode, options) for clip in clips]
-    frames = tiled(films) if len(films) > 1 else films[0]
+    videos = [replay(clip.runner.task, clip.episode, options) for clip in clips]
+    frames = tiled(videos) if len(videos) > 1 else videos[0]
     try:
         encode(_also_as_png(frames, stem) if options.frames else frames, path, fps)
     finally:
-        for film in films:
-            film.close()
+        for video in videos:
+            video.close()
     shown = [
         _Shown(
             env=runner.task.env,

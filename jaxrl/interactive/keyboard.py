@@ -18,7 +18,7 @@ from jaxrl.evaluation.frames import frame_rate
 from jaxrl.evaluation.players import Choice
 from jaxrl.evaluation.recording import Recorder
 from jaxrl.interactive.keymaps import Keymap, keymap
-from jaxrl.interactive.window import CONTROLS, SPEEDS, Closed, Shown, Window
+from jaxrl.interactive.window import CONTROLS, SPEEDS, Closed, Window, WindowPlayer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +78,7 @@ def play(options: PlayOptions) -> None:
         runner = EpisodeRunner.of(
             task, None, seed=seed, render="fast", details=recorder is not None
         )
-        window.title, player = f"jaxrl {task.env}", Shown(_Keyboard(task, window), window)
+        window.title, player = f"jaxrl {task.env}", WindowPlayer(_Keyboard(task, window), window)
         for number in itertools.islice(itertools.count(), options.episodes):
             [episode] = runner.play(player, [number])
             say(f"Episode {number}: return {episode.score:g}.")

@@ -18,7 +18,7 @@ from jaxrl.evaluation.inference import InferencePolicy
 from jaxrl.evaluation.options import PolicyOptions
 from jaxrl.evaluation.players import Choice, PolicyPlayer
 from jaxrl.evaluation.saved import at_step, open_inference_policy
-from jaxrl.interactive.window import CONTROLS, SPEEDS, Closed, Shown, Window
+from jaxrl.interactive.window import CONTROLS, SPEEDS, Closed, Window, WindowPlayer
 from jaxrl.parallel.runtime import find_device, use_compilation_cache
 from jaxrl.runs.checkpoints import Checkpoints
 
@@ -42,7 +42,7 @@ class WatchOptions(PolicyOptions):
         require_range(self, "episodes", 1)
 
 
-class _Following(PolicyPlayer):
+class _FollowingPlayer(PolicyPlayer):
     """A player that switches to the run's latest or best policy as soon as there is a new one."""
 
     def __init__(self, source: Path, options: WatchOptions, window: Window) -> None:
@@ -53,16 +53,16 @@ class _Following(PolicyPlayer):
         self._source, self._which, self._window = source, options.checkpoint, window
         self._follows = source.is_dir() and options.checkpoint in ("latest", "best")
         self._looked = 0.0
-        self._take(inference)
+        self._switch_to(inference)
 
     def act(self, rows: np.ndarray, outcome: EnvStep) -> Choice:
         if self._follows and time.monotonic() - self._looked > LOOK_SECONDS:
             self._looked, step = time.monotonic(), Checkpoints(self._source).choose(self._which)
             if step != self.inference.step and (new := at_step(self.inference, self._source, step)):
-                self._take(new)
+                self._switch_to(new)
         return super().act(rows, outcome)
 
-    def _take(self, inference: InferencePolicy) -> None:
+    def _switch_to(self, inference: InferencePolicy) -> None:
         self.inference = inference
         self._window.title = f"jaxrl {inference.task.env}, checkpoint {inference.step}"
         say(f"Playing the policy of step {inference.step:,}.")
@@ -74,11 +74,11 @@ def watch(source: Path, options: WatchOptions) -> None:
     find_device("cpu", cpu_threads=1)
     use_compilation_cache()
     with closing(Window("jaxrl", options.speed)) as window, suppress(Closed):
-        player = _Following(source, options, window)
+        player = _FollowingPlayer(source, options, window)
         runner = EpisodeRunner.of(
             player.inference.task, None, seed=options.seed, render=options.quality
         )
         say(CONTROLS)
         for number in itertools.islice(itertools.count(), options.episodes):
-            [episode] = runner.play(Shown(player, window), [number])
+            [episode] = runner.play(WindowPlayer(player, window), [number])
             say(f"Episode {number}: return {episode.score:g} in {len(episode.actions):,} steps.")

@@ -124,7 +124,7 @@ class Window:
         return single_step
 
 
-class Shown:
+class WindowPlayer:
     """Wraps a player so that its episodes are shown in a window, one at a time."""
 
     def __init__(self, player: EpisodePlayer, window: Window) -> None:

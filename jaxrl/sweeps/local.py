@@ -29,14 +29,14 @@ _REFUSED = "Its flags were refused, so no more runs start."
 
 
 @dataclass(frozen=True)
-class EnvStep:
+class SweepResult:
     """How a sweep's jobs ended: their failures, and the signal that stopped them."""
 
     failures: list[str]
     signal: int  # 0 if none stopped it
 
 
-def run_here(jobs: Sequence[Job], at_once: int | None) -> EnvStep:
+def run_here(jobs: Sequence[Job], at_once: int | None) -> SweepResult:
     """Runs jobs on this machine, `at_once` at a time; by default one, or one for each GPU.
 
     After a signal no job starts, and those in progress save.
@@ -59,7 +59,7 @@ def run_here(jobs: Sequence[Job], at_once: int | None) -> EnvStep:
 
     with stop_requests() as stop, ThreadPoolExecutor(len(shares)) as pool:
         list(pool.map(work, shares))
-    return EnvStep(failures, stop.signal)
+    return SweepResult(failures, stop.signal)
 
 
 def visible_gpus() -> list[str]:
@@ -95,7 +95,7 @@ def _run(job: Job, environment: dict[str, str], stop: StopRequest) -> str | None
     except OSError as error:
         raise RunError(f"Cannot write the log of {job.run_dir}: {error}") from error
     with log:
-        if not _take(log) or is_training(job.run_dir):
+        if not _try_lock(log) or is_training(job.run_dir):
             say(f"{job.run_dir}: another process is on it")
             return None
         for stage, command in job.remaining().items():
@@ -121,7 +121,7 @@ def _describe_failure(job: Job, stage: str, status: int) -> str:
     return f"{stage} failed ({cause})."
 
 
-def _take(log: TextIO) -> bool:
+def _try_lock(log: TextIO) -> bool:
     """Tries to lock a run's log, and returns False if another sweep holds it.
 
     That covers a run that is starting or being scored, when its folder is not locked.

@@ -53,11 +53,11 @@ def plan(
         for method in methods:
             flags = [*method.flags, "--env", env]
             make = partial(_jobs, method, flags, seeds, root, episodes)
-            cells.append(_rehearse(method, flags, make))
+            cells.append(_dry_run(method, flags, make))
     return list({job.run_dir: job for jobs in zip(*cells, strict=True) for job in jobs}.values())
 
 
-def _rehearse(
+def _dry_run(
     method: Method, flags: list[str], make_jobs: Callable[[Config[Any], Command | None], list[Job]]
 ) -> list[Job]:
     """Runs the experiment's own file up to its training, since only it knows its flags."""

@@ -70,7 +70,7 @@ def _raises(kind: type[Exception], *words: str) -> Iterator[None]:
         raise AssertionError(f"No {kind.__name__} was raised.")
 
 
-def _short_games(trial: Trial) -> dict[str, Any]:
+def _short_episodes(trial: Trial) -> dict[str, Any]:
     """The EnvPool task of most checks, so that they can share a run."""
     return trial.pooled(max_episode_steps=6, log_every=1, schedule_steps=trial.candidate.steps)
 
@@ -109,13 +109,13 @@ def endings_do_not_bootstrap(trial: Trial) -> None:
 @_check("learns")
 def reset_steps_are_not_learned_from(trial: Trial) -> None:
     """Checks that rewards and actions of reset steps do not affect an update, while others do."""
-    for task in trial.probe("Count", length=6), _short_games(trial):
+    for task in trial.probe("Count", length=6), _short_episodes(trial):
         run_dir = trial.trained(task, name=task["env"][:4])
         agent = load_policy(run_dir, "latest", trust=True).agent
         learn, state, (batch, _) = jax.jit(agent.learn), saved_state(run_dir), rollout(run_dir)
         reset = np.asarray(batch.steps.last[:-1])
         assert reset[6].all() and not reset[:6].any()
-        if agent.plan.replay:  # windows that start with an episode's last move
+        if agent.plan.replay:  # windows that start with an episode's last transition
             batch, reset = _window(batch, 5, agent.plan.window), reset[5:][: agent.plan.window]
         results = []
         for rows in np.zeros_like(reset), reset, ~reset:
@@ -133,13 +133,13 @@ def reset_steps_are_not_learned_from(trial: Trial) -> None:
 def episodes_are_logged_once_and_whole(trial: Trial) -> None:
     """Checks that each episode is logged once, at the right step and with its full length."""
     num_envs = trial.candidate.num_envs
-    for task in trial.probe("Count", length=6), _short_games(trial):
+    for task in trial.probe("Count", length=6), _short_episodes(trial):
         run_dir = trial.trained(task, name=task["env"][:4])
         rows, steps = logged_episodes(run_dir), Checkpoints(run_dir).choose("latest")
         plan = load_policy(run_dir, "latest", trust=True).agent.plan
         time = np.arange(steps // num_envs)
         since_start = time % plan.rollout_length if plan.restarts else time
-        # A game takes six steps, and one more starts the next.
+        # An episode takes six steps, and one more starts the next.
         ends = [
             t * num_envs + env + 1 for t in time[since_start % 7 == 5] for env in range(num_envs)
         ]
@@ -152,7 +152,7 @@ def episodes_are_logged_once_and_whole(trial: Trial) -> None:
 @_check()
 def evaluation_does_not_depend_on_num_envs(trial: Trial) -> None:
     """Checks that evaluation gives the same episodes however many are run at once."""
-    for task in trial.probe("Uneven"), _short_games(trial):
+    for task in trial.probe("Uneven"), _short_episodes(trial):
         run_dir = trial.trained(task, name=task["env"][:4])
         few, all_at_once = (
             evaluate(
@@ -172,9 +172,9 @@ def evaluation_does_not_depend_on_num_envs(trial: Trial) -> None:
 @_check()
 def intervals_do_not_change_the_result(trial: Trial) -> None:
     """Checks that logging, checkpoint intervals and thread counts do not change what is learned."""
-    plain = trial.trained(_short_games(trial), name="plain")
+    plain = trial.trained(_short_episodes(trial), name="plain")
     busy = trial.train(
-        _short_games(trial),
+        _short_episodes(trial),
         name="busy",
         log_every=300,
         checkpoint_every=1,
@@ -188,7 +188,7 @@ def intervals_do_not_change_the_result(trial: Trial) -> None:
 @_check()
 def both_rollout_paths_agree(trial: Trial) -> None:
     """Checks that a compiled rollout matches one that is stepped from Python."""
-    run_dir = trial.trained(_short_games(trial))
+    run_dir = trial.trained(_short_episodes(trial))
     compiled, stepped = (rollout(run_dir, compile_rollout=path) for path in (True, False))
     chex.assert_trees_all_close(compiled, stepped, rtol=1e-5, atol=1e-5)
 
@@ -206,7 +206,7 @@ def off_centre_optimum_is_reached_and_survives_reload(trial: Trial) -> None:
 @_check()
 def a_new_process_plays_the_same(trial: Trial) -> None:
     """Checks that evaluation in a new process gives the same returns."""
-    run_dir = trial.trained(_short_games(trial))
+    run_dir = trial.trained(_short_episodes(trial))
     here = evaluate(run_dir, episodes=20, trust=True)
     command = ["-m", "jaxrl", "evaluate", str(run_dir), "--episodes", "20", "--trust", "--json"]
     output = subprocess.run([sys.executable, *command], capture_output=True, check=True).stdout
@@ -232,7 +232,7 @@ def resume_is_exact(trial: Trial) -> None:
 
     It fails if the agent keeps anything outside its state and its carry.
     """
-    task = _short_games(trial)
+    task = _short_episodes(trial)
     unbroken = trial.trained(task, name="unbroken")
     budget = Checkpoints(unbroken).choose("latest")
     run_dir = trial.train(task, total_steps=budget // 2)
@@ -250,10 +250,10 @@ def resume_is_exact(trial: Trial) -> None:
 @_check()
 def another_config_is_refused(trial: Trial) -> None:
     """Checks that resuming with another seed is refused, and leaves the folder unchanged."""
-    run_dir = trial.trained(_short_games(trial))
+    run_dir = trial.trained(_short_episodes(trial))
     before = {path: path.read_bytes() for path in run_dir.rglob("*") if path.is_file()}
     with _raises(InputError, "--seed: 1 in the folder, 2 now"):
-        trial.train(_short_games(trial), seed=2)
+        trial.train(_short_episodes(trial), seed=2)
     assert before == {path: path.read_bytes() for path in run_dir.rglob("*") if path.is_file()}
 
 
@@ -304,7 +304,7 @@ def dict_key_order_does_not_matter(trial: Trial) -> None:
 @_check()
 def budgets_pass_32_bits(trial: Trial) -> None:
     """Checks that step counts and schedules still work beyond 2^31 steps."""
-    task = _short_games(trial) | {"schedule_steps": None}
+    task = _short_episodes(trial) | {"schedule_steps": None}
     run_dir = trial.train(task, total_steps=3 * 10**9, total_episodes=1)
     # Skip ahead, and run the last steps of the budget.
     checkpoints, late = Checkpoints(run_dir), 3 * 10**9 - 1
@@ -330,12 +330,12 @@ def nothing_recompiles(trial: Trial) -> None:
         if event.endswith("jaxpr_to_mlir_module_duration"):
             traces.append(event)
 
-    trial.trained(_short_games(trial), name="warm-up")
+    trial.trained(_short_episodes(trial), name="warm-up")
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
-        trial.train(_short_games(trial), name="short", total_steps=trial.candidate.steps // 16)
+        trial.train(_short_episodes(trial), name="short", total_steps=trial.candidate.steps // 16)
         short = len(traces)
-        trial.train(_short_games(trial), name="long")
+        trial.train(_short_episodes(trial), name="long")
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert 0 < len(traces) - short <= short
