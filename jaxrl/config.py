@@ -59,6 +59,7 @@ class WandbConfig:
     """A description of the run."""
 
     def check(self) -> None:
+        """Refuses options without a project, and a project without the package."""
         require(
             self.project or self == WandbConfig(), "The --wandb options need a --wandb.project."
         )

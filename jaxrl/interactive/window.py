@@ -46,7 +46,7 @@ class Window:
             pygame.display.init()
         except pygame.error as error:
             raise no_display from error
-        if pygame.display.get_player() in ("offscreen", "dummy"):
+        if pygame.display.get_driver() in ("offscreen", "dummy"):
             pygame.display.quit()
             raise no_display
         self._pygame, self.title, self.speed = pygame, title, speed

@@ -85,6 +85,7 @@ class NatureCNN(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
+        """Images [B, H, W, C] -> 64 feature maps."""
         require(
             min(x.shape[1:3]) >= 36,
             f"The nature torso needs images of at least 36x36, not {x.shape[1]}x{x.shape[2]}. "
@@ -105,6 +106,7 @@ class ImpalaResNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
+        """Images [B, H, W, C] -> 32 feature maps, an eighth as wide."""
         activate = partial(_activate, self, self.config)
         for features in 16, 32, 32:
             convolution = partial(Convolution, features, 3, padding=1, dtype=self.config.dtype)
@@ -123,6 +125,7 @@ class MinAtarCNN(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
+        """Grids [B, H, W, C] -> 16 feature maps."""
         return _activated(self, self.config, Convolution(16, 3, dtype=self.config.dtype), x)
 
 
@@ -136,6 +139,7 @@ class Torso(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: PyTree) -> Array:
+        """A batch of observations -> features [B, F]."""
         config = self.config
         parts = jax.tree.leaves(spread(inputs))
         if config.torso != "mlp":

@@ -32,7 +32,7 @@ SECONDS = 300  # a build takes under ten
 
 
 class BuildError(Exception):
-    """The message completes "Layers run on XLA, because"."""
+    """The kernel cannot be built or opened. The message completes "Layers run on XLA, because"."""
 
 
 @cache
@@ -48,7 +48,7 @@ def obstacle() -> str | None:
 
 
 def library_path() -> Path:
-    """Named for all that a build depends on, so that different machines can share the folder."""
+    """The library's file, named for all that a build depends on, so machines can share it."""
     cpu = CPU_INFO.read_text() if CPU_INFO.exists() else ""
     features = re.findall(r"^(?:flags|Features).*", cpu, re.MULTILINE)
     system = platform.machine(), features[:1], platform.libc_ver()

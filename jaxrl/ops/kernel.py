@@ -35,6 +35,7 @@ class Geometry(NamedTuple):
 
     @property
     def output(self) -> tuple[int, ...]:
+        """The output's height, width and features."""
         sides = ((side - self.kernel[0]) // self.stride + 1 for side in self.image[:2])
         return *sides, self.kernel[3]
 

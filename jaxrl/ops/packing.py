@@ -16,7 +16,7 @@ MOST = 2**14  # elements. Past this, the copies cost more than the operations th
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Packed:
-    """A tree in memory only. A checkpoint holds its leaves, so `MOST` is free to change."""
+    """A tree as one flat vector. A checkpoint holds its leaves, so `MOST` is free to change."""
 
     vector: Array
     structure: Any = field(metadata={"static": True})

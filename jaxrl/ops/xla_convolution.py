@@ -19,7 +19,7 @@ CHUNK_BYTES = 1_000_000  # of images at a time, which then stay in cache
 
 
 def plain(x: Array, kernel: Array, stride: int, dilation: tuple[int, int] = (1, 1)) -> Array:
-    """Unpadded. `x` is [B, H, W, C] and `kernel` is [K, K, C, features]."""
+    """An unpadded convolution. `x` is [B, H, W, C] and `kernel` is [K, K, C, features]."""
     layout = "NHWC", "HWIO", "NHWC"
     return jax.lax.conv_general_dilated(
         x, kernel, (stride, stride), "VALID", None, dilation, layout

@@ -15,7 +15,7 @@ _LAST_CORE = 36  # the field of a thread's stat file, counted from the end of it
 
 
 class SharedCore:
-    """For the thread that steps a pool, and XLA's CPU thread if it has only one."""
+    """One core for the thread that steps a pool, and for XLA's CPU thread if it has only one."""
 
     def __init__(self, stepping_thread: int | None) -> None:
         xla = [x for x in thread_ids() if _read(x, "comm") == _XLA_NAME]
@@ -23,7 +23,7 @@ class SharedCore:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """On the core where XLA last ran. In between, the system may move it away from others."""
+        """Pins both threads to the core where XLA last ran. Outside it, the system may move them."""
         with ExitStack() as release:
             with suppress(OSError, IndexError):  # no such threads, or a sandbox that forbids it
                 core = int(_read(self._threads[0], "stat").rpartition(")")[2].split()[_LAST_CORE])

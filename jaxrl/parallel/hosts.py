@@ -19,11 +19,14 @@ from jaxrl.parallel.runtime import connect_hosts
 
 @dataclass(frozen=True)
 class Hosts:
+    """This process's place among those of a run, and the exchanges between them."""
+
     rank: int = 0
     count: int = 1
 
     @property
     def is_chief(self) -> bool:
+        """Whether this host is the one that writes the logs."""
         return self.rank == 0
 
     def share(self, size: int) -> slice:
@@ -51,9 +54,11 @@ class Hosts:
         return bool(self.highest(flag)[0])
 
     def wait(self) -> None:
+        """Returns once every host has called it."""
         self.gather(0)
 
     def require_agreement(self, facts: object, message: str) -> None:
+        """Refuses with `message` unless all hosts give the same facts."""
         require(len(set(self.gather(zlib.crc32(repr(facts).encode())))) == 1, message)
 
 
@@ -62,7 +67,7 @@ ALONE = Hosts()
 
 @contextmanager
 def joined(config: HostsConfig) -> Iterator[Hosts]:
-    """It comes before the process's first use of a device."""
+    """Connects to the run's other hosts. It comes before the process's first use of a device."""
     if (config.count or _launched_processes()) == 1:
         yield ALONE
         return

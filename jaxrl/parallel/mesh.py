@@ -39,6 +39,8 @@ def choose_devices(config: Config[Any], seeds: int, hosts: Hosts) -> tuple[Any, 
 
 
 class DeviceMesh:
+    """The devices that learn and act, and the placing of arrays and programs on them."""
+
     def __init__(
         self, first: Any, learners: int | None = 1, actors: int = 0, hosts: Hosts = ALONE
     ) -> None:
@@ -64,10 +66,11 @@ class DeviceMesh:
         return words + (f", and {self._own_actors} to act" if self._own_actors else "")
 
     def actor_device(self, index: int) -> Any:
+        """The device on which this host's actor with this index plays."""
         return self._acting[index % len(self._acting)]
 
     def scope(self) -> AbstractContextManager[Any]:
-        """Networks traced within it spread their inputs over the devices."""
+        """The context within which traced networks spread their inputs over the devices."""
         return jax.set_mesh(self.mesh) if self.mesh else nullcontext()
 
     def compile(self, function: Callable[..., Any], consumes: bool = True) -> Callable[..., Any]:
@@ -105,11 +108,11 @@ class DeviceMesh:
         return self.shard(batches, 1) if self.mesh else self.replicate(batches)
 
     def replicate(self, tree: PyTree) -> PyTree:
-        """Every host gives the same values."""
+        """Puts a tree on every learning device. Every host gives the same values."""
         return self._place(tree, None) if self.mesh else jax.device_put(tree)
 
     def shard(self, batch: Trajectory, leading: int = 0) -> Trajectory:
-        """Every host gives its share of B, which may follow `leading` axes more than usual."""
+        """Splits B, after `leading` extra axes, over the devices. Each host gives its share."""
         if not self.mesh:
             return batch
         if batch.weight.shape[leading] * self.hosts.count % self.size:

@@ -27,7 +27,7 @@ _split_here = False  # a later run in this process must not take that for the us
 
 
 def find_device(name: DeviceName, cpu_threads: int | None = None) -> Any:
-    """XLA reads its number of threads once, when a process first uses JAX."""
+    """The first device of this kind. XLA reads `cpu_threads` only at the first use of JAX."""
     sets_threads = _XLA_THREADS not in os.environ
     if sets_threads:
         os.environ[_XLA_THREADS] = str(cpu_threads or available_cpus())
@@ -83,7 +83,13 @@ def connect_hosts(config: HostsConfig) -> None:
         ) from error
 
 
+def open_only_the_cpu() -> None:
+    """Keeps JAX from opening any accelerator. It comes before the process's first use of JAX."""
+    jax.config.update("jax_platforms", "cpu")
+
+
 def describe_device(device: Any) -> str:
+    """A device's platform, with its model if it has one."""
     kind, platform = str(device.device_kind), str(device.platform)
     return platform if kind == platform else f"{platform} ({kind})"
 
@@ -112,7 +118,7 @@ def use_compilation_cache() -> None:
 
 @contextmanager
 def uncached() -> Iterator[None]:
-    """For a program that holds a pool's address, which no other process can use."""
+    """Keeps programs out of the disk cache. No other process can use a pool's address."""
     with _one_at_a_time, jax_option(_CACHE_THRESHOLD, math.inf):  # the option is every thread's
         yield
 
@@ -126,6 +132,7 @@ def debugging() -> Iterator[None]:
 
 @contextmanager
 def jax_option(name: str, value: object) -> Iterator[None]:
+    """Sets one of JAX's options within it, for every thread."""
     before = jax.config.values[name]
     jax.config.update(name, value)
     try:

@@ -18,15 +18,19 @@ class SeedAxis:
     size: int = 1
 
     def stack(self, trees: Sequence[PyTree]) -> PyTree:
+        """One tree for each seed -> one tree with the seeds' axis first."""
+
         def stack(*leaves: Any) -> Any:
             return jnp.stack(leaves) if isinstance(leaves[0], jax.Array) else np.stack(leaves)
 
         return trees[0] if self.size == 1 else jax.tree.map(stack, *trees)
 
     def pick(self, tree: PyTree, index: int) -> PyTree:
+        """The part of a tree that belongs to the seed at this index."""
         return tree if self.size == 1 else jax.tree.map(lambda x: x[index], tree)
 
     def map(self, function: Callable[..., Any], in_axes: Any = 0) -> Callable[..., Any]:
+        """Vectorises one seed's function over all seeds."""
         return function if self.size == 1 else jax.vmap(function, in_axes)
 
     def split(self, tree: PyTree, axis: int = 0) -> PyTree:
@@ -39,6 +43,7 @@ class SeedAxis:
         return tree if self.size == 1 else jax.tree.map(split, tree)
 
     def split_rollout(self, rollout: Trajectory) -> Trajectory:
+        """`split` for a trajectory, whose fields have B at different places."""
         return Trajectory(*self.split(rollout[:3], 1), *self.split(rollout[3:]))
 
     def merge(self, tree: PyTree) -> PyTree:

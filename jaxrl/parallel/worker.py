@@ -13,17 +13,21 @@ T = TypeVar("T")
 
 
 class Worker:
+    """A thread whose JAX work goes to one device."""
+
     def __init__(self, name: str, device: Any) -> None:
         self.belongings = ExitStack()  # closed in this thread, as a simulator's GL context must be
         self._queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         threading.Thread(target=self._serve, args=(device,), name=name, daemon=True).start()
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
+        """Queues work, and gives the future of its result."""
         future: Future[T] = Future()
         self._queue.put((future, work))
         return future
 
     def close(self) -> Future[None]:
+        """Closes its belongings after the queued work, and then ends the thread."""
         closed = self.submit(self.belongings.close)
         self._queue.put(None)
         return closed

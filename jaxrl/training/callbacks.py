@@ -76,10 +76,11 @@ class Periodic:
         self._config, self._agent = config, agent
         self._inference: InferencePolicy | None = None
         self._episodes: int | None = None  # at the call before
-        films = config.video_every or config.video_every_episodes
-        self._fps = frame_rate(config, "fast") if films else 0.0
+        records = config.video_every or config.video_every_episodes
+        self._fps = frame_rate(config, "fast") if records else 0.0
 
     def __call__(self, progress: Progress) -> None:
+        """Scores the policy and records a video of it, if either is due."""
         config, step, episodes = self._config, progress.step, progress.episodes
         first_call, episodes_before = self._episodes is None, self._episodes or 0
         self._episodes = episodes
@@ -98,7 +99,7 @@ class Periodic:
             or crossed(episodes_before, episodes, config.video_every_episodes)
         ):
             try:
-                self._aside(self._film, progress)
+                self._aside(self._record, progress)
             except RunError as error:  # without ffmpeg, the run still goes on
                 say(f"Warning: {error}")
 
@@ -126,7 +127,7 @@ class Periodic:
             {name: value for name in names if (value := getattr(result, name)) is not None}
         )
 
-    def _film(self, progress: Progress) -> None:
+    def _record(self, progress: Progress) -> None:
         inference, runner = self._current(progress)
         [episode] = runner.play(PolicyPlayer(inference, SEED), [0])
         stem = progress.run_dir / "videos" / f"step-{progress.step}"

@@ -152,6 +152,7 @@ class DeviceSource:
 
     @property
     def totals(self) -> dict[str, float]:
+        """The replay's counts, if there is one."""
         return self._clock.totals if self._clock else {}
 
     def schedule(self, progress: float) -> Schedule:
@@ -161,6 +162,7 @@ class DeviceSource:
     def learn(
         self, state: TrainState, trajectory: Trajectory, info: RolloutInfo, progress: float
     ) -> tuple[TrainState, list[SeedMetrics]]:
+        """Makes the updates that are due after a rollout, in one call."""
         schedule = self.schedule(progress)
         inputs = self._mesh.replicate((info.reset if self._clock else None, schedule))
         state, summary = self._learn(state, self._mesh.shard(trajectory), *inputs)
@@ -168,15 +170,18 @@ class DeviceSource:
         return state, [] if schedule.gradient_steps == 0 else [metrics]
 
     def saved_replay(self, state: TrainState, seed: int) -> SavedReplay | None:
+        """A copy on the host of one seed's replay, if there is one."""
         if not self._clock:
             return None
         columns, tree, highest = self._axis.pick(jax.device_get(state.replay), seed)
         return self._clock.saved(columns, tree and tree.levels[0], highest)
 
     def state_dict(self, seed: int) -> dict[str, PyTree]:
+        """Nothing: the learning key is its only source of randomness."""
         return {}
 
     def load_state_dict(self, saved: Sequence[StateDict]) -> None:
+        """Notes that the next rollout continues the replay's episodes."""
         if self._clock:
             self._clock.continues = True
 
@@ -205,11 +210,13 @@ class HostReplaySource:
 
     @property
     def totals(self) -> dict[str, float]:
+        """The replay's counts."""
         return self._clock.totals
 
     def learn(
         self, state: TrainState, trajectory: Trajectory, info: RolloutInfo, progress: float
     ) -> tuple[TrainState, list[SeedMetrics]]:
+        """Stores a rollout, and sends over batches for the gradient steps that are due."""
         buffer, axis, (fraction, due, cursor) = self._buffer, self._axis, self._clock.tick(progress)
         assert cursor
         trajectory = jax.device_get(trajectory._replace(carry=None))
@@ -244,14 +251,17 @@ class HostReplaySource:
         return state, metrics
 
     def saved_replay(self, state: TrainState, seed: int) -> SavedReplay:
+        """One seed's replay, without a copy."""
         columns, tree, highest = self._replays[seed]
         return self._clock.saved(columns, tree and tree.weights, highest)
 
     def state_dict(self, seed: int) -> dict[str, PyTree]:
+        """One seed's generator, and the batches that it has drawn ahead."""
         ahead = self._ahead[seed] if self._ahead else None
         return {"generator": generator_state(self._generators[seed]), "drawn": ahead}
 
     def load_state_dict(self, saved: Sequence[StateDict]) -> None:
+        """Restores the generators, and sends the saved batches to the device again."""
         self._clock.continues = True
         if all(x.has("generator") for x in saved):  # or else the device had the replay
             self._generators = [generator_at(x["generator"]) for x in saved]
@@ -286,6 +296,7 @@ class DatasetSource:
     def learn(
         self, state: TrainState, trajectory: Trajectory, info: RolloutInfo, progress: float
     ) -> tuple[TrainState, list[SeedMetrics]]:
+        """Learns from batches of demonstrations, and tests on one that is held out."""
         num_envs, count = len(trajectory.weight), self._config.updates
         require_sound(first_fault(jax.device_get(trajectory._replace(carry=None))), True, num_envs)
         schedule = self._mesh.replicate(Schedule(np.float32(progress), np.int32(count)))
@@ -299,12 +310,15 @@ class DatasetSource:
         return state, [[metrics]]
 
     def saved_replay(self, state: TrainState, seed: int) -> None:
-        return None
+        """None: the demonstrations stay in their own folder."""
+        return
 
     def state_dict(self, seed: int) -> dict[str, PyTree]:
+        """The generator that draws the batches."""
         return {"generator": generator_state(self._generator)}
 
     def load_state_dict(self, saved: Sequence[StateDict]) -> None:
+        """Restores that generator."""
         self._generator = generator_at(saved[0]["generator"])
 
 

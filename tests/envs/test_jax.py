@@ -1,6 +1,7 @@
 """The JAX back end: its suites against their own steps, and what it refuses of a user's class."""
 
 from contextlib import closing
+from pathlib import Path
 
 import chex
 import gymnax
@@ -112,6 +113,16 @@ def test_frames_show_motion(name):
             pool.step(np.zeros(1, np.int32) + ("MinAtar" in name))
         assert first.dtype == np.uint8 and first.shape[2] == 3 and first.std() > 0
         assert (pool.render() != first).any()
+
+
+def test_the_manual_s_environment_plays(user_module):
+    page = (Path(__file__).parents[2] / "docs/jax-environments.md").read_text()
+    module = user_module(page.split("```python")[1].split("```")[0])
+    with opened(env=f"{module}:Walk", backend="jax", env_option={"stride": 0.5}) as pool:
+        pool.reset()
+        steps = compiled(pool, np.ones((20, 3), np.int32))
+    np.testing.assert_allclose(steps.obs[1] - steps.obs[0], 0.5, atol=1e-6)
+    assert (steps.success == steps.terminated).all() and steps.truncated[-1].any()
 
 
 class NoStep:

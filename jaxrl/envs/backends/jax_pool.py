@@ -44,12 +44,14 @@ class JaxPool:
         self._state = env.unstarted(np.array(seeds))
 
     def reset(self) -> EnvStep:
+        """Starts a new episode in every environment."""
         # On the CPU, which is quicker than an accelerator at one environment after another.
         state = jax.device_put(self._state, jax.local_devices(backend="cpu")[0])
         self._state, first = _reset_each(self._env, state)
         return self._arrived(first, np.arange(self.num_envs))
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
+        """Steps all environments, or only `envs`, one after another."""
         envs = np.arange(self.num_envs) if envs is None else envs
         actions = np.zeros((self.num_envs, *action.shape[1:]), action.dtype)
         chosen = np.zeros(self.num_envs, bool)
@@ -58,9 +60,11 @@ class JaxPool:
         return self._arrived(step, envs)
 
     def traced(self) -> TracedEnv:
+        """The same environments as a batch, with a pure reset."""
         return TracedEnv(self._state, partial(_step_all, self._env), jax.vmap(self._env.reset))
 
     def render(self) -> np.ndarray:
+        """The first environment's own frame, or else a sketch of its observation."""
         env, frame = self._env, None
         if draw := getattr(env.env, "render", None):
             frame = draw(env.own_state([np.asarray(x)[0] for x in self._state.inner]))
@@ -69,9 +73,11 @@ class JaxPool:
         return checked_frame(frame, env.name)
 
     def frame_rate(self) -> float:
+        """Agent steps per second of real time."""
         return float(getattr(self._env.env, "render_fps", UNKNOWN_RATE)) / self._repeat
 
     def close(self) -> None:
+        """Does nothing: the pool holds only arrays."""
         pass
 
     def _arrived(self, step: EnvStep, envs: np.ndarray) -> EnvStep:

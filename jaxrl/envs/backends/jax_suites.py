@@ -23,7 +23,7 @@ from jaxrl.user_code import allow_current_folder
 
 
 class Gymnax:
-    """An option is one of the task's parameters, or else an argument of its constructor."""
+    """A gymnax task. An option is one of its parameters, or else its constructor's argument."""
 
     @staticmethod
     def ids() -> Sequence[str]:
@@ -47,21 +47,24 @@ class Gymnax:
         self.render_fps = CLASSIC_CONTROL[name].rate if name in CLASSIC_CONTROL else 15
 
     def reset(self, key: Array) -> tuple[PyTree, PyTree]:
+        """The first state and observation of an episode."""
         obs, state = self._env.reset_env(key, self._params)
         return state, obs
 
     def step(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
+        """The next state, observation, reward, terminated, truncated and info."""
         # Beneath its `step`, which resets at once, and without its time limit.
         obs, state, reward, terminated, info = self._env.step_env(key, state, action, self._params)
         return state, obs, reward, terminated, False, info
 
     def render(self, state: PyTree) -> np.ndarray | None:
+        """A line drawing of a classic control task, or None for the others."""
         scene = CLASSIC_CONTROL.get(self._name)
         return draw_lines(scene, state) if scene else None
 
 
 class Playground:
-    """An option is an entry of the task's config, with dots between the levels."""
+    """A Playground task. An option is an entry of its config, with dots between the levels."""
 
     reset_is_slow = True  # it runs the simulator, like a step
 
@@ -91,14 +94,17 @@ class Playground:
         self.max_episode_steps, self.render_fps = config.episode_length, 1 / env.dt
 
     def reset(self, key: Array) -> tuple[PyTree, PyTree]:
+        """The first state and observation of an episode."""
         state = self._env.reset(jax.random.key_data(key))
         return state, state.obs
 
     def step(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
+        """The next state, observation, reward, terminated, truncated and info."""
         state = self._env.step(state, action)
         return state, state.obs, state.reward, state.done > 0, False, state.metrics
 
     def render(self, state: PyTree) -> np.ndarray:
+        """The view of the model's first camera."""
         import mujoco
 
         model = self._env.mj_model
