@@ -3,9 +3,9 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -16,6 +16,9 @@ HEADER_LINES = 50  # the header is among this many first lines
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.I)
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 has decimals, or thousands
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
+_COMMENT = re.compile(r"\s*#(\s|\{|$)")
+_UNNAMED = re.compile(r"Unnamed: [\d.]+")  # pandas' name for a column that had none
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
 
 
@@ -34,7 +37,8 @@ class Row:
 
     place: str  # for messages
     cells: dict[str, str]
-    decimal_mark: str | None  # of its file, if the file shows it
+    decimal_mark: str  # of its file
+    doubtful_mark: str | None  # one that its file does not show to mark decimals or thousands
 
     def text(self, column: str) -> str:
         require(self.cells[column], f"{self.place} has no {column}. Fill it in, or drop the line.")
@@ -49,15 +53,21 @@ class Row:
         )
         return float(plain)
 
-    def as_plain_number(self, column: str) -> str:
-        """The cell as Python writes numbers, or "" if it holds none."""
+    def count(self, column: str) -> int:
+        """Reads a large whole number, in which 500.000 and 500,000 can only have thousands."""
         cell = self.cells[column]
-        require(
-            self.decimal_mark or not ("," in cell and _EITHER.fullmatch(_signed(cell))),
-            f"{self.place} has {cell!r} for {column}, whose comma may mark decimals or thousands. "
-            f"Write {cell.replace(',', '.')} or {cell.replace(',', '')}.",
-        )
-        return _as_plain(cell, self.decimal_mark or ".")
+        is_grouped = _GROUPED.fullmatch(cell)
+        return int(re.sub("[.,]", "", cell)) if is_grouped else round(self.number(column))
+
+    def as_plain_number(self, column: str) -> str:
+        """Returns the cell as Python writes numbers, or "" if it holds none."""
+        cell, mark = self.cells[column], self.doubtful_mark
+        if mark and mark in cell and _EITHER.fullmatch(_signed(cell)):
+            raise InputError(
+                f"{self.place} has {cell!r} for {column}, whose {mark!r} may mark decimals or "
+                f"thousands. Write {cell}0 or {cell.replace(mark, '')}."
+            )
+        return _as_plain(cell, self.decimal_mark)
 
 
 def read_text(path: Path) -> str:
@@ -70,13 +80,20 @@ def read_text(path: Path) -> str:
         raise InputError(f"Cannot read {path}: {error}") from error
     text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     require("\0" not in text, f"{path} is not a text file. Save it as CSV UTF-8.")
-    return text
+    return text.replace("\N{BYTE ORDER MARK}", "")  # files that were joined have several
 
 
 def read_columns(
-    path: Path, text: str, needed: Sequence[str], aliases: Mapping[str, str] | None = None
+    path: Path,
+    text: str,
+    needed: Sequence[str],
+    numeric: Collection[str],
+    aliases: Mapping[str, str] | None = None,
 ) -> list[Row]:
-    """The rows under the first line that has the `needed` names, in any letter case."""
+    """Reads the rows under the first line that has the `needed` names, in any letter case.
+
+    Only the `numeric` columns, which the caller reads as numbers, decide the decimal mark.
+    """
 
     def rename(cell: str) -> str:
         name = re.sub(r"[\s-]+", "_", cell.lower())
@@ -86,15 +103,21 @@ def read_columns(
         found = (i for i, line in enumerate(lines) if set(needed) <= set(map(rename, line.cells)))
         return next(found, None)
 
-    return read_rows(path, text, find, f"the columns {', '.join(needed)}", rename)
+    return read_rows(path, text, find, f"the columns {', '.join(needed)}", rename, numeric)
 
 
 def read_rows(
-    path: Path, text: str, find_header: FindHeader, wanted: str, rename: Callable[[str], str] = str
+    path: Path,
+    text: str,
+    find_header: FindHeader,
+    wanted: str,
+    rename: Callable[[str], str] = str,
+    numeric: Collection[str] | None = None,
 ) -> list[Row]:
-    """The rows under the header. `wanted` says what a header needs, for a file without one.
+    """Reads the rows under the header. `wanted` says what a header needs, for a file without one.
 
-    Titles, empty rows, comments, repeats of the header and pandas' index are left out.
+    Titles, empty rows, comments, repeats of the header and pandas' index are left out. The
+    `numeric` columns, by default all that have a name, decide the decimal mark.
     """
     if not text.strip():
         return []
@@ -108,9 +131,13 @@ def read_rows(
     body = [
         line
         for line in _lines(path, text, separator, after=header.number)
-        if line.cells != header.cells and not re.match(r"#(\s|\{|$)", line.cells[0])
+        if line.cells != header.cells and not _COMMENT.match(line.cells[0])
     ]
-    mark = _decimal_mark([cell for line in body for cell in line.cells], separator)
+    used = set(filter(None, names) if numeric is None else numeric)
+    numbers = [
+        x for line in body for name, x in zip(names, line.cells, strict=False) if name in used
+    ]
+    marks = _marks(numbers, separator, len(names))
     rows = []
     for number, cells in body:
         require(
@@ -119,9 +146,9 @@ def read_rows(
             "and put quotes around a name that holds the separator.",
         )
         cells = [_unescaped(cell) for cell in cells] + [""] * (len(names) - len(cells))
-        named = dict(zip(names, cells, strict=False))
-        named[""] = "".join(x for name, x in zip(names[1:], cells[1:], strict=False) if not name)
-        rows.append(Row(f"Line {number} of {path}", named, mark))
+        pairs = list(dropwhile(lambda pair: not pair[0], zip(names, cells, strict=False)))
+        named = dict(pairs) | {"": "".join(x for name, x in pairs if not name)}
+        rows.append(Row(f"Line {number} of {path}", named, *marks))
     return rows
 
 
@@ -154,12 +181,15 @@ def _find_layout(path: Path, text: str, find_header: FindHeader, wanted: str) ->
 def _lines(path: Path, text: str, separator: str, after: int = 0) -> Iterator[Line]:
     """Those after the header's line. From the top, any text goes, and so does a leading #."""
     source: Iterator[str] = islice(io.StringIO(text, newline=None), after, None)
-    if not after:
+    if after:  # a comment's quotes follow no rule
+        source = ("" if _COMMENT.match(line) else line for line in source)
+    else:
         source = (re.sub(r"^\s*#[ ]*", "", line) for line in source)  # np.savetxt's header has it
     reader = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=bool(after))
     try:
         for cells in reader:
             cells = [cell.replace("\N{NO-BREAK SPACE}", " ").strip() for cell in cells]
+            cells = ["" if _UNNAMED.fullmatch(cell) else cell for cell in cells]
             if any(cells) and not re.fullmatch(r"sep=.?", separator.join(cells), re.I):
                 yield Line(after + reader.line_num, cells)
     except csv.Error as error:
@@ -168,19 +198,27 @@ def _lines(path: Path, text: str, separator: str, after: int = 0) -> Iterator[Li
         ) from error
 
 
-def _decimal_mark(cells: Sequence[str], separator: str) -> str | None:
-    """The mark that the file's numbers show. Of two, the commoner, so the odd cell is refused."""
-    marked = [cell for cell in cells if "," in cell]
-    if not marked:
-        return "."
-    marked += [cell for cell in cells if "." in cell and "," not in cell]
-    points, commas = (
-        sum(bool(_as_plain(cell, mark)) and not _as_plain(cell, other) for cell in marked)
-        for mark, other in (".,", ",.")
-    )
-    if points or commas:
-        return "," if commas > points else "."
-    return "," if separator == ";" and any(_as_plain(x, ",") for x in marked if "," in x) else None
+def _marks(cells: Sequence[str], separator: str, columns: int) -> tuple[str, str | None]:
+    """Returns the decimal mark that the cells show, and the mark that they leave in doubt.
+
+    Of two decimal marks the commoner wins, so the odd cell is refused.
+    """
+
+    def showing(mark: str, other: str) -> Iterator[str]:
+        return (x for x in cells if _as_plain(x, mark) and not _as_plain(x, other))
+
+    if not any("," in cell or cell.count(".") > 1 for cell in cells):
+        in_doubt = separator == ";" and columns > 1 and not any(showing(".", ","))
+        return ".", "." if in_doubt else None
+    points, commas = len(list(showing(".", ","))), len(list(showing(",", ".")))
+    if commas > points:  # between commas, that is too rare to make thousands of 12.345
+        return ",", "." if separator == "," else None
+    if points:
+        return ".", None
+    if separator != ";":
+        return ".", ","
+    has_commas = any("," in cell and _as_plain(cell, ",") for cell in cells)
+    return "," if has_commas else ".", "." if has_commas or columns > 1 else None
 
 
 def _as_plain(cell: str, decimal_mark: str) -> str:

@@ -18,10 +18,14 @@ from jaxrl.user_tables import Row, read_columns, read_text
 
 MONITOR = "*[Mm][Oo][Nn][Ii][Tt][Oo][Rr].[Cc][Ss][Vv]"
 FRAME_SKIP = 4  # of Stable-Baselines3's AtariWrapper, under which its Monitor counts frames
-ALIASES = {
-    **dict.fromkeys(["algorithm", "agent"], "method"),
-    **dict.fromkeys(["environment", "env_id", "task", "game"], "env"),
-}
+ALIASES = dict.fromkeys(["environment", "env_id", "task", "game"], "env")
+_NUMERIC = "seed", "score", "steps"
+# Of the headings that a file has, the first names its methods.
+_METHOD_HEADINGS = (
+    *("method", "method_name", "algorithm", "algorithm_name", "algo", "algo_name", "alg"),
+    *("agent", "agent_name", "model", "model_name", "experiment", "exp_name"),
+)
+_MONITOR_HEADER = re.compile(r"^.*?#\s*(\{.*\}).*", re.M)  # it may follow half a row
 
 
 class _MonitorHeader(msgspec.Struct):
@@ -40,19 +44,38 @@ def canonical_env(typed: str) -> str:
 
 
 def read_scores(path: Path) -> list[Result]:
-    rows = read_columns(path, read_text(path), ["env", "seed", "score"], ALIASES)
+    rows = read_columns(path, read_text(path), ["env", "seed", "score"], _NUMERIC, ALIASES)
     require(rows, f"{path} holds no scores. It needs a header, and a line for each run.")
+    method = next((name for name in _METHOD_HEADINGS if name in rows[0].cells), None)
+    if not method:
+        _require_one_method(path, rows)
     return [
         Result(
             source=row.place,
-            method=row.text("method") if "method" in row.cells else path.stem,
+            method=row.text(method) if method else path.stem,
             env=canonical_env(row.text("env")),
             seed=_seed(row),
             score=row.number("score"),
-            budget=Budget(round(row.number("steps"))) if row.cells.get("steps") else None,
+            budget=Budget(row.count("steps")) if row.cells.get("steps") else None,
         )
         for row in rows
     ]
+
+
+def _require_one_method(path: Path, rows: list[Row]) -> None:
+    """Refuses a column of words that sorts the runs of an environment into groups."""
+
+    def distinct(*columns: str) -> int:
+        return len({tuple(row.cells[name] for name in columns) for row in rows})
+
+    for name in sorted(rows[0].cells.keys() - {"", "env", *_NUMERIC}):
+        is_words = all(re.search(r"[^\W\d_e]", row.cells[name], re.I) for row in rows)
+        repeats = min(distinct(name), distinct("env", "seed")) < len(rows)  # a run's id does not
+        require(
+            not (is_words and repeats and distinct("env", name) > distinct("env")),
+            f"{path} has no column named method, and its column {name} may tell methods apart. "
+            "Rename it method, or drop it if all runs are of one method.",
+        )
 
 
 def _seed(row: Row) -> str:
@@ -71,37 +94,40 @@ def read_monitors(path: Path, window: int) -> list[Result | Unusable]:
     return [_read_run(list(group), root.resolve().name, window) for _, group in by_folder]
 
 
-def _read_monitor(file: Path) -> tuple[_MonitorHeader, np.ndarray]:
-    """Its first line, and each game's time since the start, length and return."""
+def _read_monitor(file: Path) -> tuple[list[_MonitorHeader], np.ndarray]:
+    """Reads the header of each job, and each game's time since the start, length and return."""
     text = read_text(file)
     try:
-        first = next(iter(re.findall(r"#\s*(\{.*\})", text)), "")
-        # A spreadsheet that has saved the file has taken this line for cells, and quoted them.
-        fields = re.findall(r'"+(t_start|env_id)"+:\s*"*([^",;\t}]+)', first)
-        header = msgspec.convert(dict(fields), _MonitorHeader, strict=False)
+        # A spreadsheet that has saved the file has taken these lines for cells, and quoted them.
+        fields = [
+            dict(re.findall(r'"+(t_start|env_id)"+:\s*"*([^",;\t}]+)', line))
+            for line in _MONITOR_HEADER.findall(text) or [""]
+        ]
+        headers = msgspec.convert(fields, list[_MonitorHeader], strict=False)
     except msgspec.ValidationError as error:
         raise InputError(
             f'{file} must begin with a line like #{{"t_start": 0, "env_id": "CartPole-v1"}}, '
             "as Stable-Baselines3 writes it. Use the original file."
         ) from error
-    rows = read_columns(file, text, ["r", "l", "t"])
+    columns = "r", "l", "t"
+    rows = read_columns(file, _MONITOR_HEADER.sub("", text), columns, numeric=columns)
+    if rows and not (rows[-1].cells["t"] or text.endswith("\n")):  # a kill cut it short
+        rows.pop()
     games = np.array([[row.number(name) for name in "tlr"] for row in rows]).reshape(-1, 3)
     # A job that restarts appends to the file, and its clock begins again.
     times = games[:, 0]
     times[1:] += np.cumsum(np.where(np.diff(times) < 0, times[:-1], 0))
-    return header, games
+    return headers, games
 
 
 def _read_run(files: list[Path], method: str, window: int) -> Result | Unusable:
-    folder, (headers, logs) = files[0].parent, zip(*map(_read_monitor, files), strict=True)
-    named = {header.env_id for header in headers} - {None, "None", "null"}
+    folder, (jobs, logs) = files[0].parent, zip(*map(_read_monitor, files), strict=True)
+    named = {header.env_id for headers in jobs for header in headers} - {None, "None", "null"}
     require(len(named) < 2, f"{folder} holds several environments. Give each run its own folder.")
-    env, began = (
-        next(iter(named), None) or folder.resolve().parent.name,
-        min(x.t_start for x in headers),
-    )
+    env = next(iter(named), None) or folder.resolve().parent.name
+    starts = [headers[0].t_start for headers in jobs]
     games = np.concatenate(
-        [log + np.array([x.t_start - began, 0, 0]) for x, log in zip(headers, logs, strict=True)]
+        [log + np.array([x - min(starts), 0, 0]) for x, log in zip(starts, logs, strict=True)]
     )
     if not len(games):
         return Unusable(f"{folder} holds no finished episode.")

@@ -13,6 +13,7 @@ from jaxrl.evaluation.human_scores import random_and_human
 from jaxrl.user_tables import read_columns, read_text
 
 CHOICES = "auto", "human", "min-max", "none"
+_BOUNDS = "low", "high"
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def _read_bounds(typed: str) -> dict[str, tuple[float, float]]:
         f"--normalise takes {', '.join(CHOICES)} or a CSV file, not {typed!r}."
         + near_matches(typed, CHOICES),
     )
-    for row in read_columns(path, read_text(path), ["env", "low", "high"], ALIASES):
+    for row in read_columns(path, read_text(path), ["env", *_BOUNDS], _BOUNDS, ALIASES):
         env, low, high = canonical_env(row.text("env")), row.number("low"), row.number("high")
         require(loose(env) not in bounds, f"{row.place} gives {env} a second time. Drop one line.")
         require(low < high, f"{row.place} needs a high that is above its low.")

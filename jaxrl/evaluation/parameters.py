@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,8 @@ from jaxrl.envs.task import Task, read_value
 from jaxrl.errors import InputError, require
 from jaxrl.user_tables import Line, Row, read_rows, read_text
 
-_WORDS = "true", "false", "none", "null", "nan"  # values that look like names
+_NOT_TEXT = "true", "false", "nan", "inf"
+_WORDS = *_NOT_TEXT, "none", "null"  # values that look like names
 _LIKE_A_NUMBER = re.compile(r"[\W\d_]*\d[\W\deE_]*")  # 5% or a date too
 _NAME = re.compile(r"(reset\.|call\.)?[^\W\d_]\w*", re.I)
 
@@ -58,26 +59,32 @@ def _checked(place: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     names = [name for name, _ in pairs]
     require(len(set(names)) == len(names), f"{place} has a name twice in {', '.join(names)}.")
     for name, value in pairs:
-        require(not isinstance(value, float) or np.isfinite(value), f"{place}: {name} is {value}.")
+        require(
+            not isinstance(value, float) or np.isfinite(value),
+            f"{place}: {name} is {value}. Write a finite number, or leave it out.",
+        )
     return {name: value for name, value in pairs if value is not None}
 
 
 def _find_header(lines: Sequence[Line]) -> int | None:
-    """The widest line of names above the values. A title of one word looks like a name too."""
+    """Finds the line of names. A title above it, or a row of words below, looks like one too."""
 
-    def width(index: int) -> int:
-        cells = list(filter(None, lines[index].cells))
-        names = (_NAME.fullmatch(x) and x.lower() not in _WORDS for x in cells)
-        return len(cells) if all(names) else 0
+    def names(index: int) -> list[int]:
+        """Returns the columns that a line fills, if it holds nothing but names."""
+        cells = {column: x for column, x in enumerate(lines[index].cells) if x}
+        are_names = all(_NAME.fullmatch(x) and x.lower() not in _WORDS for x in cells.values())
+        return list(cells) if are_names else []
 
-    first = next(filter(width, range(len(lines))), None)
+    first = next(filter(names, range(len(lines))), None)
     if first is None:
         return None
-    above = list(takewhile(width, range(first, len(lines))))
-    values = lines[above[-1] + 1].cells if above[-1] + 1 < len(lines) else []
-    if len(values) == 1 == max(map(width, above)) and _LIKE_A_NUMBER.fullmatch(values[0]):
-        return above[-1]
-    return max(above, key=width)
+    *_, last = above = list(takewhile(names, range(first, len(lines))))
+    values = lines[last + 1].cells if last + 1 < len(lines) else []
+    # A word above a number or a truth value is no value of the same column.
+    under_names = (x for column, x in enumerate(values) if column in names(last))
+    if any(_LIKE_A_NUMBER.fullmatch(x) or x.lower() in _NOT_TEXT for x in under_names):
+        return last
+    return max(above, key=lambda index: (names(index)[-1], len(names(index))))
 
 
 def _read_row(row: Row) -> dict[str, Any]:
@@ -96,11 +103,11 @@ def _read_cell(row: Row, name: str) -> Any:
         is_list or not _LIKE_A_NUMBER.fullmatch(cell),
         f"{row.place} has {cell!r} for {name}. Write a plain number, such as 9.81.",
     )
-    return read_value(cell.lower() if cell.lower() in _WORDS[:2] else cell)
+    return read_value(cell.lower() if cell.lower() in _NOT_TEXT else cell)
 
 
 def _in_its_spelling(task: Task, rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """The rows, with each name in the letter case that the environment gives it."""
+    """Returns the rows under the environment's own names, in its letter case."""
     known = backend_of(task).parameter_names(task)
     spelling = {name.lower(): name for name in known} | {name: name for name in known}
 
@@ -112,6 +119,14 @@ def _in_its_spelling(task: Task, rows: Sequence[Mapping[str, Any]]) -> list[dict
             else spelling.get(name, spelling.get(name.lower(), name))
         )
 
+    def is_header(cells: Iterable[Any]) -> bool:
+        return any(isinstance(x, str) and spelled(x) in known for x in cells)
+
+    # Above columns of words, only the environment's names tell a title from the header.
+    start = next((i for i, row in enumerate(rows[:-1], 1) if is_header(row.values())), 0)
+    if start and not any(map(is_header, rows)):
+        header = rows[start - 1]
+        rows = [{str(header.get(k, k)): x for k, x in row.items()} for row in rows[start:]]
     return [
         _checked(f"Row {number}", [(spelled(name), value) for name, value in row.items()])
         for number, row in enumerate(rows, 1)

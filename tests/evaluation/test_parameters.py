@@ -26,6 +26,9 @@ def read(tmp_path, content, name="rows.csv"):
         "sep=;\nWorlds\n\ngravity;wind\n-9,5;1\n0,5;",
         "Run 3, 2026\ngravity\twind\n-9.5\t1\n0.5\n".encode("utf-16"),
         ",gravity,wind\n0,-9.5,1.0\n1,0.5,\n",
+        ",Unnamed: 0,gravity,wind\n0,0,-9.5,1.0\n1,1,0.5,\n",
+        "\ufeffgravity,wind\n-9.5,1\n\ufeffgravity,wind\n0.5,\n",
+        "Gravity, Wind\ngravity,wind\n-9.5,1\n0.5,\n",
         "# gravity,wind\n-9.500000000000000000e+00,1.000000000000000000e+00\n0.5,\n",
     ],
 )
@@ -37,6 +40,14 @@ def test_a_file_from_a_spreadsheet_reads_like_a_clean_one(tmp_path, content):
     ("content", "rows"),
     [
         ("Worlds\ngravity\n9,5\n", [{"gravity": 9.5}]),
+        ("Planets\n,gravity\n0,9.810\n", [{"gravity": 9.81}]),
+        ("Modes,\n,mode\n0,hard\n", [{"mode": "hard"}]),
+        ("Unnamed: 0,gravity\n0,9.5\n", [{"gravity": 9.5}]),
+        ("Gravity sweep\ngravity\n9.810\n", [{"gravity": 9.81}]),
+        ("Gravity sweep\ngravity\n1 000\n", [{"gravity": 1000}]),
+        ("Gravity, sweep\ngravity\n9.5\n", [{"gravity": 9.5}]),
+        ("Lakes\nis_slippery\nTRUE\n", [{"is_slippery": True}]),
+        ("mode,g\nhard,\neasy,3\n", [{"mode": "hard"}, {"mode": "easy", "g": 3}]),
         ("# a b\n1 2\n", [{"a": 1, "b": 2}]),
         ("My worlds\nmode\nhard\neasy\n", [{"mode": "hard"}, {"mode": "easy"}]),
         ('on,size\nTRUE,"(1, 2)"\n', [{"on": True, "size": [1, 2]}]),
@@ -44,6 +55,13 @@ def test_a_file_from_a_spreadsheet_reads_like_a_clean_one(tmp_path, content):
 )
 def test_titles_are_told_from_names_and_names_from_values(tmp_path, content, rows):
     assert read(tmp_path, content) == rows
+
+
+@pytest.mark.parametrize("title", ["", "Maps\n", "Maps, small\n", "Lakes\nmaps\n"])
+def test_the_environment_s_names_tell_a_title_above_a_column_of_text(tmp_path, title):
+    task = ids.resolve(Task(env="FrozenLake-v1", backend="gymnasium"))
+    rows = read(tmp_path, f"{title}map_name\n4x4\n")
+    assert task_for(task, rows, Path())[1] == [{"map_name": "4x4"}]
 
 
 @pytest.mark.parametrize(("env", "name"), [("HalfCheetah", "gravity"), ("Pendulum", "g")])
@@ -62,6 +80,8 @@ def test_a_name_takes_the_environment_s_letter_case(env, name):
         ("9.5\n3", "a.csv", "no header with parameters' names"),
         ("g\n1\n#DIV/0!", "a.csv", "Row 2 .* where others have a number"),
         ("g,g\n1,2", "a.csv", "two columns for g"),
+        ('g,sizes\n12.345,"64,64"', "a.csv", "decimals or thousands"),
+        ("gravity\ninf\n3", "a.csv", "gravity is inf"),
         ("gravity\nNaN", "a.csv", "gravity is nan"),
         ("gravity\n", "a.csv", "holds no parameters"),
         ('{"gravity": 1}', "a.json", "a list such as"),

@@ -113,6 +113,8 @@ def test_a_monitor_folder_is_one_run_with_a_training_score(compare, write_run):
         ",method,env,seed,score\n0,b,cartpole,01,-1.5\n1,b,Own task,2,2 000\n",
         SCORES.replace("2e3", '"2,000"').replace("5\n", "5\nmethod,env,seed,score\n"),
         SCORES.replace(" ", "\N{NO-BREAK SPACE}"),
+        SCORES.replace("method", "Algo"),
+        SCORES.replace("5\n", '5\n# then, "b" again\n\ufeffmethod,env,seed,score\n'),
         "# made by hand\n" + SCORES.replace(",", " , ") + ",,,\n",
         'Score,Game,Algorithm,Seed,note\n\N{MINUS SIGN}1.5,CartPole,b,1\n2000,"Own task",b,2,x',
     ],
@@ -138,12 +140,51 @@ def test_scores_as_people_save_them(text):
         (SCORES.replace("2e3", "nan").encode(), "Line 3 .* 'nan'"),
         (SCORES.replace("2e3", "").encode(), "Line 3 .* no score"),
         (b"", "holds no scores"),
+        (b"env;seed;score\nA;1;12.345\n", "or thousands. Write 12.3450 or 12345"),
+        (b"env;seed;score\nA;1;1,234\nA;2;12.345\n", "Line 3 .* or thousands"),
+        (b"env,seed,score,kind\nA,1,5,x\nA,2,5,x\nA,3,5,y\n", "column kind .* Rename it method"),
+        (b"env,seed,score,kind\nA,1,5,x\nA,1,5,y\n", "column kind .* Rename it method"),
     ],
 )
 def test_scores_that_cannot_be_read_name_the_cause(content, cause):
     Path("scores.csv").write_bytes(content)
     with pytest.raises(InputError, match=cause):
         read_scores(Path("scores.csv"))
+
+
+@pytest.mark.parametrize(
+    ("line", "score", "steps"),
+    [
+        ('A,1,12.345,500000,"64,64"', 12.345, 500_000),
+        ('A,1,12,"500,000",x', 12, 500_000),
+        ("A;1;12;500.000;x", 12, 500_000),
+        ("A;1;12.3450;500.000;64,64", 12.345, 500_000),
+        ("A;1;12.345;1.000.000;0.5", 12_345, 1_000_000),
+        ("A;1;1.000.000;5e5;x", 1_000_000, 500_000),
+    ],
+)
+def test_only_the_columns_in_use_show_the_decimal_mark(line, score, steps):
+    Path("scores.csv").write_text("env,seed,score,steps,net\n".replace(",", line[1]) + line)
+    [result] = read_scores(Path("scores.csv"))
+    assert (result.score, result.budget.size) == (score, steps)
+
+
+def test_columns_about_one_run_or_one_task_are_not_taken_for_methods():
+    lines = "A,1,5,run1,atari,0.1", "A,2,5,run2,atari,0.2", "B,1,5,run3,dm,0.1"
+    Path("scores.csv").write_text("\n".join(["env,seed,score,id,suite,loss", *lines]))
+    assert {x.method for x in read_scores(Path("scores.csv"))} == {"scores"}
+
+
+@pytest.mark.parametrize("cut", ["", "7", "7,1", "7,10,"])
+def test_a_monitor_that_was_killed_and_appended_to(cut):
+    write_monitor("sb3/monitor.csv", 100, "1,10,5")
+    first = (path := Path("sb3/monitor.csv")).read_text() + cut
+    path.write_text(first + first.replace("1,10,5", "3,10,2"))
+    [result] = read_monitors(path, window=2)
+    assert [x.tolist() for x in result.episodes] == [[10, 20], [5, 7], [1, 3]]
+    path.write_text(first + first.replace("CartPole", "Acrobot"))
+    with pytest.raises(InputError, match="several environments"):
+        read_monitors(path, window=2)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
