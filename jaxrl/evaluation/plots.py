@@ -20,6 +20,7 @@ from jaxrl.runs import folder
 from jaxrl.runs.logs import read_episodes
 from jaxrl.runs.trees import by_name
 from jaxrl.spaces import as_image, image_axes
+from jaxrl.sweeps.progress import latest_record
 
 MAX_LINES, MAX_LEGEND, MAX_POINTS = 32, 8, 5000
 STRIP = 8  # images shown of an episode
@@ -89,7 +90,13 @@ def plot_runs(
     by_env: dict[str, dict[str, np.ndarray]] = {}
     for run in runs:
         env = str(folder.read_manifest(run).config.get("env"))
-        if len(episodes := read_episodes(run)):
+        expected = latest_record(run).episodes  # first, since a run in progress adds to its log
+        if len(episodes := read_episodes(run)) < expected:
+            say(
+                f"Warning: {run}/episodes.csv has {len(episodes):,} of the run's {expected:,} "
+                "episodes, so its curve is not whole. Restore it from a copy."
+            )
+        if len(episodes):
             by_env.setdefault(env, {})[str(run.relative_to(common))] = episodes
     require(by_env, "No episode has ended in these runs yet. Plot them later.")
     with _panels(out, len(by_env), 4.5) as panels:

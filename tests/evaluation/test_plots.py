@@ -7,6 +7,8 @@ from matplotlib.figure import Figure
 from jaxrl import InputError
 from jaxrl.agents.uniform import RandomConfig
 from jaxrl.evaluation.plots import moving_average, plot_runs
+from jaxrl.runs.folder import Manifest, write_manifest
+from jaxrl.runs.logs import EPISODES_HEADER
 from jaxrl.testing.trial import logged_episodes
 
 
@@ -37,3 +39,13 @@ def test_curves_of_many_runs(run, tmp_path, monkeypatch):
     (first / "episodes.csv").write_text("step;env\n1;2\n")
     with pytest.raises(InputError, match="its first line is not"):
         plot_runs([first], tmp_path / "a.png", "time", 1)
+
+
+def test_half_a_log_is_plotted_with_a_warning(tmp_path, monkeypatch, capsys):
+    manifest = Manifest(agent="", config={}, spec={}, device="", versions={}, git_commit=None)
+    write_manifest(tmp_path, manifest)
+    (tmp_path / "metrics.jsonl").write_text('{"step": 30, "episodes": 3}\n')
+    (tmp_path / "episodes.csv").write_text(f"{EPISODES_HEADER}10,0,1,10,1\n20,0,")
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+    plot_runs([tmp_path], tmp_path / "a.png", "steps", 1)
+    assert "episodes.csv has 1 of the run's 3 episodes" in capsys.readouterr().err
