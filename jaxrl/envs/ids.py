@@ -5,11 +5,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeVar
 
-import gymnasium
-
 from jaxrl.envs.backends.jax_suites import SUITES
 from jaxrl.envs.make import backend_of
-from jaxrl.envs.registry import families, is_atari
+from jaxrl.envs.registry import families, gymnasium_ids, is_atari
 from jaxrl.envs.task import AtariProtocol, Task
 from jaxrl.envs.tasks import ant_maze, duckietown
 from jaxrl.errors import InputError, near_matches, require
@@ -26,15 +24,16 @@ def resolve(task: AnyTask) -> AnyTask:
     """The same task with its canonical id and a definite back end."""
     typed = task.env.strip()
     require(typed, "Name an environment, such as --env Pong or --env CartPole-v1.")
-    require(
-        not (task.wrapper and task.backend == "envpool"),
-        "A Gymnasium wrapper cannot wrap EnvPool's C++ environments. Drop --backend envpool.",
-    )
     task = replace(task, env_option=tuple(dict.fromkeys(task.env_option)))
     if task.backend == "jax" or typed.partition("/")[0].lower() in SUITES:
         return _resolve_jax(task, typed)
     wants_gymnasium = task.wrapper is not None or task.backend == "gymnasium"
     pooled = None if ":" in typed else find_in_envpool(typed)
+    found = typed if ":" in typed else _find(typed, gymnasium_ids())
+    require(
+        not (task.wrapper and task.backend == "envpool" and (found or is_atari(pooled or ""))),
+        "A Gymnasium wrapper cannot wrap EnvPool's C++ environments. Drop --backend envpool.",
+    )
     if pooled and is_atari(pooled):
         require(
             task.transform.action_repeat == 1 and not task.transform.grey,
@@ -50,17 +49,18 @@ def resolve(task: AnyTask) -> AnyTask:
     )
     if pooled and not wants_gymnasium:
         return replace(task, env=pooled, backend="envpool")
-    found = typed if ":" in typed else _find(typed, gymnasium.registry)
     if town := _DUCKIETOWN.fullmatch(typed):
         found = duckietown.PREFIX + (town[1] or "loop_empty")
     if found and task.backend != "envpool":
         return replace(task, env=found, backend="gymnasium")
     require(not found, f"EnvPool has no {found}, but Gymnasium does. Drop --backend envpool.")
-    require(
-        not pooled,
-        f"{pooled} exists only in EnvPool, so it takes neither --wrapper nor --backend gymnasium.",
-    )
-    known = {short_name(env_id) for env_id in [*families(), ant_maze.ID, *gymnasium.registry]}
+    if pooled:
+        other = _find(_VERSION.sub("", pooled), gymnasium_ids())
+        raise InputError(
+            f"{pooled} exists only in EnvPool, so it takes neither --wrapper nor --backend "
+            "gymnasium." + f" Gymnasium has {other}." * bool(other)
+        )
+    known = {short_name(env_id) for env_id in [*families(), ant_maze.ID, *gymnasium_ids()]}
     if not _VERSION.search(typed):
         known = {_VERSION.sub("", name) for name in known}
     bare = re.sub(r"^(ale/|dm[./-])|noframeskip-v4$|-v5$", "", typed, flags=re.I)

@@ -5,6 +5,8 @@ import sys
 from functools import cache
 from types import ModuleType
 
+import gymnasium
+
 from jaxrl.errors import InputError
 
 GL_ADVICE = (
@@ -31,6 +33,15 @@ def families() -> dict[str, str]:
     """Each EnvPool id's family, such as "atari" or "mujoco.gym"."""
     specs = import_envpool().registration.registry.specs
     return {env_id: entry[0].removeprefix("envpool.") for env_id, entry in specs.items()}
+
+
+def gymnasium_ids() -> list[str]:
+    """Lists Gymnasium's ids, without those such as Hopper-v3 that it keeps only to raise errors."""
+    return [
+        env_id
+        for env_id, spec in gymnasium.registry.items()
+        if not getattr(spec.entry_point, "__name__", "").startswith("_raise_")
+    ]
 
 
 def is_atari(env_id: str) -> bool:

@@ -17,7 +17,7 @@ from gymnasium import spaces
 from jaxrl import InputError
 from jaxrl.cli.main import main
 from jaxrl.envs import ids
-from jaxrl.envs.backends.envpool_options import caveat
+from jaxrl.envs.backends.envpool_options import caveat, pool_arguments
 from jaxrl.envs.catalogue import entries
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.registry import families, import_envpool
@@ -199,12 +199,27 @@ def test_an_observation_is_sketched_as_a_board_planes_or_text():
         ({"env": "Snake-v1"}, "MultiBinary", "--wrapper"),
         ({"env": "VizdoomCustom-v1"}, "cfg_path=FILE", "Traceback"),
         ({"env": "CheetahRun-v1", "env_option": "g=3"}, "no option", "--backend"),
+        ({"env": "Hopper-v3", "env_option": "g=3"}, "no option", "--backend"),
+        ({"env": "Hopper-v3", "wrapper": "a:b"}, "only in EnvPool.* Hopper-v5", "Drop"),
+        ({"env": "Hopper-v2", "backend": "envpool"}, "Did you mean Hopper-v", "Drop"),
+        ({"env": "CheetahRun-v1", "backend": "envpool", "wrapper": "a:b"}, "only in", "Drop"),
+        ({"env": "Intersection-v1"}, "ignores its actions.* Use Intersection-v0", "--backend"),
+        ({"env": "intersection-v1"}, "ignores its actions.* Use intersection-v0", "--backend"),
     ],
 )
 def test_a_refusal_advises_nothing_that_is_refused_too(task, message, never):
     with pytest.raises(InputError, match=message) as error:
         opened(**task)
     assert never not in str(error.value)
+
+
+@pytest.mark.parametrize("env", ["Cig-v1", "MultiDuel-v1"])
+def test_an_id_that_crashes_an_old_envpool_is_refused_there(env, monkeypatch):
+    monkeypatch.setattr(import_envpool(), "__version__", "1.2.5")
+    with pytest.raises(InputError, match=r"EnvPool 1\.2\.7"):
+        pool_arguments(Task(env=env))
+    monkeypatch.setattr(import_envpool(), "__version__", "1.2.10")
+    assert pool_arguments(Task(env=env)) == {}
 
 
 def test_a_hidden_goal_is_warned_of_until_the_user_decides(run, capsys):

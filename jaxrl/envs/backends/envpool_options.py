@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,9 +14,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import gymnasium
-
-from jaxrl.envs.registry import families, import_envpool, is_atari
+from jaxrl.envs.registry import families, gymnasium_ids, import_envpool, is_atari
 from jaxrl.envs.task import AtariProtocol, Task
 from jaxrl.errors import InputError, near_matches, require
 
@@ -47,6 +46,8 @@ _RESERVED_ON_ATARI = {
 }
 
 _ENDLESS = ("lanekeeping",)  # these state a time limit, and play on past it
+_DEAF = "Intersection-v1", "intersection-v1"  # any action gives the same steps
+_CRASH_BEFORE_1_2_7 = "Cig-v1", "MultiDuel-v1"
 _FILES = "cfg_path", "wad_path", "motion_file"  # the simulator may run in another folder
 
 _TRIAL = """
@@ -87,6 +88,18 @@ def pool_arguments(task: Task) -> dict[str, Any]:
         "-AutoReset" not in task.env,
         f"{task.env} hides the last observation of each episode. Use "
         f"{task.env.replace('-AutoReset', '')}, which jaxrl resets itself.",
+    )
+    require(
+        task.env not in _DEAF,
+        f"EnvPool's {task.env} ignores its actions, so no agent can learn it. Use "
+        f"{task.env.replace('-v1', '-v0')}, whose actions are discrete.",
+    )
+    version = import_envpool().__version__
+    require(
+        task.env not in _CRASH_BEFORE_1_2_7
+        or [*map(int, re.findall(r"\d+", version))] >= [1, 2, 7],
+        f"{task.env} crashes EnvPool {version}. Install EnvPool 1.2.7, which needs Python 3.12 "
+        "or later.",
     )
     arguments = _atari_arguments(task.atari) if is_atari(task.env) else {}
     if task.max_episode_steps is not None and not _ignores_limit(task.env):
@@ -151,7 +164,7 @@ def _checked(env_id: str, defaults: dict[str, Any], key: str, value: Any) -> Any
     reserved = _RESERVED | (_RESERVED_ON_ATARI if is_atari(env_id) else {})
     require(key not in reserved, f"jaxrl sets the option {key} itself. Use {reserved.get(key)}.")
     known = [name for name in defaults if name not in reserved]
-    elsewhere = "; --backend gymnasium may have others" if env_id in gymnasium.registry else ""
+    elsewhere = "; --backend gymnasium may have others" if env_id in gymnasium_ids() else ""
     require(
         key in known,
         f"{env_id} has no option {key!r} on EnvPool.{near_matches(key, known)} "
