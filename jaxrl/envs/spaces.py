@@ -95,7 +95,7 @@ def _as_declared(x: Any, space: Any) -> np.ndarray:
             raise ValueError
         return np.asarray(index, np.int32)
     if space.dtype == np.uint8 and x.dtype != np.uint8:
-        scaled = x.max() <= 1 and (x % 1).any()  # to [0, 1], of which bytes would keep nothing
+        scaled = x.max() < 2 and (x % 1).any()  # to about [0, 1], of which bytes keep nothing
         if scaled or not 0 <= x.min() <= x.max() <= 255:
             raise ValueError
     return x.astype(_agent_dtype(space))

@@ -10,11 +10,12 @@ from gymnasium import spaces
 import jaxrl
 from jaxrl import InputError, Task
 from jaxrl.agents.uniform import RandomConfig
+from jaxrl.envs.backends.gymnasium_checks import checked_frame
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.spaces import Actions
 
 VECTOR, PIXELS = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (2, 2), np.uint8)
-NAME = "Scripted-v0"
+NAME, FLATTEN = "Scripted-v0", "gymnasium.wrappers:FlattenObservation"
 
 
 @pytest.fixture
@@ -40,12 +41,18 @@ def scripted(monkeypatch):
 
         spec = gymnasium.envs.registration.EnvSpec(NAME, Scripted, max_episode_steps=5)
         monkeypatch.setitem(gymnasium.registry, NAME, spec)
+        return Scripted
 
     return register
 
 
-def played(frames=0):
-    task = Task(env=NAME, backend="gymnasium")
+class OldReset(gymnasium.Wrapper):
+    def reset(self):
+        return self.env.reset()
+
+
+def played(frames=0, wrapper=None):
+    task = Task(env=NAME, backend="gymnasium", wrapper=wrapper)
     with closing(make_pool(task, [0], render="fast" if frames else None)) as pool:
         pool.reset()
         obs = pool.step(np.zeros(1, int)).obs
@@ -74,6 +81,9 @@ def test_what_is_plainly_meant_is_taken(scripted, space, obs, seen):
         (PIXELS, {"obs": np.full((2, 2), 0.5)}, r"uint8\), and gave float64 .* from 0.5"),
         (PIXELS, {"obs": np.full((2, 2), 300)}, "to 300"),
         (VECTOR, {"obs": np.zeros(5)}, r"\(3,\).* gave float64 of shape \(5,\)"),
+        (PIXELS, {"obs": np.full((2, 2), 1.0001)}, "to 1.0001"),
+        (VECTOR, {"step": (np.zeros(3), None, False, False, {})}, "paid None.* Return one"),
+        (VECTOR, {"step": (np.zeros(3), (1, 2), False, False, {})}, "one player's"),
         (VECTOR, {"obs": None}, "gave None"),
         (spaces.Dict(a=VECTOR), {"obs": {"b": 1}}, r"at a, and gave the keys \['b'\]"),
         (VECTOR, {"reset": np.zeros(3)}, r"reset .* must return \(obs, info\)"),
@@ -87,6 +97,56 @@ def test_the_rest_is_refused_by_name(scripted, space, results, message):
     with pytest.raises(InputError, match=message) as refusal:
         played()
     assert NAME in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("space", "obs"),
+    [(VECTOR, np.zeros(5)), (spaces.Discrete(4), -1), (spaces.Tuple([spaces.Discrete(4)]), (7,))],
+)
+def test_a_wrapper_does_not_hide_a_wrong_observation(scripted, space, obs):
+    scripted(space, obs)
+    with pytest.raises(InputError, match=f"{NAME} declares observations"):
+        played(wrapper=FLATTEN)
+
+
+@pytest.mark.parametrize("wrapper", [None, FLATTEN])
+def test_spaces_must_be_gymnasium_s(scripted, wrapper):
+    env = scripted({"a": VECTOR})
+    with pytest.raises(InputError, match=r"observation_space .*spaces\.Dict.* It has \{'a'"):
+        played(wrapper=wrapper)
+    del env.observation_space
+    with pytest.raises(InputError, match=r"observation_space .* It has none"):
+        played(wrapper=wrapper)
+    del scripted(VECTOR).action_space
+    with pytest.raises(InputError, match=r"action_space .* It has none"):
+        played(wrapper=wrapper)
+
+
+def test_the_old_gym_s_methods_are_named(scripted):
+    env = scripted(VECTOR, np.zeros(3))
+    with pytest.raises(InputError, match=r"needs Gymnasium's reset.* OldReset has reset\(\)"):
+        played(wrapper=OldReset)
+    for env.render in (lambda self, mode: None), (lambda self, mode="human": None):
+        with pytest.raises(InputError, match=r"needs Gymnasium's render.* has render\(mode"):
+            played(frames=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [("Pure", "--backend jax"), ("Plain", r"gymnasium\.register"), ("Loose-v0", "must inherit")],
+)
+def test_a_class_in_place_of_an_id_is_told_its_way(user_module, monkeypatch, name, advice):
+    module = user_module("import gymnasium\nclass Pure: ...\nclass Plain(gymnasium.Env): ...")
+    spec = gymnasium.envs.registration.EnvSpec("Loose-v0", f"{module}:Pure")
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    with pytest.raises(InputError, match=advice):
+        make_pool(Task(env=f"{module}:{name}", backend="gymnasium"), [0])
+
+
+@pytest.mark.parametrize("full", [1, 255])
+def test_a_frame_of_floats_may_overshoot_a_little(full):
+    frame = checked_frame(np.array([[-0.0001, 0.5, 1.0001]] * 2) * full, NAME)
+    assert frame[0, :, 0].tolist() == [0, 127, 255]
 
 
 def test_frames_become_bytes_of_one_size(scripted):
@@ -121,6 +181,28 @@ def test_vizdoom_s_bounds_let_a_key_be_released():
 @pytest.mark.parametrize("typed", ["(10,300)", "[10, 300]", "10,300", "(1e1, 3_00)"])
 def test_an_option_is_read_as_python_or_json_writes_it(typed):
     assert Task(env_option=(f"bounds={typed}",)).options == {"bounds": [10, 300]}
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        ("inf", np.inf),
+        ("-inf", -np.inf),
+        ("(0,inf)", [0, np.inf]),
+        ("[-np.inf, float('inf')]", [-np.inf, np.inf]),
+        ("{1: 0.5, 'a': {2.5: (true,)}}", {1: 0.5, "a": {2.5: [True]}}),
+        ('{"1": "inf"}', {"1": "inf"}),
+        ("setup.inf", "setup.inf"),
+    ],
+)
+def test_an_option_keeps_infinities_and_numbers_as_keys(typed, value):
+    assert Task(env_option=f"x={typed}").options == {"x": value}
+    assert Task(env_option={"x": value}).options == {"x": value}
+
+
+def test_an_option_with_keys_that_no_run_folder_holds_is_refused():
+    with pytest.raises(InputError, match="keys must be text or numbers"):
+        Task(env_option="x={(0, 1): 2}").options  # noqa: B018
 
 
 def test_a_program_may_give_floats_dicts_and_functions(run):

@@ -3,17 +3,22 @@
 import inspect
 import reprlib
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 
+from jaxrl.envs.spaces import Observations
 from jaxrl.errors import InputError, require
 
 _RETURNS = {
     "reset": ("obs", "info"),
     "step": ("obs", "reward", "terminated", "truncated", "info"),
 }
+_SIGNATURES = {"reset": "reset(self, *, seed=None, options=None)", "render": "render(self)"}
+_OVERSHOOT = 0.05  # of a picture's range, that a renderer's floats may pass it by
 
 
 def _layers_of(env: gymnasium.Env[Any, Any]) -> Iterator[gymnasium.Env[Any, Any]]:
@@ -27,16 +32,64 @@ def _layers_of(env: gymnasium.Env[Any, Any]) -> Iterator[gymnasium.Env[Any, Any]
 def with_checks(env: gymnasium.Env[Any, Any], name: str) -> gymnasium.Env[Any, Any]:
     """Checks the environment under the wrappers of `gymnasium.make`, which unpack its results."""
     *wrappers, bare = _layers_of(env)
-    try:
-        inspect.signature(bare.reset).bind(seed=0, options=None)
-    except TypeError:
-        raise InputError(
-            f"{name} needs Gymnasium's reset(self, *, seed=None, options=None). Its own is "
-            f"reset{inspect.signature(bare.reset)}."
-        ) from None
+    require_signature(bare, "reset", name)
     if wrappers:
         wrappers[-1].env = _CheckedCalls(bare, name)  # type: ignore[attr-defined]
     return env
+
+
+def require_signature(env: gymnasium.Env[Any, Any], method: str, name: str) -> None:
+    """Refuses an environment or wrapper whose `reset` or `render` has the old Gym's arguments."""
+    for layer in _layers_of(env):
+        own = inspect.signature(getattr(layer, method))
+        try:
+            own.bind(**{"seed": 0, "options": None} if method == "reset" else {})
+            is_old = method == "render" and "mode" in own.parameters
+        except TypeError:
+            is_old = True
+        require(
+            not is_old,
+            f"{name} needs Gymnasium's {_SIGNATURES[method]}, and {type(layer).__name__} has "
+            f"{method}{own}."
+            + ' Return a picture if self.render_mode is "rgb_array".'
+            * (method == "render"),
+        )
+
+
+def require_spaces(env: gymnasium.Env[Any, Any], name: str) -> None:
+    """Refuses an environment that does not declare both of its spaces as Gymnasium's."""
+    for attribute in "observation_space", "action_space":
+        space = getattr(env, attribute, None)
+        require(
+            isinstance(space, spaces.Space),
+            f"{name} must set its {attribute} to one of gymnasium.spaces, such as spaces.Box or "
+            f"spaces.Dict. It has {'none' if space is None else reprlib.repr(space)}.",
+        )
+
+
+class CheckedObservations(gymnasium.ObservationWrapper[Any, Any, Any]):
+    """Checks observations before a user's wrapper gets them, and passes them on unchanged."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], name: str) -> None:
+        super().__init__(env)
+        self._name = name
+
+    @cached_property  # at the first reset, so that a wrapper can mend the space
+    def _declared(self) -> Observations:
+        return Observations(_checkable(getattr(self.env, "observation_space", None)))
+
+    def observation(self, observation: Any) -> Any:
+        """Returns the observation, if it is what the environment declared."""
+        self._declared.checked(observation, self._name)
+        return observation
+
+
+def _checkable(space: Any) -> spaces.Space[Any]:
+    """Keeps the Box and Discrete parts of any space, with a Tuple as a Dict of its places."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts: Any = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        return spaces.Dict({key: _checkable(part) for key, part in parts})
+    return space if isinstance(space, spaces.Box | spaces.Discrete) else spaces.Dict()
 
 
 class _CheckedCalls(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -93,7 +146,13 @@ def checked_frame(frame: Any, name: str) -> np.ndarray:
     )
     shape, x = x.shape, np.atleast_3d(x)
     x = np.moveaxis(x, 0, -1) if x.shape[2] not in (1, 3, 4) else x
-    x = x * 255 if x.dtype.kind in "bf" and x.max() <= 1 else x
+    white = 1 if x.max() < 2 else 255  # bytes below 2 would be black
+    if (
+        x.dtype.kind in "bf"
+        and x.min() >= -_OVERSHOOT * white
+        and x.max() <= 255 * (1 + _OVERSHOOT)
+    ):
+        x = np.clip(x * (255 / white), 0, 255)
     require(
         x.shape[2] in (1, 3, 4) and 0 <= x.min() <= x.max() <= 255,
         f"{name} must draw a picture [H, W, 3] of values from 0 to 255. It drew {shape}, from "

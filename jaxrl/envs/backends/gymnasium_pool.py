@@ -12,9 +12,12 @@ import numpy as np
 
 from jaxrl.envs.backends.envpool_frame_rates import UNKNOWN_RATE
 from jaxrl.envs.backends.gymnasium_checks import (
+    CheckedObservations,
     checked_flag,
     checked_frame,
     checked_result,
+    require_signature,
+    require_spaces,
     unsaved_statistics,
     with_checks,
 )
@@ -59,8 +62,9 @@ class GymnasiumPool:
         self._seeds: Sequence[int | None] = seeds
         self._atari = is_atari(task.env)
         self._keepers = [ScoreKeeper(with_checks(_make(task, settings), task.env)) for _ in seeds]
-        self._envs = [_wrap(keeper, task.wrapper) for keeper in self._keepers]
+        self._envs = [_wrap(keeper, task) for keeper in self._keepers]
         self._name = task.env + (f" under {task.wrapper}" if task.wrapper else "")
+        require_spaces(self._envs[0], self._name)
         self.unsaved_statistics = unsaved_statistics(self._envs[0])
         self._frame_shape: tuple[int, ...] = ()
         self._over = np.zeros(self.num_envs, bool)
@@ -99,6 +103,11 @@ class GymnasiumPool:
             frame: Any = self._envs[0].render()
         except (gymnasium.error.Error, NotImplementedError, ImportError) as error:
             raise InputError(f"{self._task.env} cannot be drawn: {error!r}") from error
+        except TypeError:
+            require_signature(self._envs[0], "render", self._name)
+            raise
+        if frame is None:
+            require_signature(self._envs[0], "render", self._name)
         frame = checked_frame(frame, self._name)
         self._frame_shape = self._frame_shape or frame.shape
         require(
@@ -116,7 +125,12 @@ class GymnasiumPool:
             env.close()
 
     def _reset(self, index: int, seed: int | None) -> EnvStep:
-        result = reset_with(self._envs[index], seed, self._settings.parameters)
+        try:
+            result = reset_with(self._envs[index], seed, self._settings.parameters)
+        except TypeError as error:
+            if "reset()" in str(error):
+                require_signature(self._envs[index], "reset", self._name)
+            raise
         obs, info = checked_result("reset", result, self._name)
         self._keepers[index].take(0.0)
         self._over[index] = False
@@ -126,9 +140,10 @@ class GymnasiumPool:
         obs, paid, *flags, info = checked_result("step", self._envs[index].step(action), self._name)
         terminated, truncated = (checked_flag(flag, self._name) for flag in flags)
         if (reward := _one_number(paid)) is None:
+            several = isinstance(paid, list | tuple | dict) or np.size(paid) > 1
             raise InputError(
-                f"{self._task.env} paid {paid!r}, but an agent needs one number. Pick one "
-                "player's reward with a --wrapper."
+                f"{self._name} paid {paid!r}, but an agent needs one number. "
+                + ("Pick one player's with a --wrapper." if several else "Return one from step.")
             )
         self._over[index] = terminated or truncated
         stated = info.get("raw_reward", self._keepers[index].take(reward))
@@ -181,14 +196,30 @@ def _make(task: Task, settings: PoolSettings) -> gymnasium.Env[Any, Any]:
         raise
     except Exception as error:
         # A constructor can raise anything at a bad option; without one, the fault is its own.
-        if not options and not isinstance(error, gymnasium.error.Error | ImportError):
+        by_gymnasium = isinstance(error, gymnasium.error.Error) or "gymnasium.Env" in str(error)
+        if not (options or by_gymnasium or isinstance(error, ImportError)):
             raise
-        advice = " If it takes no render_mode, evaluate it without --video." if render else ""
+        advice = _advice_on_class(task) if by_gymnasium else ""
+        if render and isinstance(error, TypeError):
+            advice += " If it takes no render_mode, evaluate it without --video."
         raise InputError(f"Gymnasium cannot make {task.env}: {error!r}.{advice}") from error
 
 
-def _wrap(env: gymnasium.Env[Any, Any], wrapper: str | None) -> gymnasium.Env[Any, Any]:
-    if wrapper is None:
+def _advice_on_class(task: Task) -> str:
+    """Says what to do if module:Name is a class or a function, and not a registered id."""
+    try:
+        named = pkgutil.resolve_name(task.env) if ":" in task.env else None
+    except (ImportError, AttributeError, ValueError):
+        return ""
+    if isinstance(named, type) and issubclass(named, gymnasium.Env):
+        module, name = task.env.split(":")
+        return f' Call gymnasium.register("{name}-v0", {name}) there, and name {module}:{name}-v0.'
+    without = ", and drop --wrapper" * bool(task.wrapper)
+    return f" If it is a JAX environment, use --backend jax{without}." * callable(named)
+
+
+def _wrap(env: gymnasium.Env[Any, Any], task: Task) -> gymnasium.Env[Any, Any]:
+    if (wrapper := task.wrapper) is None:
         return env
     allow_current_folder()
     try:
@@ -204,7 +235,11 @@ def _wrap(env: gymnasium.Env[Any, Any], wrapper: str | None) -> gymnasium.Env[An
         raise InputError(
             f"The wrapper {wrapper} must take the environment as its one argument: {error}."
         ) from error
-    wrapped: gymnasium.Env[Any, Any] = function(env)
+    try:
+        wrapped: gymnasium.Env[Any, Any] = function(CheckedObservations(env, task.env))
+    except Exception:
+        require_spaces(env, task.env)  # only now, since a wrapper may supply them
+        raise
     require(
         isinstance(wrapped, gymnasium.Env),
         f"The wrapper {wrapper} must return a Gymnasium environment, not {wrapped!r}.",
