@@ -23,6 +23,8 @@ _FORMULA = re.compile(r"'*\s*[=+\-@]")
 
 
 class Line(NamedTuple):
+    """The cells of one line of a file, with its number from 1."""
+
     number: int
     cells: list[str]
 
@@ -41,10 +43,12 @@ class Row:
     doubtful_mark: str | None  # one that its file does not show to mark decimals or thousands
 
     def text(self, column: str) -> str:
+        """Returns a cell, and refuses an empty one."""
         require(self.cells[column], f"{self.place} has no {column}. Fill it in, or drop the line.")
         return self.cells[column]
 
     def number(self, column: str) -> float:
+        """Reads a cell as a number, and refuses one that holds none."""
         plain = self.as_plain_number(column)
         require(
             plain,
@@ -71,7 +75,7 @@ class Row:
 
 
 def read_text(path: Path) -> str:
-    """A file in UTF-8, in UTF-16 or in Windows' Western encoding."""
+    """Reads a file in UTF-8, in UTF-16 or in Windows' Western encoding."""
     from bs4 import UnicodeDammit
 
     try:
@@ -153,7 +157,7 @@ def read_rows(
 
 
 def escaped(text: str) -> str:
-    """A cell that a spreadsheet cannot take for a formula, and that reads back as `text`."""
+    """Escapes a cell so that a spreadsheet takes it for no formula. It reads back as `text`."""
     return f"'{text}" if _FORMULA.match(text) else text
 
 

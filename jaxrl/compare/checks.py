@@ -13,7 +13,7 @@ INEXACT_BUDGET_TOLERANCE = 0.05
 
 
 def require_sound(results: Sequence[Result]) -> None:
-    """No flag goes on from these."""
+    """Refuses scores that are not finite, and a seed given twice. --force does not skip this."""
     seen: dict[tuple[str, str, str], Result] = {}
     for result in results:
         require(math.isfinite(result.score), f"{result.source} has the score {result.score}.")
@@ -26,6 +26,7 @@ def require_sound(results: Sequence[Result]) -> None:
 
 
 def problems(cells: Cells) -> Iterator[str]:
+    """Describes each missing seed, and each difference in settings, protocol or budget."""
     fullest = max((runs for row in cells.values() for runs in row.values()), key=len)
     for env in envs_of(cells):
         for method, row in cells.items():

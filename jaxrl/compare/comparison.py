@@ -31,6 +31,8 @@ MAX_PROBLEMS_SHOWN, THRESHOLDS = 20, 201
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
+    """All the numbers that a comparison's tables and figures show."""
+
     cells: Cells
     scale: Scale
     aggregates: dict[str, dict[str, Estimate]]  # by method and statistic
@@ -43,6 +45,7 @@ class Comparison:
 def compare(
     found: Sequence[Result | Unusable], normalise: str, resamples: int, force: bool
 ) -> Comparison:
+    """Checks that the runs compare fairly, normalises their scores and estimates the statistics."""
     cells, warnings = _checked(found, force)
     shared = [env for env in envs_of(cells) if all(env in row for row in cells.values())]
     require(shared, "No environment has runs of every method. Compare fewer methods.")

@@ -19,6 +19,7 @@ INCHES_PER_LETTER = 0.09
 
 
 def draw_figures(comparison: Comparison, out: Path, kind: str, window: int) -> None:
+    """Draws the curves, aggregates, improvements and profiles into `out`, as png or pdf."""
     styles = {
         method: {"color": f"C{index % 10}", "linestyle": ["-", "--", ":", "-."][index // 10 % 4]}
         for index, method in enumerate(comparison.cells)
@@ -39,7 +40,7 @@ def draw_figures(comparison: Comparison, out: Path, kind: str, window: int) -> N
 
 
 def mean_curve(runs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, Estimate]:
-    """Of each run's x and y, over the span that all cover, so no point has fewer seeds."""
+    """Averages the runs' (x, y) curves over the span that all cover, so no point lacks a seed."""
     end = min(x[-1] for x, _ in runs)
     grid = np.unique(np.linspace(min(max(x[0] for x, _ in runs), end), end, CURVE_POINTS))
     values = np.array([np.interp(grid, x, y) for x, y in runs])

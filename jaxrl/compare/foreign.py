@@ -35,7 +35,7 @@ class _MonitorHeader(msgspec.Struct):
 
 @cache
 def canonical_env(typed: str) -> str:
-    """As a run folder would name it, so that PongNoFrameskip-v4 meets Pong-v5."""
+    """Spells an id as a run folder would, so that PongNoFrameskip-v4 meets Pong-v5."""
     try:
         task = ids.resolve(Task(env=typed))
     except InputError:
@@ -44,6 +44,7 @@ def canonical_env(typed: str) -> str:
 
 
 def read_scores(path: Path) -> list[Result]:
+    """Reads a CSV file with one run's final score on each line."""
     rows = read_columns(path, read_text(path), ["env", "seed", "score"], _NUMERIC, ALIASES)
     require(rows, f"{path} holds no scores. It needs a header, and a line for each run.")
     method = next((name for name in _METHOD_HEADINGS if name in rows[0].cells), None)
@@ -87,7 +88,7 @@ def _seed(row: Row) -> str:
 
 
 def read_monitors(path: Path, window: int) -> list[Result | Unusable]:
-    """The files of one folder are the environments of one run."""
+    """Reads Stable-Baselines3's monitor files. Those of one folder are one run's environments."""
     root = path.parent if path.is_file() else path
     files = [path] if path.is_file() else sorted(path.rglob(MONITOR), key=lambda x: (x.parent, x))
     by_folder = itertools.groupby(files, lambda file: file.parent)

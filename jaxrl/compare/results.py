@@ -20,11 +20,14 @@ class Episodes(NamedTuple):
     returns: np.ndarray
 
     def final_score(self, window: int) -> float:
+        """Returns the mean return of the last `window` games."""
         return float(self.returns[-window:].mean())
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """One run's final score, with what is known of how it was obtained."""
+
     source: str  # where a message sends the user
     method: str
     env: str
@@ -49,17 +52,18 @@ Cells: TypeAlias = dict[str, dict[str, list[Result]]]
 
 
 def loose(name: str) -> str:
-    """A name apart from its letter case and spacing."""
+    """Folds a name's letter case and spacing, for matching it with others."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def with_one_spelling(results: Iterable[Result]) -> list[Result]:
-    """Names of environments that differ only in case or spacing become the first of them."""
+    """Gives environments whose names differ only in case or spacing the first of those names."""
     envs: dict[str, str] = {}
     return [replace(x, env=envs.setdefault(loose(x.env), x.env)) for x in results]
 
 
 def by_method_and_env(results: Iterable[Result]) -> Cells:
+    """Groups results by method, and then by environment."""
     cells: Cells = {}
     for result in results:
         cells.setdefault(result.method, {}).setdefault(result.env, []).append(result)
@@ -67,4 +71,5 @@ def by_method_and_env(results: Iterable[Result]) -> Cells:
 
 
 def envs_of(cells: Cells) -> list[str]:
+    """Lists, in order, the environments that any method has."""
     return sorted({env for row in cells.values() for env in row})

@@ -18,19 +18,22 @@ _BOUNDS = "low", "high"
 
 @dataclass(frozen=True)
 class Scale:
+    """A normalisation of scores: those that count as 0 and as 1 on each environment."""
+
     label: str
     bounds: Mapping[str, tuple[float, float]]
     highest_shown: float = np.inf  # in a performance profile
     warning: str | None = None
 
     def normalise(self, env: str, scores: np.ndarray) -> np.ndarray:
+        """Maps an environment's scores linearly, its low bound to 0 and its high bound to 1."""
         low, high = self.bounds[env]
         # Where all runs tie, each is the best.
         return (scores - low) / (high - low) if high != low else np.ones_like(scores)
 
 
 def choose_scale(choice: str, scores: Mapping[str, Sequence[float]]) -> Scale:
-    """`scores` are those of all methods on each environment."""
+    """Builds the scale that --normalise names, from all methods' `scores` on each environment."""
     human = {env + ram: x for env, x in random_and_human().items() for ram in ("", "-ram")}
     if choice == "none":
         return Scale("score", dict.fromkeys(scores, (0, 1)))

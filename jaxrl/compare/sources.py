@@ -39,7 +39,7 @@ def name_and_path(typed: str) -> tuple[str, Path]:
 
 
 def read_source(typed: str, score: ScoreKind, window: int) -> list[Result | Unusable]:
-    """`typed` is PATH, or NAME=PATH to name the method."""
+    """Reads the results at PATH, or at NAME=PATH, which also names their method."""
     name, path = name_and_path(typed)
     found: list[Result | Unusable] = []
     if path.is_file() and not path.match(MONITOR):

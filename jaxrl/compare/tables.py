@@ -23,6 +23,8 @@ _LATEX = str.maketrans(
 
 
 class Cell(NamedTuple):
+    """A number in a table, with its interval if it has one."""
+
     value: float
     low: float = math.nan
     high: float = math.nan
@@ -36,12 +38,15 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of names and numbers, which can be written in three formats."""
+
     caption: str
     labels: list[str]  # the headings of the columns of names
     columns: list[str]  # and those of numbers
     rows: list[tuple[list[str], list[Cell | None]]]
 
     def markdown(self) -> str:
+        """Writes the table as Markdown, under its caption."""
         header = [_markdown(name) for name in self.labels + self.columns]
         rule = ["---"] * len(self.labels) + ["---:"] * len(self.columns)
         body = [[*map(_markdown, names), *_shown(cells)] for names, cells in self.rows]
@@ -49,6 +54,7 @@ class Table:
         return f"{self.caption}\n\n{''.join(lines)}"
 
     def latex(self) -> str:
+        """Writes the table as a LaTeX tabular, for the booktabs package."""
         rows = [list(map(_latex, self.labels + self.columns))]
         for names, cells in self.rows:
             rows.append([*map(_latex, names), *(f"${x}$" if x else "" for x in _shown(cells))])
@@ -58,6 +64,7 @@ class Table:
         return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""]).replace(" [", r"\;[")
 
     def csv(self) -> str:
+        """Writes the table as CSV, with a column for each end of an interval."""
         ends = [f"{name}{end}" for name in self.columns for end in ("", " low", " high")]
         rows = [
             [*names, *(x for cell in cells for x in cell or Cell(math.nan))]
@@ -67,6 +74,7 @@ class Table:
 
 
 def make_tables(comparison: Comparison) -> dict[str, Table]:
+    """Builds the tables of scores, aggregates and improvements, leaving out any without rows."""
     cells = comparison.cells
     tables = {
         "scores": Table(
@@ -92,7 +100,7 @@ def make_tables(comparison: Comparison) -> dict[str, Table]:
 
 
 def runs_csv(comparison: Comparison) -> str:
-    """Each run's score, in the form that a comparison reads."""
+    """Writes each run's score, in the form that a comparison reads."""
     rows: list[Sequence[object]] = [["method", "env", "seed", "score", "steps"]]
     for run in (x for row in comparison.cells.values() for runs in row.values() for x in runs):
         known = run.budget and run.budget.unit == "steps" and run.budget_is_exact

@@ -10,7 +10,10 @@ from jaxrl.envs.pool import EnvStep, Pool
 
 
 class ActionRepeat:
-    """Rewards are summed. An environment whose game ends or starts sits out the other repeats."""
+    """A pool that plays each action several times.
+
+    Rewards are summed. An environment whose game ends or starts sits out the other repeats.
+    """
 
     def __init__(self, pool: Pool, repeat: int) -> None:
         self._pool, self._repeat = pool, repeat
@@ -21,10 +24,12 @@ class ActionRepeat:
         return getattr(self._pool, name)
 
     def reset(self) -> EnvStep:
+        """Starts a new game everywhere."""
         self._over[:] = False
         return self._pool.reset()
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
+        """Plays each action `repeat` times, or until its game ends."""
         envs = np.arange(len(action)) if envs is None else envs
         total: EnvStep = jax.tree.map(np.array, self._pool.step(action, envs))
         for _ in range(self._repeat - 1):
@@ -41,7 +46,8 @@ class ActionRepeat:
         return total
 
     def traced(self) -> None:
-        """EnvPool's compiled step cannot leave environments out."""
+        """Returns None, since EnvPool's compiled step cannot leave environments out."""
 
     def frame_rate(self) -> float:
+        """Returns the agent's steps per second of real time."""
         return self._pool.frame_rate() / self._repeat

@@ -18,6 +18,8 @@ from jaxrl.errors import InputError, near_matches, require
 
 
 class Entry(NamedTuple):
+    """One line of `jaxrl envs`: an id with its spaces, or with the reason why it is refused."""
+
     env: str
     family: str
     observations: str = ""
@@ -26,7 +28,7 @@ class Entry(NamedTuple):
 
 
 def entries(pattern: str) -> Iterator[Entry]:
-    """A family's ids, or else those that contain the pattern, in which * is any text."""
+    """Lists a family's ids, or else those that contain the pattern, in which * is any text."""
     typed = pattern.strip().lower()
     suite, _, rest = typed.partition("/")
     if suite in SUITES:  # without their spaces, since making some would download data

@@ -21,7 +21,7 @@ _DM_CONTROL = re.compile(r"dm(?:_control)?[./-](.+?)(?:-v\d)?", re.I)
 
 
 def resolve(task: AnyTask) -> AnyTask:
-    """The same task with its canonical id and a definite back end."""
+    """Returns the same task with its canonical id and a definite back end."""
     typed = task.env.strip()
     require(typed, "Name an environment, such as --env Pong or --env CartPole-v1.")
     task = replace(task, env_option=tuple(dict.fromkeys(task.env_option)))
@@ -93,18 +93,18 @@ def _resolve_jax(task: AnyTask, typed: str) -> AnyTask:
 
 
 def short_name(env_id: str) -> str:
-    """Atari games have one version, so they go without it."""
+    """Drops the version from the id of an Atari game, which has only one."""
     return _VERSION.sub("", env_id) if is_atari(env_id) else env_id
 
 
 def folder_name(task: Task) -> str:
-    """A resolved task's name as one safe path component."""
+    """Returns a resolved task's name as one safe path component."""
     name = short_name(task.env) + ("-ram" if is_atari(task.env) and task.atari.ram else "")
     return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[-100:]
 
 
 def describe(task: Task) -> str:
-    """A resolved task's environment and protocol, in one line."""
+    """Describes a resolved task's environment and protocol, in one line."""
     parts = [f"{task.env} on {backend_of(task).title}"]
     if task.wrapper:
         parts.append(f"wrapped by {task.wrapper}, which needs this back end")
@@ -118,7 +118,7 @@ def describe(task: Task) -> str:
 
 
 def find_in_envpool(typed: str) -> str | None:
-    """The id that a spelling such as dm.cheetah.run or ALE/Pong-v5 stands for."""
+    """Finds the id that a spelling such as dm.cheetah.run or ALE/Pong-v5 stands for."""
     if typed in families():
         return typed
     if dm_control := _DM_CONTROL.fullmatch(typed):

@@ -47,12 +47,12 @@ BACKENDS = {
 
 
 def backend_of(task: Task) -> Backend:
-    """The back end of a task. That of one not yet resolved is EnvPool."""
+    """Returns the back end of a task. That of one not yet resolved is EnvPool."""
     return BACKENDS["envpool" if task.backend == "auto" else task.backend]
 
 
 def make_pool(task: Task, seeds: Sequence[int], **fields: Any) -> Pool:
-    """One environment for each seed. `fields` are those of `PoolSettings`."""
+    """Opens one environment for each seed. `fields` are those of `PoolSettings`."""
     backend, repeat = backend_of(task), task.transform.action_repeat
     if task.max_episode_steps:
         task = replace(
@@ -64,7 +64,7 @@ def make_pool(task: Task, seeds: Sequence[int], **fields: Any) -> Pool:
 
 
 def warnings_about(task: Task, pool: Pool) -> list[str]:
-    """What may surprise someone who trains on this pool."""
+    """Lists what may surprise someone who trains on this pool."""
     found = [
         f"no checkpoint holds the statistics of {wrapper}, so a resume and an evaluation start "
         "without them. Use --agent.normalise.observations or --agent.normalise.rewards instead."
@@ -81,13 +81,13 @@ def warnings_about(task: Task, pool: Pool) -> list[str]:
 
 
 def raw_spaces(task: Task) -> PyTree:
-    """The spaces of the observations, before any transform."""
+    """Returns the spaces of the observations, before any transform."""
     with closing(make_pool(task, [0])) as pool:
         return pool.observations.space
 
 
 def find_spec(task: Task, num_envs: int) -> Spec:
-    """What an agent sees of the task, after the transforms."""
+    """Finds what an agent sees of the task, after the transforms."""
     with closing(make_pool(task, [0])) as pool:
         raw, action = pool.observations.space, pool.actions.space
     seen = jax.eval_shape(Transform(task.transform).first_observation, placeholders(raw, 1))
@@ -100,7 +100,7 @@ def find_spec(task: Task, num_envs: int) -> Spec:
 
 
 def stack_depths(task: Task, spec: Spec) -> PyTree:
-    """For each entry of an observation, how many consecutive frames lie along its first axis."""
+    """Counts the consecutive frames along the first axis of each entry of an observation."""
 
     def depth(space: Space) -> int:
         if isinstance(space, Discrete):

@@ -38,7 +38,7 @@ NO_GOAL = -1
 
 
 def numbers_in(info: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Copies of the entries that are numbers, or arrays or flat lists of them."""
+    """Copies the entries of an info that are numbers, or arrays or flat lists of them."""
     arrays = {
         str(key): np.array(value)
         for key, value in info.items()
@@ -48,7 +48,7 @@ def numbers_in(info: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 
 def read_success(info: Mapping[str, Any], shape: tuple[int, ...]) -> Any:
-    """By Gymnasium's two conventions. An entry that is not one number says nothing."""
+    """Reads an info's `success` or `is_success`, or gives NO_GOAL if neither is one number."""
     for key in "success", "is_success":
         flag = info.get(key)
         flag = flag if isinstance(flag, jax.Array) else np.asarray(flag)
@@ -81,15 +81,16 @@ class Pool(Protocol):
         """Starts a new game everywhere. It comes before the first step."""
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
-        """Takes what `actions.legalise` returned. With `envs`, for those environments only."""
+        """Plays what `actions.legalise` returned. With `envs`, in those environments only."""
 
     def traced(self) -> TracedEnv | None:
-        """The environments for a compiled rollout, or None if stepping needs Python."""
+        """Returns the environments for a compiled rollout, or None if stepping needs Python."""
 
     def render(self) -> np.ndarray:
-        """The first environment as [H, W, 3] bytes."""
+        """Draws the first environment as [H, W, 3] bytes."""
 
     def frame_rate(self) -> float:
-        """Steps per second of real time."""
+        """Returns the steps per second of real time."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Releases the environments."""

@@ -16,6 +16,7 @@ GL_ADVICE = (
 
 @cache
 def import_envpool() -> ModuleType:
+    """Imports EnvPool, and names the GL libraries to install if it lacks them."""
     try:
         if sys.platform == "linux":
             # Without EGL's symbols in view, EnvPool 1.2.5 ends the process at a MuJoCo frame.
@@ -30,7 +31,7 @@ def import_envpool() -> ModuleType:
 
 @cache
 def families() -> dict[str, str]:
-    """Each EnvPool id's family, such as "atari" or "mujoco.gym"."""
+    """Returns each EnvPool id's family, such as "atari" or "mujoco.gym"."""
     specs = import_envpool().registration.registry.specs
     return {env_id: entry[0].removeprefix("envpool.") for env_id, entry in specs.items()}
 
@@ -45,5 +46,5 @@ def gymnasium_ids() -> list[str]:
 
 
 def is_atari(env_id: str) -> bool:
-    """Whether this is EnvPool's id of an Atari game. Most ids answer without importing it."""
+    """Tells whether this is EnvPool's id of an Atari game. Most ids answer without importing it."""
     return env_id.endswith("-v5") and ":" not in env_id and families().get(env_id) == "atari"

@@ -9,7 +9,7 @@ from jaxrl.core import Array
 
 
 class Stream(IntEnum):
-    """Stored runs are reproduced through these numbers, so they never change."""
+    """The uses of randomness. Stored runs are reproduced by these numbers, so they never change."""
 
     PARAMETERS = 0
     LEARNING = 1
@@ -21,10 +21,11 @@ class Stream(IntEnum):
 
 
 def derive_seed(seed: int, stream: Stream, *indices: int) -> int:
-    """A hash of the arguments, so neighbouring seeds share nothing. It fits EnvPool's int32."""
+    """Hashes the arguments to an int32 seed, so that neighbouring seeds share nothing."""
     sequence = np.random.SeedSequence(seed, spawn_key=(stream, *indices))
     return int(sequence.generate_state(1)[0] >> 1)
 
 
 def derive_key(seed: int, stream: Stream, *indices: int) -> Array:
+    """Derives a JAX random key from the same hash as `derive_seed`."""
     return jax.random.key(derive_seed(seed, stream, *indices))

@@ -14,7 +14,10 @@ _COLOURS = np.array(
 
 
 def sketch(space: PyTree, obs: PyTree) -> np.ndarray:
-    """A state's number lights one cell of a board, and each plane of an image has a colour."""
+    """Draws an observation, for an environment that cannot draw itself.
+
+    A state's number lights one cell of a board, and each plane of an image has a colour.
+    """
     if isinstance(space, Discrete):
         columns = math.ceil(math.sqrt(space.size))
         cells = np.arange(math.ceil(space.size / columns) * columns).reshape(-1, columns)

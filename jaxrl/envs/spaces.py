@@ -16,7 +16,10 @@ UNBOUNDED = 1e30  # simulators write "no bound" as infinity or as their largest 
 
 
 class Observations:
-    """Agents get at most 32 bits an element, discrete values from 0, and dicts made flat."""
+    """Converts an environment's observations to the arrays that agents get.
+
+    Agents get at most 32 bits an element, discrete values from 0, and dicts made flat.
+    """
 
     def __init__(self, space: spaces.Space[Any]) -> None:
         self._entries = _entries(space, ())
@@ -25,7 +28,7 @@ class Observations:
         )
 
     def convert(self, obs: PyTree) -> PyTree:
-        """Takes NumPy arrays or traced ones, of one environment or of a batch."""
+        """Converts NumPy arrays or traced ones, of one environment or of a batch."""
         converted = {}
         for path, entry in self._entries.items():
             x = obs
@@ -36,7 +39,7 @@ class Observations:
         return self._gather(converted)
 
     def checked(self, obs: Any, owner: str, xp: Any = np) -> PyTree:
-        """`convert` for one observation from a user's code, which may not be what it declared.
+        """Converts one observation from a user's code, and refuses it unless it is as declared.
 
         With `jax.numpy` as `xp` it may be traced, and then only its shape and type are checked.
         """
@@ -138,13 +141,14 @@ class Actions:
 
     @property
     def bounded(self) -> bool:
+        """Whether the actions are discrete, or have finite bounds in every dimension."""
         native = self.native
         return (
             isinstance(native, spaces.Discrete) or np.abs(_inner_bounds(native)).max() < UNBOUNDED
         )
 
     def within(self, low: tuple[float, ...], high: tuple[float, ...]) -> "Actions":
-        """These actions with tighter bounds, which [-1, 1] then spans."""
+        """Returns these actions with tighter bounds, which [-1, 1] then spans."""
         native = self.native
         if not (low or high):
             return self
@@ -166,7 +170,7 @@ class Actions:
         return Actions(spaces.Box(lower, upper, dtype=self.dtype.type))
 
     def legalise(self, action: Array) -> Array:
-        """[B] indices or [B, size] values in [-1, 1] -> the environment's range and shape."""
+        """Maps [B] indices or [B, size] values in [-1, 1] to the environment's range and shape."""
         native, action = self.native, jnp.nan_to_num(action)
         if isinstance(native, spaces.Discrete):
             index = jnp.clip(action, 0, int(native.n) - 1).astype(jnp.int32)
@@ -193,7 +197,7 @@ class Actions:
         return np.asarray(self.legalise(jnp.zeros(shape)))[0]
 
     def checked(self, action: Any) -> np.ndarray:
-        """One action from a user's function. Continuous ones are clipped to their bounds."""
+        """Checks one action from a user's function, and clips a continuous one to its bounds."""
         native, x = self.native, np.asarray(action)
         is_box = isinstance(native, spaces.Box)
         require(

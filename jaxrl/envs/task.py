@@ -16,7 +16,7 @@ _NOT_FINITE = re.compile(r"(?:(?:math|numpy|j?np)\.|float\(')?(-?inf|-?infinity|
 
 @dataclass(frozen=True)
 class AtariProtocol:
-    """Applies to Atari games only. The defaults are DeepMind's (Mnih et al. 2015)."""
+    """How Atari games are played. The defaults are DeepMind's (Mnih et al. 2015)."""
 
     life_loss: bool = True
     """In training, a lost life ends the agent's episode while the game goes on."""
@@ -43,6 +43,7 @@ class AtariProtocol:
         require_range(self, "sticky_actions", 0, 1)
 
     def describe(self) -> str:
+        """Describes the protocol in one line."""
         switches = {
             "RAM observations": self.ram,
             f"84x84 grey, stack {self.frame_stack}": not self.ram,
@@ -60,7 +61,7 @@ class AtariProtocol:
 
 @dataclass(frozen=True)
 class TransformConfig:
-    """Between the environment and the agent, in training and in evaluation. Scores stay raw."""
+    """Changes to observations, actions and rewards, in training and evaluation. Scores stay raw."""
 
     crop: tuple[int, int, int, int] = (0, 0, 0, 0)
     """Pixels removed from the top, bottom, left and right of each image."""
@@ -95,6 +96,7 @@ class TransformConfig:
         )
 
     def describe(self) -> str:
+        """Lists the settings that differ from their defaults, in one line."""
         changed = {k: v for k, v in asdict(self).items() if v != getattr(TransformConfig, k)}
         return ", ".join(
             name.replace("_", " ") + ("" if value is True else f" {value}")
@@ -104,6 +106,8 @@ class TransformConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
+    """An environment, with its options and the protocol under which it is played."""
+
     env: str = ""
     """Such as Pong, HalfCheetah, dm.cheetah.run, gymnax/CartPole-v1 or module:Name-v0."""
     max_episode_steps: int | None = None
@@ -130,6 +134,7 @@ class Task:
 
     @property
     def options(self) -> dict[str, Any]:
+        """The `env_option` pairs as a dict of values."""
         pairs = (option.split("=", 1) for option in self.env_option)
         return {key.strip(): read_value(text.strip()) for key, text in pairs}
 

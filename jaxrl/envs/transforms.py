@@ -25,7 +25,10 @@ class TransformState(NamedTuple):
 
 @dataclass(frozen=True)
 class Transform:
-    """With nothing switched on, an agent's episodes are the pool's games."""
+    """Turns a pool's outcomes into the steps that an agent sees.
+
+    With nothing switched on, an agent's episodes are the pool's games.
+    """
 
     config: TransformConfig = TransformConfig()
     life_loss: bool = False
@@ -33,18 +36,20 @@ class Transform:
 
     @classmethod
     def for_training(cls, task: Task) -> Self:
+        """Builds a task's transform for training, with life loss and reward clipping on Atari."""
         atari = is_atari(task.env)
         return cls(
             task.transform, atari and task.atari.life_loss, atari and task.atari.clip_rewards
         )
 
     def start(self, outcome: EnvStep) -> TransformState:
+        """Returns the state after a pool's reset."""
         no = jnp.zeros(len(outcome.reward), bool)
         step = TimeStep(self.first_observation(outcome.obs), outcome.reward, ~no, no, no)
         return TransformState(step, outcome.lives, no)
 
     def first_observation(self, obs: PyTree) -> PyTree:
-        """A new game fills each stack with its first frame."""
+        """Transforms a game's first observation, which fills each stack of frames."""
         depth, frames = self.config.frame_stack, reshape_images(self.config, obs)
         if keep := self.config.keep:
             require(
@@ -56,12 +61,14 @@ class Transform:
         return jax.tree.map(lambda x: _filled(x, depth), frames) if depth > 1 else frames
 
     def next_observation(self, previous: PyTree, obs: PyTree, new_game: Array) -> PyTree:
+        """Pushes an observation onto each stack of frames, or refills the stack in a new game."""
         seen = self.first_observation(obs)
         if (depth := self.config.frame_stack) == 1:
             return seen
         return jax.tree.map(lambda old, new: _pushed(old, new, depth, new_game), previous, seen)
 
     def reward(self, paid: Array, new_game: Array) -> Array:
+        """Clips, scales and shifts a reward. The step that starts a game gets no shift."""
         # The sign of a game's whole points, but gentler than that on a wrapper's shaping.
         reward = jnp.clip(paid, -1, 1) if self.clip_rewards else paid
         return self.config.reward_scale * reward + jnp.where(
@@ -69,6 +76,7 @@ class Transform:
         )
 
     def advance(self, position: TransformState, outcome: EnvStep) -> TransformState:
+        """Returns the state after one more step of the pool."""
         terminal = outcome.terminated
         if self.life_loss:
             terminal = terminal | (lost_life(position.lives, outcome.lives) & ~position.game_over)
@@ -83,7 +91,10 @@ class Transform:
 
 
 def lost_life(before: Any, now: Any) -> Any:
-    """Some games show 0 lives for a while before they end; that loss waits for the end."""
+    """Tells where a life was lost and the game goes on.
+
+    Some games show 0 lives for a while before they end; that loss waits for the end.
+    """
     return (now > 0) & (now < before)
 
 

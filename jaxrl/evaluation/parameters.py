@@ -28,7 +28,7 @@ _NAME = re.compile(r"(reset\.|call\.)?[^\W\d_]\w*", re.I)
 
 
 def read_parameters(path: Path) -> list[dict[str, Any]]:
-    """A row for each episode. An empty cell leaves its parameter as it is."""
+    """Reads a row of parameters for each episode. An empty cell leaves its parameter as it is."""
     text = read_text(path)
     if path.suffix.lower() == ".json":
         try:
@@ -136,7 +136,10 @@ def _in_its_spelling(task: Task, rows: Sequence[Mapping[str, Any]]) -> list[dict
 def task_for(
     task: Task, rows: Sequence[Mapping[str, Any]], path: Path
 ) -> tuple[Task, list[dict[str, Any]]]:
-    """The task on a back end that takes these parameters, and the rows, once each is tried."""
+    """Moves the task to a back end that takes these parameters, and tries each row on it.
+
+    Returns that task, and the rows under the environment's own names.
+    """
     family = families().get(task.env) if task.backend == "envpool" else None
     if task.backend == "envpool" and family != "mujoco.gym":
         require(

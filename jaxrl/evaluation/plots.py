@@ -34,7 +34,7 @@ _STYLE: dict[Any, Any] = {
 
 @contextmanager
 def drawing(path: Path, width: float, height: float) -> Iterator[Any]:
-    """A figure of this many inches, which replaces `path` when it is drawn."""
+    """Yields a figure of this many inches, which replaces `path` when it is drawn."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -75,7 +75,7 @@ def _legend(axes: Any, lines: dict[str, Any], most: int) -> None:
 
 
 def moving_average(values: np.ndarray, window: int) -> np.ndarray:
-    """Of each value and those before it."""
+    """Averages each value with those before it, up to `window` in all."""
     sums, ends = np.concatenate([[0], np.cumsum(values)]), np.arange(1, len(values) + 1)
     starts = np.maximum(ends - window, 0)
     return (sums[ends] - sums[starts]) / (ends - starts)
@@ -84,7 +84,7 @@ def moving_average(values: np.ndarray, window: int) -> np.ndarray:
 def plot_runs(
     paths: Sequence[Path], out: Path, x: Literal["steps", "episodes", "time"], window: int
 ) -> None:
-    """A panel for each environment, and a line for each run in or under `paths`."""
+    """Draws the learning curve of each run in or under `paths`, with a panel per environment."""
     runs = list(dict.fromkeys(run.resolve() for path in paths for run in folder.find_runs(path)))
     common = Path(os.path.commonpath([run.parent for run in runs]))
     by_env: dict[str, dict[str, np.ndarray]] = {}
@@ -116,6 +116,7 @@ def plot_runs(
 
 
 def plot_scores(curve: Sequence[CurvePoint], env: str, path: Path) -> None:
+    """Draws the checkpoints' mean returns, and their success rates if the task has a goal."""
     steps, has_goal = [point.step for point in curve], curve[0].success_rate is not None
     with _panels(path, 1 + has_goal, 3.5, sharex=True) as panels:
         panels[0].plot(steps, [point.mean_return for point in curve], marker="o")
@@ -129,6 +130,7 @@ def plot_scores(curve: Sequence[CurvePoint], env: str, path: Path) -> None:
 
 
 def plot_episode(episode: Episode, path: Path) -> None:
+    """Draws an episode's observations, actions, rewards and the agent's extras over time."""
     arrays = step_arrays(episode)
     observed = by_name({"observations": arrays["observations"]})
     images = [x for x in observed.values() if image_axes(x.shape[1:])]

@@ -209,7 +209,7 @@ def test_a_program_may_give_floats_dicts_and_functions(run):
     options = {"g": np.float32(3)}
     settings = {"env": "Pendulum", "backend": "gymnasium", "agent": RandomConfig(1)}
     folder = run(**settings, total_steps=4e0, env_option=options)
-    assert jaxrl.load(folder).controller.task.options == options
+    assert jaxrl.load(folder).inference.task.options == options
     with pytest.raises(InputError, match="top level of a module"):
         run(wrapper=lambda env: env)
     with pytest.raises(InputError, match="total_steps"):

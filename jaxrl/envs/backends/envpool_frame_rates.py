@@ -24,6 +24,7 @@ _BY_FAMILY = {
 
 
 def envpool_frame_rate(env_id: str, config: dict[str, Any]) -> float:
+    """Returns an EnvPool task's steps per second of real time."""
     family, assets = families()[env_id], Path(config["base_path"], "mujoco")
     match family:
         case "atari":

@@ -62,7 +62,7 @@ for _ in range(3):
 
 @contextmanager
 def opening(env_id: str) -> Iterator[None]:
-    """EnvPool's own complaints name the system package, file or option that an id lacks."""
+    """Turns EnvPool's errors, which name the package, file or option it lacks, into InputError."""
     try:
         yield
     except (ImportError, RuntimeError, ValueError) as error:
@@ -71,13 +71,14 @@ def opening(env_id: str) -> Iterator[None]:
 
 @cache
 def default_options(env_id: str) -> Mapping[str, Any]:
-    """Without building a spec, which fails for the ids that need an option."""
+    """Returns an id's default options without building a spec, which fails for some ids."""
     module, spec, registered = import_envpool().registration.registry.specs[env_id]
     with opening(env_id):
         return getattr(import_module(module), spec).gen_config(**registered)._asdict()
 
 
 def pool_arguments(task: Task) -> dict[str, Any]:
+    """Returns EnvPool's keyword arguments for a task, and refuses ids and options that fail."""
     defaults = dict(default_options(task.env))
     require(
         defaults["max_num_players"] == 1,
@@ -118,7 +119,7 @@ def pool_arguments(task: Task) -> dict[str, Any]:
 
 
 def limit_to_impose(task: Task) -> int | None:
-    """The time limit that jaxrl has to keep itself, if there is one."""
+    """Returns the time limit that jaxrl has to keep itself, if there is one."""
     if not _ignores_limit(task.env):
         return None
     if not task.env.lower().replace("-", "").startswith(_ENDLESS):
@@ -133,7 +134,7 @@ def _ignores_limit(env_id: str) -> bool:
 
 
 def caveat(task: Task) -> str | None:
-    """What an EnvPool task silently does otherwise than the suite that it is named after."""
+    """Says how an EnvPool task silently differs from the suite that it is named after, if so."""
     family, options = families().get(task.env), task.options
     if family == "mujoco.metaworld" and "partially_observable" not in options:
         return (

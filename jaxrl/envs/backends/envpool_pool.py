@@ -28,6 +28,8 @@ _CHEAP_FAMILIES = ("classic_control", "toy_text")
 
 
 class EnvPool:
+    """A pool of EnvPool's C++ environments, which its own threads step."""
+
     def __init__(
         self, task: Task, seeds: Sequence[int], settings: PoolSettings, **own: Any
     ) -> None:
@@ -63,11 +65,13 @@ class EnvPool:
         self.actions = Actions(action)
 
     def reset(self, envs: np.ndarray | None = None) -> EnvStep:
+        """Starts a new game everywhere, or in `envs`."""
         obs, info = self._pool.reset(envs if envs is None else envs.astype(np.int32))
         no = np.zeros(len(info["env_id"]), bool)
         return self._noted(self._outcome(obs, np.zeros(len(no)), no, no, info), envs)
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
+        """Steps all environments, or those in `envs`."""
         result = self._pool.step(action, envs if envs is None else envs.astype(np.int32))
         return self._noted(self._outcome(*result), envs)
 
@@ -77,6 +81,7 @@ class EnvPool:
         return outcome
 
     def traced(self) -> TracedEnv | None:
+        """Returns the environments for a compiled rollout, or None if EnvPool has no such step."""
         return self._traced
 
     @cached_property
@@ -97,6 +102,7 @@ class EnvPool:
         return TracedEnv(handle, step)
 
     def render(self) -> np.ndarray:
+        """Draws the first environment, or sketches its observation if EnvPool cannot."""
         try:
             return np.asarray(self._pool.render()[0])
         except RuntimeError as error:
@@ -106,9 +112,11 @@ class EnvPool:
             raise InputError(f"{self._env_id} cannot be drawn ({error}). {advice}") from error
 
     def frame_rate(self) -> float:
+        """Returns the steps per second of real time."""
         return envpool_frame_rate(self._env_id, self._pool.config)
 
     def close(self) -> None:
+        """Closes the environments and removes their scratch files."""
         self._pool.close()
         self._scratch.cleanup()
 

@@ -21,10 +21,12 @@ class TimeLimit:
         return getattr(self._pool, name)
 
     def reset(self) -> EnvStep:
+        """Starts a new game everywhere."""
         self._played[:] = 0
         return self._pool.reset()
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
+        """Steps the environments, and restarts those that the last step cut."""
         envs = np.arange(len(action)) if envs is None else envs
         cut = self._played[envs] == self._limit
         parts = [] if cut.all() else [self._pool.step(action[~cut], envs[~cut])]
@@ -37,4 +39,4 @@ class TimeLimit:
         return outcome._replace(truncated=outcome.truncated | ((played == self._limit) & ~over))
 
     def traced(self) -> None:
-        """EnvPool's compiled step cannot restart a game."""
+        """Returns None, since EnvPool's compiled step cannot restart a game."""

@@ -112,7 +112,10 @@ class _CheckedCalls(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 def checked_result(method: str, result: Any, name: str, info: type = Mapping) -> tuple[Any, ...]:
-    """Refuses the old Gym API, in which a time limit cannot be told from an ending."""
+    """Returns the values of a reset or a step, with an info of None as an empty dict.
+
+    Refuses the old Gym API, in which a time limit cannot be told from an ending.
+    """
     names = _RETURNS[method]
     if isinstance(result, tuple | list) and len(result) == len(names):
         *values, last = result
@@ -125,7 +128,7 @@ def checked_result(method: str, result: Any, name: str, info: type = Mapping) ->
 
 
 def checked_flag(flag: Any, name: str) -> bool:
-    """A step's terminated or truncated."""
+    """Converts a step's terminated or truncated to a bool, and refuses anything else."""
     if isinstance(flag, bool | np.bool_):
         return bool(flag)
     x = np.asarray(flag)
@@ -138,7 +141,7 @@ def checked_flag(flag: Any, name: str) -> bool:
 
 
 def checked_frame(frame: Any, name: str) -> np.ndarray:
-    """[H, W, 3] bytes, from a grey or colour picture of bytes or of floats up to 1."""
+    """Converts a grey or colour picture, of bytes or of floats up to 1, to [H, W, 3] bytes."""
     x = np.asarray(frame)
     require(
         x.ndim in (2, 3) and x.size and x.dtype.kind in "biuf",
@@ -162,7 +165,7 @@ def checked_frame(frame: Any, name: str) -> np.ndarray:
 
 
 def unsaved_statistics(env: gymnasium.Env[Any, Any]) -> list[str]:
-    """The wrappers that keep running statistics, which no checkpoint holds."""
+    """Names the wrappers that keep running statistics, which no checkpoint holds."""
     return [
         type(layer).__name__
         for layer in _layers_of(env)

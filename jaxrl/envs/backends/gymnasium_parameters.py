@@ -12,6 +12,7 @@ from jaxrl.errors import InputError, require
 
 
 def for_constructor(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Selects the parameters that are arguments of the constructor."""
     return {k: v for k, v in parameters.items() if not k.startswith(("reset.", "call."))}
 
 

@@ -38,11 +38,12 @@ def _one_number(reward: Any) -> float | None:
 
 
 class ScoreKeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Sits under the user's wrapper, so that shaped rewards never reach the logs."""
+    """Sums the raw rewards under the user's wrapper, so that shaped ones never reach the logs."""
 
     unreported: float | None = 0.0  # None: the game pays several players at once
 
     def step(self, action: Any) -> Any:
+        """Steps the environment and notes its reward."""
         result = self.env.step(action)
         if self.unreported is not None:
             reward = _one_number(result[1])
@@ -50,12 +51,14 @@ class ScoreKeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
         return result
 
     def take(self, reward: float) -> float:
-        """The raw reward since the last call, or `reward` for a game with several players."""
+        """Returns the raw reward since the last call, or `reward` if several players are paid."""
         score, self.unreported = self.unreported, 0.0
         return reward if score is None else score
 
 
 class GymnasiumPool:
+    """A pool of Gymnasium environments, whose results are checked against what they declare."""
+
     def __init__(self, task: Task, seeds: Sequence[int], settings: PoolSettings) -> None:
         self.num_envs = len(seeds)
         self._task, self._settings = task, settings
@@ -83,10 +86,12 @@ class GymnasiumPool:
         self.stepping_thread: int | None = None
 
     def reset(self) -> EnvStep:
+        """Starts a new game everywhere."""
         seeds, self._seeds = self._seeds, [None] * self.num_envs  # later games go on from them
         return _stack([self._reset(index, seed) for index, seed in enumerate(seeds)])
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
+        """Steps all environments, or those in `envs`."""
         indices = range(self.num_envs) if envs is None else envs
         return _stack(
             [
@@ -96,9 +101,10 @@ class GymnasiumPool:
         )
 
     def traced(self) -> None:
-        return None
+        """Returns None, since stepping needs Python."""
 
     def render(self) -> np.ndarray:
+        """Draws the first environment as [H, W, 3] bytes, always of one size."""
         try:
             frame: Any = self._envs[0].render()
         except (gymnasium.error.Error, NotImplementedError, ImportError) as error:
@@ -118,9 +124,11 @@ class GymnasiumPool:
         return frame
 
     def frame_rate(self) -> float:
+        """Returns the steps per second of real time."""
         return float(self._envs[0].metadata.get("render_fps") or UNKNOWN_RATE)
 
     def close(self) -> None:
+        """Closes the environments."""
         for env in self._envs:
             env.close()
 
@@ -169,7 +177,7 @@ class GymnasiumPool:
 
 
 def arguments_of(task: Task) -> list[str]:
-    """The names that the environment's constructor takes."""
+    """Lists the names that the environment's constructor takes."""
     with closing(_make(task, PoolSettings())) as env:
         return list(inspect.signature(type(env.unwrapped).__init__).parameters)
 

@@ -22,13 +22,14 @@ PARAMETERS = {
 
 
 def gym_model(config: Mapping[str, Any]) -> Path:
+    """Finds the model file that EnvPool loads for one of Gym's MuJoCo tasks."""
     model = _gym_assets(config) / config["xml_file"]
     patched = model.with_stem(f"{model.stem}_envpool")  # EnvPool prefers its own copy
     return patched if patched.exists() else model
 
 
 def as_xml_file(model: Path, config: Mapping[str, Any]) -> str:
-    """EnvPool takes only a path that leads from its own models."""
+    """Returns a model's path from EnvPool's own models, the only kind that EnvPool takes."""
     return os.path.relpath(model.resolve(), _gym_assets(config).resolve())
 
 
@@ -37,6 +38,7 @@ def _gym_assets(config: Mapping[str, Any]) -> Path:
 
 
 def require_known(parameters: Mapping[str, Any]) -> None:
+    """Refuses MuJoCo parameters that are unknown, out of range or without effect."""
     require(
         not parameters.get("wind") or parameters.get("air_density") or parameters.get("viscosity"),
         "Wind does nothing in a vacuum. Also give air_density (1.2 on Earth) or viscosity.",
@@ -57,7 +59,7 @@ def require_known(parameters: Mapping[str, Any]) -> None:
 def edited_gym(
     config: Mapping[str, Any], parameters: Mapping[str, Any], fast: bool, scratch: Path
 ) -> dict[str, str]:
-    """EnvPool's arguments for a copy of the task's model in `scratch`."""
+    """Writes an edited copy of the task's model to `scratch`, and returns EnvPool's arguments."""
     tree = ElementTree.parse(gym_model(config))
     if parameters:
         _set_physics(tree.getroot(), parameters)
@@ -68,7 +70,10 @@ def edited_gym(
 
 
 def fast_dm_control(config: Mapping[str, Any], scratch: Path) -> dict[str, str]:
-    """Its models take their look from two files, so all the rest are links."""
+    """Writes DeepMind Control's models without slow effects, and returns EnvPool's arguments.
+
+    The models take their look from two files, so all the rest are links.
+    """
     assets = scratch / "mujoco/assets_dmc"
     shutil.copytree(
         Path(config["base_path"], "mujoco/assets_dmc"), assets, copy_function=os.symlink

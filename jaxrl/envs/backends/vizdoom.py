@@ -14,7 +14,7 @@ cd {} && exec setsid {} -config /dev/null "$@"
 
 
 def in_folder(config: Mapping[str, Any], scratch: Path) -> dict[str, str]:
-    """EnvPool's arguments for that."""
+    """Writes a launcher that starts the engines in `scratch`, and returns EnvPool's arguments."""
     # Engines that start together race to make this folder, and the pool waits forever for a loser.
     (scratch / "_vizdoom").mkdir()
     engine = Path(config["base_path"], config["vzd_path"])

@@ -33,12 +33,15 @@ class _Goals(NamedTuple):
 
 
 def for_evaluation(task: Task) -> tuple[str, ...]:
-    """The options that a score adds to the run's."""
+    """Returns the options that an evaluation adds to the run's: AntMaze's far goal."""
     return (f"goal={json.dumps(FAR_GOAL)}",) if task.env == ID and not task.options else ()
 
 
 class AntMaze:
-    """The reward is minus the distance to the goal, and nothing but time ends an episode."""
+    """A pool of ants that must each walk to a goal in a maze.
+
+    The reward is minus the distance to the goal, and nothing but time ends an episode.
+    """
 
     def __init__(self, task: Task, seeds: Sequence[int], settings: PoolSettings) -> None:
         self._fixed_goal = _goal_option(task)
@@ -71,15 +74,18 @@ class AntMaze:
         return getattr(self._ant, name)
 
     def reset(self) -> EnvStep:
+        """Starts a new episode everywhere, each with its goal."""
         self._goals.over[:] = True
         return self._judge_from_python(self._ant.reset(), slice(None))
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
+        """Steps the ants, and pays each by its distance to its goal."""
         return self._judge_from_python(
             self._ant.step(action, envs), slice(None) if envs is None else envs
         )
 
     def traced(self) -> TracedEnv | None:
+        """Returns the ants and their goals for a compiled rollout, if EnvPool has such a step."""
         if (traced := self._ant.traced()) is None:
             return None
 

@@ -14,7 +14,7 @@ MAX_STEPS = 27_000  # as in EnvPool: 30 minutes at frame skip 4
 
 
 class StartGame(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Idle frames and then FIRE, as many and in the order that EnvPool plays them."""
+    """Starts a game with idle frames and then FIRE, just as EnvPool plays them."""
 
     def __init__(self, env: gymnasium.Env[Any, Any], protocol: AtariProtocol) -> None:
         super().__init__(env)
@@ -23,6 +23,7 @@ class StartGame(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._fire = meanings.index("FIRE") if protocol.fire_on_reset and "FIRE" in meanings else 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        """Resets the game and plays its opening frames."""
         self.env.reset(seed=seed, options=options)
         for _ in range(self.np_random.integers(self._noop_max)):
             if self.env.step(0)[2]:
@@ -32,6 +33,7 @@ class StartGame(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 def make_atari(task: Task, options: dict[str, Any]) -> gymnasium.Env[Any, Any]:
+    """Makes an Atari game on Gymnasium, under the task's protocol."""
     try:
         import ale_py
     except ImportError as error:

@@ -18,7 +18,7 @@ CAMERA = {"camera_width": 160, "camera_height": 120, "domain_rand": False}
 
 
 class Duckietown(gymnasium.Env[Any, Any]):
-    """Camera images in, the two wheels' speeds out. Leaving the road or a collision is an ending.
+    """A car driven from its camera by two wheels' speeds, until it leaves the road or collides.
 
     The reward is the metres gained along the lane that the car started in, or the simulator's own.
     Other options go to `gym_duckietown.simulator.Simulator`.
@@ -50,6 +50,7 @@ class Duckietown(gymnasium.Env[Any, Any]):
         self.metadata = {"render_fps": simulator.frame_rate / simulator.frame_skip}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        """Puts the car at a new start."""
         if seed is not None:
             self._simulator.seed(seed)
         self._simulator.shadow_window.switch_to()  # a reset sets the lights of the current context
@@ -58,6 +59,7 @@ class Duckietown(gymnasium.Env[Any, Any]):
         return self._image, {}
 
     def step(self, action: Any) -> Any:
+        """Drives one step at the two wheels' speeds."""
         simulator, before = self._simulator, self._simulator.cur_pos
         self._image, reward, done, _ = simulator.step(action)
         moved = simulator.cur_pos - before
@@ -67,9 +69,11 @@ class Duckietown(gymnasium.Env[Any, Any]):
         return self._image, reward, crashed, done and not crashed, {"progress": progress}
 
     def render(self) -> Any:
+        """Returns the latest camera image."""
         return self._image
 
     def close(self) -> None:
+        """Closes the simulator's hidden window."""
         self._simulator.shadow_window.close()
 
     def _follow_lane(self, position: np.ndarray) -> np.ndarray:
@@ -85,6 +89,7 @@ class Duckietown(gymnasium.Env[Any, Any]):
 
 
 def make(task: Task, options: dict[str, Any]) -> gymnasium.Env[Any, Any]:
+    """Makes the Duckietown map that the task names, with the task's time limit."""
     name = task.env.removeprefix(PREFIX)
     if task.max_episode_steps is None:
         return Duckietown(name, **options)
