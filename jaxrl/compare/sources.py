@@ -11,10 +11,11 @@ from jaxrl.compare.foreign import MONITOR, read_monitors, read_scores
 from jaxrl.compare.results import SCORE_KIND, Episodes, Result, Unusable
 from jaxrl.config import Operation
 from jaxrl.errors import require
+from jaxrl.runs.checkpoints import latest_record
 from jaxrl.runs.folder import CONFIG_FILE, damaged, read_manifest
 from jaxrl.runs.logs import read_episodes
 from jaxrl.runs.stored import by_flag
-from jaxrl.sweeps.progress import evaluation_at, latest_record, read_budget
+from jaxrl.sweeps.progress import evaluation_at, read_budget
 from jaxrl.sweeps.status import find_planned_runs
 
 ScoreKind: TypeAlias = Literal["evaluation", "training"]

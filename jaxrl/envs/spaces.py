@@ -167,7 +167,8 @@ class Actions:
             f"--transform.action-low and action-high must be in order, and within the "
             f"environment's bounds of {native.low.tolist()} to {native.high.tolist()}.",
         )
-        return Actions(spaces.Box(lower, upper, dtype=self.dtype.type))
+        dtype: Any = self.dtype.type
+        return Actions(spaces.Box(lower, upper, dtype=dtype))
 
     def legalise(self, action: Array) -> Array:
         """Maps [B] indices or [B, size] values in [-1, 1] to the environment's range and shape."""

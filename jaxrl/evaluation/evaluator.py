@@ -88,10 +88,12 @@ class _Scorer:
             if is_atari(self.runner.task.env)
             else 100
         )
-        self._count = options.episodes or (len(self._rows) if options.env_params else usual)
+        self._count = options.episodes or (
+            len(self.runner.parameters) if options.env_params else usual
+        )
         require(
-            options.steps or self._count >= len(self._rows),
-            f"{self._count} episodes leave some of the {len(self._rows)} rows of parameters "
+            options.steps or self._count >= len(self.runner.parameters),
+            f"{self._count} episodes leave some of the {len(self.runner.parameters)} rows of parameters "
             "unplayed. Raise --episodes, or leave it out.",
         )
         require(
@@ -128,8 +130,10 @@ class _Scorer:
             else self.runner.play(player, range(self._count))
         )
         episodes = sorted((self._keep(episode, out) for episode in played), key=lambda x: x.number)
-        if len(episodes) < len(self._rows):
-            say(f"Warning: --steps reached only {len(episodes)} of the {len(self._rows)} rows.")
+        if len(episodes) < len(self.runner.parameters):
+            say(
+                f"Warning: --steps reached only {len(episodes)} of the {len(self.runner.parameters)} rows."
+            )
         if self._recorder:
             say(self._recorder.describe())
         result = summarise(inference, self.runner, episodes)

@@ -17,10 +17,10 @@ from jaxrl.evaluation.episodes import Episode
 from jaxrl.evaluation.result import CurvePoint
 from jaxrl.evaluation.trajectories import step_arrays, vector_columns
 from jaxrl.runs import folder
+from jaxrl.runs.checkpoints import latest_record
 from jaxrl.runs.logs import read_episodes
 from jaxrl.runs.trees import by_name
 from jaxrl.spaces import as_image, image_axes
-from jaxrl.sweeps.progress import latest_record
 
 MAX_LINES, MAX_LEGEND, MAX_POINTS = 32, 8, 5000
 STRIP = 8  # images shown of an episode

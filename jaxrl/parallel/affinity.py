@@ -23,7 +23,7 @@ class SharedCore:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Pins both threads to the core where XLA last ran. Outside it, the system may move them."""
+        """Pins both threads to the core where XLA last ran. Outside it, they may move."""
         with ExitStack() as release:
             with suppress(OSError, IndexError):  # no such threads, or a sandbox that forbids it
                 core = int(_read(self._threads[0], "stat").rpartition(")")[2].split()[_LAST_CORE])

@@ -273,5 +273,20 @@ class Checkpoints:
             action_log.prune(self.run_dir, [self.record(step).actions for step in resumable])
 
 
+def latest_record(run_dir: Path) -> Record:
+    """Returns a run's progress, from the latest checkpoint whose record can be read.
+
+    Without one, as in a folder shared without checkpoints, it uses the last line of metrics.jsonl.
+    """
+    checkpoints = Checkpoints(run_dir)
+    for step in reversed(checkpoints.steps()):
+        with suppress(InputError):
+            return checkpoints.record(step)
+    with suppress(OSError, IndexError, msgspec.DecodeError):
+        last = (run_dir / "metrics.jsonl").read_bytes().strip().splitlines()[-1]
+        return msgspec.json.decode(last, type=Record)
+    return Record()
+
+
 def _of_host(item: str, rank: int) -> str:
     return f"{item}{rank or ''}"

@@ -4,7 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxrl.sweeps.progress import Budget, evaluation_at, latest_record
+from jaxrl.runs.checkpoints import latest_record
+from jaxrl.sweeps.progress import Budget, evaluation_at
 
 # With these, each run would wait for the other tasks of the allocation to join it.
 _HOST_COUNTS = "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"

@@ -19,11 +19,12 @@ from jaxrl.errors import InputError, require
 from jaxrl.parallel.runtime import jax_option
 from jaxrl.runner import instead_of_training
 from jaxrl.runs import stored
+from jaxrl.runs.checkpoints import latest_record
 from jaxrl.runs.command import Command
 from jaxrl.runs.folder import CONFIG_FILE
 from jaxrl.sweeps.grid import MAX_RUNS, Method
 from jaxrl.sweeps.jobs import Job, lone_environment
-from jaxrl.sweeps.progress import Budget, latest_record
+from jaxrl.sweeps.progress import Budget
 
 
 class _Planned(BaseException):

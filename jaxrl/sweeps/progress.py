@@ -8,8 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from jaxrl.config import Operation
-from jaxrl.errors import InputError
-from jaxrl.runs.checkpoints import Checkpoints, Record
+from jaxrl.runs.checkpoints import Record
 from jaxrl.runs.folder import CONFIG_FILE, damaged, read_manifest
 
 
@@ -57,21 +56,6 @@ def read_budget(run_dir: Path) -> Budget:
         return Budget.of(msgspec.convert(read_manifest(run_dir).config, Operation))
     except msgspec.ValidationError as error:
         raise damaged(run_dir / CONFIG_FILE, error) from error
-
-
-def latest_record(run_dir: Path) -> Record:
-    """Returns a run's progress, from the latest checkpoint whose record can be read.
-
-    Without one, as in a folder shared without checkpoints, it uses the last line of metrics.jsonl.
-    """
-    checkpoints = Checkpoints(run_dir)
-    for step in reversed(checkpoints.steps()):
-        with suppress(InputError):
-            return checkpoints.record(step)
-    with suppress(OSError, IndexError, msgspec.DecodeError):
-        last = (run_dir / "metrics.jsonl").read_bytes().strip().splitlines()[-1]
-        return msgspec.json.decode(last, type=Record)
-    return Record()
 
 
 def evaluation_at(run_dir: Path, step: int) -> Evaluation | None:

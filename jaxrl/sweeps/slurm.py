@@ -12,10 +12,10 @@ from pathlib import Path
 
 from jaxrl.console import say
 from jaxrl.errors import InputError, RunError, require
+from jaxrl.runs.checkpoints import latest_record
 from jaxrl.sweeps.job_status import JobStatus, write_job_status
 from jaxrl.sweeps.jobs import Job
 from jaxrl.sweeps.local import run_here
-from jaxrl.sweeps.progress import latest_record
 
 WARNING_SECONDS = 60  # before the time limit; a save takes at most 30
 _SET_BY_SWEEP = {"array", "signal", "output", "error", "nodes", "ntasks", "ntasks_per_node"}

@@ -16,7 +16,7 @@ from jaxrl.ops.sharding import spread
 from jaxrl.parallel.seed_axis import ONE_SEED, SeedAxis
 from jaxrl.training.actors import ActorGroup
 from jaxrl.training.metrics import Result, crossed, read_summary, require_finite_scores
-from jaxrl.training.rollout import Acting, RolloutInfo, rollout
+from jaxrl.training.rollout import Acting, ActorState, RolloutInfo, rollout
 from jaxrl.training.setup import Setup
 from jaxrl.training.sources import DeviceSource, Source
 from jaxrl.training.update import Learning, Schedule, Summary, TrainState, scan_first, update
@@ -169,4 +169,5 @@ class Fused:
 def _with_actor(state: TrainState, reshape: Any) -> TrainState:
     """Moves the actor's environments to or from the seeds' axis, which its key always has."""
     assert state.actor
-    return state._replace(actor=state.actor._make((*reshape(state.actor[:3]), state.actor.key)))
+    env, position, carry = reshape(state.actor[:3])
+    return state._replace(actor=ActorState(env, position, carry, state.actor.key))

@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 
 from jaxrl import RunError
+from jaxrl.runs.checkpoints import latest_record
 from jaxrl.runs.folder import claim
 from jaxrl.sweeps.job_status import log_of
 from jaxrl.sweeps.jobs import Job
 from jaxrl.sweeps.local import share_machine, visible_gpus
-from jaxrl.sweeps.progress import Budget, latest_record
+from jaxrl.sweeps.progress import Budget
 from jaxrl.sweeps.slurm import run_task
 
 SCRIPT = """

@@ -49,9 +49,8 @@ class JaxEnv:
             return first, self._step(jax.tree.map(lambda x: x, first), action, key)[0]
 
         with _tracing(name):
-            self._template = _common_shapes(
-                *jax.eval_shape(reset_and_step, jax.random.key(0)), name
-            )
+            first, later = jax.eval_shape(reset_and_step, jax.random.key(0))
+        self._template = _common_shapes(first, later, name)
 
     def unstarted(self, seeds: np.ndarray) -> EnvState:
         """A batch of states for `reset` to start, one for each seed."""
@@ -157,9 +156,10 @@ def _common_shapes(first: PyTree, later: PyTree, name: str) -> PyTree:
         leaves = jax.tree.leaves_with_path(tree)
         return {f"state{jax.tree_util.keystr(path)} of shape {x.shape}" for path, x in leaves}
 
+    structures = {jax.tree.structure(first), jax.tree.structure(later)}
     before, after = shapes(first) - shapes(later), shapes(later) - shapes(first)
     require(
-        not (before or after) and jax.tree.structure(first) == jax.tree.structure(later),
+        not (before or after) and len(structures) == 1,
         f"The reset and the step of {name} must give states of one structure. Only reset gives "
         f"{min(before, default='its containers')}, and only step {min(after, default='its own')}.",
     )

@@ -1,7 +1,6 @@
 """JAX environments, which a compiled rollout steps together and Python steps one by one."""
 
 import inspect
-import json
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -18,7 +17,7 @@ from jaxrl.envs.backends.jax_env import EnvState, JaxEnv, select
 from jaxrl.envs.backends.jax_suites import constructor_of
 from jaxrl.envs.pool import EnvStep, PoolSettings, TracedEnv
 from jaxrl.envs.sketch import sketch
-from jaxrl.envs.task import Task
+from jaxrl.envs.task import Task, read_value
 from jaxrl.errors import InputError
 
 
@@ -33,7 +32,7 @@ class JaxPool:
         self._env = env = _made(
             constructor_of(task.env),
             task.env,
-            json.dumps(options),
+            repr(options),
             task.max_episode_steps,
             self._repeat,
         )
@@ -102,7 +101,7 @@ def _made(
     constructor: Callable[..., Any], name: str, options: str, limit: int | None, repeat: int
 ) -> JaxEnv:
     try:
-        env = constructor(**json.loads(options))
+        env = constructor(**read_value(options))
     except TypeError as error:
         raise InputError(f"Cannot make {name} with the options {options}: {error}.") from error
     return JaxEnv(env, name, limit, repeat)
