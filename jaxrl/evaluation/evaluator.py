@@ -76,6 +76,7 @@ class _Scorer:
             self._rows = parameters.read_parameters(Path(options.env_params).expanduser())
         details = bool(options.trajectories or options.plots or options.record)
         self.runner = replace(self._runner(inference), details=details)
+        rows = len(self.runner.parameters)
         one_by_one = (
             options.trajectories or options.plots or (options.draws and options.video_of == "all")
         )
@@ -88,12 +89,10 @@ class _Scorer:
             if is_atari(self.runner.task.env)
             else 100
         )
-        self._count = options.episodes or (
-            len(self.runner.parameters) if options.env_params else usual
-        )
+        self._count = options.episodes or (rows if options.env_params else usual)
         require(
-            options.steps or self._count >= len(self.runner.parameters),
-            f"{self._count} episodes leave some of the {len(self.runner.parameters)} rows of parameters "
+            options.steps or self._count >= rows,
+            f"{self._count} episodes leave some of the {rows} rows of parameters "
             "unplayed. Raise --episodes, or leave it out.",
         )
         require(
@@ -130,10 +129,8 @@ class _Scorer:
             else self.runner.play(player, range(self._count))
         )
         episodes = sorted((self._keep(episode, out) for episode in played), key=lambda x: x.number)
-        if len(episodes) < len(self.runner.parameters):
-            say(
-                f"Warning: --steps reached only {len(episodes)} of the {len(self.runner.parameters)} rows."
-            )
+        if len(episodes) < (rows := len(self.runner.parameters)):
+            say(f"Warning: --steps reached only {len(episodes)} of the {rows} rows.")
         if self._recorder:
             say(self._recorder.describe())
         result = summarise(inference, self.runner, episodes)
