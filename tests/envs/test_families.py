@@ -17,6 +17,7 @@ from gymnasium import spaces
 from jaxrl import InputError
 from jaxrl.cli.main import main
 from jaxrl.envs import ids
+from jaxrl.envs.backends import vizdoom
 from jaxrl.envs.backends.envpool_options import caveat, pool_arguments
 from jaxrl.envs.catalogue import entries
 from jaxrl.envs.make import make_pool
@@ -25,6 +26,7 @@ from jaxrl.envs.sketch import sketch
 from jaxrl.envs.spaces import Observations
 from jaxrl.envs.task import Task
 from jaxrl.evaluation.video import encode
+from jaxrl.machine import available_cpus, thread_ids
 
 # Each family's id, and the steps within which random play comes to a real ending, if it has one.
 SAMPLES = {
@@ -126,6 +128,14 @@ def test_time_limits_are_told_from_endings_and_a_video_draws(sample, tmp_path):
             pool.reset()
             steps = (pool.step(x) for _, x in random_moves(pool.actions.native, ends_within, 1))
             assert any(x.terminated[0] and not x.truncated[0] for x in steps)
+
+
+def test_no_thread_of_blas_is_left_for_doom_s_forks_to_join(tmp_path):
+    np.ones((300, 300)) @ np.ones((300, 300))  # starts them, if there are several CPUs
+    vizdoom.in_folder({"base_path": "", "vzd_path": ""}, tmp_path)
+    before = thread_ids()
+    np.ones((300, 300)) @ np.ones((300, 300))
+    assert thread_ids() - before or available_cpus() == 1
 
 
 def test_doom_s_engines_outlast_ctrl_c_but_not_their_run(tmp_path):

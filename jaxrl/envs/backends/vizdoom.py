@@ -1,5 +1,7 @@
 """Runs VizDoom's engines in a scratch folder, since each writes files wherever it starts."""
 
+import ctypes
+import os
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,4 +23,17 @@ def in_folder(config: Mapping[str, Any], scratch: Path) -> dict[str, str]:
     launcher = scratch / "vizdoom"
     launcher.write_text(_LAUNCHER.format(*(shlex.quote(str(path)) for path in (scratch, engine))))
     launcher.chmod(0o700)
+    _stop_blas_threads()
     return {"vzd_path": str(launcher)}
+
+
+def _stop_blas_threads() -> None:
+    """Forks once, since a fork makes OpenBLAS join its threads.
+
+    EnvPool forks its engines from several threads at once, and two such joins can deadlock.
+    """
+    child = ctypes.PyDLL(None).fork()  # os.fork would make JAX warn
+    if child == 0:
+        os._exit(0)
+    if child > 0:
+        os.waitpid(child, 0)
