@@ -172,3 +172,13 @@ class Critics:
         """Moves the target critics toward the online ones by Polyak averaging."""
         target = optax.incremental_update(critics.params, critics.target, self.config.target_rate)
         return critics._replace(target=target)
+
+
+def lowest(q: Array) -> Array:
+    """The least of the critics' values [N, B] -> [B], for use under a gradient.
+
+    The gradient of `min` divides by the number of values that equal it. XLA may compute them a
+    second time, with other rounding, and then that is 0 / 0.
+    """
+    is_lowest = jnp.arange(len(q))[:, None] == jnp.argmin(q, axis=0)[None]
+    return jnp.sum(q, axis=0, where=is_lowest)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.agents.critics import CriticConfig, Critics, CriticState, Policy
+from jaxrl.agents.critics import CriticConfig, Critics, CriticState, Policy, lowest
 from jaxrl.agents.normalise import Normalised
 from jaxrl.core import Agent, Array, Box, Metrics, Plan, PyTree, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require_range
@@ -112,7 +112,7 @@ class SAC:
     ) -> tuple[Array, Array]:
         """Returns the soft value min Q - alpha log pi at a sampled action (eq. 3), and log pi."""
         action, log_prob = self.pi(actor, features).sample_with_log_prob(key)
-        q = self.critics.q_values(critics, features, action).min(axis=0)
+        q = lowest(self.critics.q_values(critics, features, action))
         return q - temperature * log_prob, log_prob
 
     def learn(

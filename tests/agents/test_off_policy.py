@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jaxrl import InputError, evaluate
+from jaxrl.agents.critics import lowest
 from jaxrl.agents.ddpg import DDPGConfig
 from jaxrl.agents.sac import SAC, SACConfig
 from jaxrl.agents.td3 import TD3, TD3Config
@@ -211,3 +212,10 @@ def test_each_learns_pendulum(run, kind):
 def test_what_cannot_work_is_refused(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+def test_the_lowest_critic_alone_gets_the_gradient():
+    q = np.float32([[1, 5, 2], [3, 4, 2]])
+    np.testing.assert_array_equal(lowest(q), [1, 4, 2])
+    gradient = jax.grad(lambda q: lowest(q).sum())(q)
+    np.testing.assert_array_equal(gradient, [[1, 0, 1], [0, 1, 0]])
