@@ -73,9 +73,15 @@ class DeviceMesh:
         """The context within which traced networks spread their inputs over the devices."""
         return jax.set_mesh(self.mesh) if self.mesh else nullcontext()
 
-    def compile(self, function: Callable[..., Any], consumes: bool = True) -> Callable[..., Any]:
-        """`jax.jit` on these devices. If it `consumes` its first argument, the results reuse it."""
-        jitted = jax.jit(function, out_shardings=self.replicated, donate_argnums=[0][:consumes])
+    def compile(
+        self, function: Callable[..., Any], consumes: bool = True, out: PyTree = None
+    ) -> Callable[..., Any]:
+        """`jax.jit` on these devices, with results that are replicated unless `out` places them.
+
+        If it `consumes` its first argument, the results reuse it.
+        """
+        out = self.mesh and (out or self.replicated)
+        jitted = jax.jit(function, out_shardings=out, donate_argnums=[0][:consumes])
 
         @wraps(jitted)
         def call(*arguments: PyTree) -> PyTree:
@@ -91,12 +97,15 @@ class DeviceMesh:
         mapped = seeds.map(function, in_axes)
         if not self.mesh or seeds.size == 1:
             return mapped
-        whole = PartitionSpec()
-        share = whole if seeds.size % self.size else PartitionSpec(BATCH_AXIS)
+        whole, share = PartitionSpec(), self._along(self._seed_axis(seeds)).spec
         specs = tuple(whole if axis is None else share for axis in in_axes)
         return jax.shard_map(
             mapped, mesh=self.mesh, in_specs=specs, out_specs=share, check_vma=False
         )
+
+    def by_seed(self, seeds: SeedAxis) -> NamedSharding | None:
+        """The sharding in which `for_each_seed` works on an array, without moving it."""
+        return self._along(self._seed_axis(seeds)) if self.mesh else None
 
     def bytes_of_each_device(self) -> int:
         """The memory that a learning device has. CPU devices share the job's."""
@@ -125,6 +134,9 @@ class DeviceMesh:
             return tree
         own = jax.tree.map(lambda x: x.addressable_data(0), tree)
         return jax.device_put(own, device or self.home)
+
+    def _seed_axis(self, seeds: SeedAxis) -> int | None:
+        return 0 if seeds.size > 1 and seeds.size % self.size == 0 else None
 
     def _place(self, tree: PyTree, axis: int | None) -> PyTree:
         return jax.make_array_from_process_local_data(self._along(axis), tree)

@@ -1,1 +1,1 @@
-"""Replay memory on the host: one ring of rows, and priorities over it."""
+"""The replay buffer, on the host or on the device."""

@@ -43,7 +43,7 @@ class Cursor(NamedTuple):
 
     head: Any  # the row of its first step
     continues: Any  # whether the rollout before it ended with that step
-    first: Any
+    first: Any  # windows start in range(first, stop)
     stop: Any
 
 
@@ -217,7 +217,7 @@ class ReplayBuffer(ABC):
         """Windows that were overwritten get priority 0, and those now complete the highest."""
         xp, envs = self.xp, self.xp.arange(self.num_envs)[None]
         back = xp.arange(1, added + 2)[:, None]  # a rollout that does not continue has a row more
-        # The first row to be overwritten takes with it the stacks that hold its frame.
+        # Overwriting a frame also rules out the later rows whose stacks use it.
         older = xp.arange(1, added + 2 + self._history)[:, None]
         gone, rows = self.slots(cursor.first - older, envs), cursor.stop - back
         is_kept = -older % self.length < cursor.stop - cursor.first
@@ -255,10 +255,10 @@ class ReplayBuffer(ABC):
     ) -> tuple[Any, Any]: ...
 
 
-def require_rebuilt(held: Any) -> None:
+def require_rebuilt(stacks_intact: Any) -> None:
     """Refuses the rollouts for which `can_rebuild` was false."""
     require(
-        held,
+        stacks_intact,
         "Replay keeps each frame once, but the wrapper changes the older frames of a stack. "
         "Stack them after it: --atari.frame-stack 1 --transform.frame-stack 4.",
     )

@@ -117,8 +117,11 @@ class Actor:
         own = self.acting.axis.merge(saved | {"key": None})
         if not self.is_pure:
             pairs = zip(*map(jax.tree.leaves, (own["position"], self.state.position)), strict=True)
-            # The transforms may round differently outside the rollout's program.
-            arrived = all(np.allclose(then, now, 1e-5, 1e-6) for then, now in pairs)
+            # In another program or on another CPU, a transform may round to the next float or byte.
+            arrived = all(
+                np.allclose(then, now, 1e-5, 1 if now.dtype == np.uint8 else 1e-6)
+                for then, now in pairs
+            )
             if not (arrived and np.array_equal(own["checksum"], self._checksum)):
                 raise NotRestoredError
         state = ActorState(
@@ -159,7 +162,9 @@ class Actor:
             if self.dismissed:
                 raise CancelledError
             decision = self._decide(policy, actor, step_key, warming_up)
-            actor, row = self._observe(actor, decision, self.pool.step(np.asarray(decision.legal)))
+            actor, row = self._observe(
+                actor, decision, self.pool.step(np.asarray(decision.env_action))
+            )
             rows.append(row)
         stacked = jax.tree.map(lambda *column: np.stack(column), *rows)
         return actor._replace(key=key), self._as_trajectory(first, stacked), stacked.info

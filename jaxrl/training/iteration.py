@@ -39,10 +39,10 @@ def iterate(
     return state, (info, summary)
 
 
-def choose_runner(
+def make_iterations(
     setup: Setup, actors: ActorGroup, source: Source, axis: SeedAxis, horizon: int
 ) -> "Stepwise | Fused":
-    """`Fused` wherever nothing needs the host during an iteration."""
+    """What runs the iterations: `Fused` wherever nothing needs the host during an iteration."""
     alone = setup.hosts.count == 1 and not actors.threads and not setup.config.debug
     if setup.has_pure_env and alone and isinstance(source, DeviceSource):
         return Fused(setup, actors, source, axis, horizon)
@@ -83,7 +83,7 @@ class Stepwise(NamedTuple):
 
 
 class Fused:
-    """Runs `iterate` many times in a call. Every count is one program, with the same result."""
+    """Runs `iterate` many times in a call. How many is data, and does not change the result."""
 
     def __init__(
         self,
@@ -97,10 +97,9 @@ class Fused:
         self._setup, self._source, self._axis, [self._actor] = setup, source, axis, actors.actors
         self._longest = min(max(CALL_STEPS // (setup.rollout_steps * axis.size), 1), 1024)
         self._longest = min(per_call or self._longest, self._longest)
-        self._follows_clock, self._count = (
-            per_call is None,
-            1 if per_call is None else self._longest,
-        )
+        self._follows_clock = per_call is None
+        # The next call's iterations, while replay only fills (True) and once it is learned from.
+        self._counts = dict.fromkeys((True, False), self._longest if per_call else 1)
         one = partial(iterate, self._actor.acting._replace(axis=ONE_SEED), source.learning)
 
         def for_one_seed(state: TrainState, inputs: PyTree, count: Any) -> PyTree:
@@ -112,7 +111,7 @@ class Fused:
             state, outputs = each(_with_actor(state, axis.split), inputs, count)
             return _with_actor(state, axis.merge), outputs
 
-        self._iterations = setup.mesh.compile(iterations)
+        self._iterations = setup.mesh.compile(iterations, out=source.out_shardings)
 
     def describe(self) -> str:
         """How rollouts are played, for the run's first lines."""
@@ -120,9 +119,11 @@ class Fused:
 
     def run(self, state: TrainState, step: int, most: int) -> tuple[TrainState, Results]:
         """Runs up to `most` iterations from `step` on, and consumes `state`."""
-        setup, began, count = self._setup, time.monotonic(), min(self._count, most)
-        steps = range(step, step + count * setup.rollout_steps, setup.rollout_steps)
-        inputs, totals = [], []
+        setup, began, size = self._setup, time.monotonic(), self._setup.rollout_steps
+        filling = setup.is_warm_up(step + size)
+        steps = range(step, step + min(self._counts[filling], most) * size, size)
+        steps = steps[: sum(setup.is_warm_up(x + size) == filling for x in steps)]
+        count, inputs, totals = len(steps), [], []
         for x in steps:
             inputs.append(
                 (np.bool_(setup.is_warm_up(x)), self._source.schedule(min(x / self._horizon, 1.0)))
@@ -139,7 +140,7 @@ class Fused:
 
         seconds = (time.monotonic() - began) / count
         if self._follows_clock:
-            self._count = min(max(int(CALL_SECONDS / seconds), 1), self._longest)
+            self._counts[filling] = min(max(int(CALL_SECONDS / seconds), 1), self._longest)
         learned = [schedule.gradient_steps != 0 for _, schedule in inputs]
         results: Results = [[] for _ in range(self._axis.size)]
         for seed, own in enumerate(results):

@@ -9,7 +9,7 @@ from jaxrl.errors import RunError
 from jaxrl.parallel.seed_axis import SeedAxis
 from jaxrl.signals import StopRequest
 from jaxrl.training.callbacks import Callback, Profile, call_back
-from jaxrl.training.iteration import choose_runner
+from jaxrl.training.iteration import make_iterations
 from jaxrl.training.metrics import Logger, NotFiniteError, is_finished, spent
 from jaxrl.training.resume import Parts, save
 from jaxrl.training.run import Run
@@ -28,8 +28,9 @@ def loop(
 ) -> None:
     """Trains runs that are at the same step, one for each seed, until they end or are stopped."""
     config, hosts, axis = runs[0].config, setup.hosts, SeedAxis(len(runs))
-    runner = choose_runner(setup, parts.actors, parts.source, axis, config.schedule_steps or 1)
-    for line in f"Rollout: {runner.describe()}", *parts.actors.warnings():
+    horizon = config.schedule_steps or 1
+    iterations = make_iterations(setup, parts.actors, parts.source, axis, horizon)
+    for line in f"Rollout: {iterations.describe()}", *parts.actors.warnings():
         runs[0].say(line)
     actions = parts.actors.actors[0].pool.actions
     loggers = [Logger(run.log_folder, run.config, actions, run.record, stack) for run in runs]
@@ -68,7 +69,7 @@ def loop(
 
         step = loggers[0].record.step
         try:
-            state, results = runner.run(
+            state, results = iterations.run(
                 state, step, loggers[0].rollouts_to_next_stop(setup.rollout_steps)
             )
         except NotFiniteError as cause:

@@ -22,7 +22,7 @@ from jaxrl.runs.logs import Episodes, Logs
 from jaxrl.runs.trackers import TensorBoard, Tracker, Wandb
 from jaxrl.runs.trees import StateDict
 from jaxrl.training.rollout import RolloutInfo
-from jaxrl.training.update import FAULTS, SOUND
+from jaxrl.training.update import FAULTS, NO_FAULT
 
 MAX_ACTION_ROWS = 32  # larger action spaces log their first entries only
 RECENT_EPISODES = 100
@@ -52,8 +52,8 @@ def read_summary(
     values: Sequence[float], names: Sequence[str], num_envs: int, seed: int, iteration: int = 0
 ) -> dict[str, float]:
     """The metrics in one seed's `Summary`, once its checks have passed."""
-    fault, held, finite, *means = values
-    require_sound(fault, held, num_envs, seed, iteration)
+    fault, stacks_intact, finite, *means = values
+    require_sound(fault, stacks_intact, num_envs, seed, iteration)
     metrics = dict(zip(names, means, strict=True))
     if not finite:
         broken = [name for name, value in metrics.items() if not math.isfinite(value)]
@@ -61,12 +61,14 @@ def read_summary(
     return metrics
 
 
-def require_sound(fault: Any, held: Any, num_envs: int, seed: int = 0, iteration: int = 0) -> None:
-    """Raises if a rollout has a `first_fault`, or if replay has not `held` its stacks."""
-    if fault != SOUND:
+def require_sound(
+    fault: Any, stacks_intact: Any, num_envs: int, seed: int = 0, iteration: int = 0
+) -> None:
+    """Raises if a rollout has a `first_fault`, or stacks that replay cannot rebuild."""
+    if fault != NO_FAULT:
         kind, env = divmod(int(fault), num_envs)
         raise NotFiniteError(f"the {FAULTS[kind]} of environment {env}", seed, iteration)
-    require_rebuilt(held)
+    require_rebuilt(stacks_intact)
 
 
 def require_finite_scores(info: RolloutInfo, seed: int, iteration: int = 0) -> None:
@@ -288,13 +290,11 @@ class Logger:
     def rollouts_to_next_stop(self, rollout_steps: int) -> int:
         """How many rollouts can pass before a checkpoint, a score, a video or the end is due."""
         config, step = self._config, self.record.step
-        if config.total_episodes or config.video_every_episodes:  # any rollout may reach them
-            return 1
         intervals = filter(
             None, (self._checkpoint_interval, config.evaluate_every, config.video_every)
         )
         steps = min(config.total_steps - step, *(x - step % x for x in intervals))
-        return -(-steps // rollout_steps)
+        return max(-(-steps // rollout_steps), 1)  # a budget in episodes runs past total-steps
 
     def take_checkpoint(self) -> Record:
         """The record to save. The intervals start again."""

@@ -53,7 +53,7 @@ class Obstacle(IntEnum):
 
 
 _REASONS = {
-    Obstacle.NOT_KEPT: "the checkpoint holds no replay of its episodes, as when its actions pass "
+    Obstacle.NOT_KEPT: "the checkpoint holds no state of its episodes, as when its actions pass "
     f"{action_log.MAX_BYTES / 1e9:g} GB",
     Obstacle.OTHER_HOSTS: "the run had another number of hosts",
     Obstacle.DAMAGED: "the log in actions/ is missing or damaged",
@@ -113,7 +113,7 @@ def restore(
         _note_start(run, obstacle)
         if not setup.has_pure_env:
             run.open_action_log(Mark(step) if obstacle else run.record.actions, stack)
-    state = TrainState(agent, *setup.mesh.replicate((axis.stack(keys), replay)))
+    state = TrainState(agent, setup.mesh.replicate(axis.stack(keys)), replay)
     return state, Parts(actors, source, episodes)
 
 
@@ -128,7 +128,8 @@ def obstacle_for(setup: Setup, run: Run) -> Obstacle:
         return Obstacle.NOT_KEPT
     if needs_actions and not run.actions_are_intact:
         return Obstacle.DAMAGED
-    return Obstacle.NONE if setup.config.exact_resume_seconds else Obstacle.TOO_SLOW
+    never_replays = needs_actions and not setup.config.exact_resume_seconds
+    return Obstacle.TOO_SLOW if never_replays else Obstacle.NONE
 
 
 def _restore_actors(

@@ -13,7 +13,7 @@ from jaxrl.envs.transforms import Transform, TransformState
 from jaxrl.parallel.seed_axis import SeedAxis
 from jaxrl.spaces import sometimes_random
 
-_WARM_UP = 2**31  # `split` gives the keys that `fold_in` gives for 0, 1, 2...
+_WARM_UP = 2**31  # folded into a key; so large that it matches none that `split` gives
 
 
 class Acting(NamedTuple):
@@ -31,7 +31,7 @@ class ActorState(NamedTuple):
     """All that changes as an agent plays. The B environments of each seed follow each other."""
 
     env: PyTree  # a JAX environment's state, or EnvPool's handle
-    position: TransformState  # the step that the agent sees next
+    position: TransformState  # the transforms' state, with the step that the agent sees next
     carry: PyTree
     key: Array  # of each seed. Raw: a typed key would keep a compiled call off JAX's fast path
 
@@ -50,7 +50,7 @@ class Decision(NamedTuple):
     """The agent's answer to one step."""
 
     action: Array
-    legal: Array  # the same action in the environment's units
+    env_action: Array  # the same action in the environment's units
     extras: PyTree
     carry: PyTree
 
@@ -73,7 +73,7 @@ def rollout(
 
     def step(actor: ActorState, key: Array) -> tuple[ActorState, Row]:
         decision = decide(acting, policy, actor, key, warming_up)
-        env_state, env_step = env.step(actor.env, decision.legal)
+        env_state, env_step = env.step(actor.env, decision.env_action)
         return observe(acting, actor._replace(env=env_state), decision, env_step)
 
     if acting.agent.plan.restarts and env.reset:
@@ -130,7 +130,9 @@ def observe(
 ) -> tuple[ActorState, Row]:
     """Passes what the environments gave through the transforms."""
     position, reset = acting.transform.advance(actor.position, env_step), actor.position.game_over
-    info = RolloutInfo(decision.legal, env_step.score, position.game_over, reset, env_step.success)
+    info = RolloutInfo(
+        decision.env_action, env_step.score, position.game_over, reset, env_step.success
+    )
     row = Row(decision.action, decision.extras, position.step, info)
     return actor._replace(position=position, carry=decision.carry), row
 

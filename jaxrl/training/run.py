@@ -125,6 +125,11 @@ class Run:
         """Writes the config of this start, and for a new run the checkpoint of step 0."""
         setup = self._setup
         self.say(f"Run folder: {self.folder}")
+        if self.had_replay_on not in ("auto", replay_on):
+            self.rounding_warning += (
+                f" Replay moves from the {self.had_replay_on} to the {replay_on}, so from here it "
+                "draws other batches than an unbroken run."
+            )
         if setup.hosts.is_chief:
             stored.write_config(
                 self.folder,

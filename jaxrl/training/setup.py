@@ -40,6 +40,8 @@ class Setup:
         self._seeds, self.has_pure_env = seeds, backend_of(config).is_pure
         # A user's callbacks are promised a call after every rollout.
         self.iterations_per_call = config.iterations_per_call or (1 if has_callbacks else None)
+        if config.total_episodes or config.video_every_episodes:  # any rollout may reach them
+            self.iterations_per_call = 1
         self.config, self.hosts = config, hosts
         self.spec = find_spec(config, config.num_envs)
         self.agent = config.agent.build(self.spec)

@@ -56,7 +56,7 @@ class ReplayClock:
         size = len(self._buffer.starts(self.newest)) * self._setup.config.num_envs
         return {"updates": self.updates, "replay_size": size}
 
-    def share(self, most: int) -> int:
+    def steps_per_group(self, most: int) -> int:
         """The size of the fewest equal groups, of up to `most`, of a rollout's gradient steps."""
         per_rollout = self._setup.rollout_steps / self._steps_per_update
         return math.ceil(per_rollout / math.ceil(per_rollout / most))
@@ -126,7 +126,8 @@ def make_source(setup: Setup, runs: Sequence[Run]) -> tuple[Source, ReplayState 
     clock = ReplayClock(setup, buffer)
     replays = [clock.load(run) for run in runs]
     if isinstance(buffer, DeviceReplay):
-        return DeviceSource(setup, axis, buffer, clock), axis.stack(replays)
+        replay = jax.device_put(axis.stack(replays), setup.mesh.by_seed(axis))
+        return DeviceSource(setup, axis, buffer, clock), replay
     return HostReplaySource(setup, buffer, clock, replays, seeds), None
 
 
@@ -142,13 +143,19 @@ class DeviceSource:
     ) -> None:
         self._mesh, self._axis, self._clock = setup.mesh, axis, clock
         self._num_envs = setup.config.num_envs
-        self.learning = Learning(setup.agent, buffer, clock.share(LONGEST_SCAN) if clock else 1)
+        self.learning = Learning(
+            setup.agent, buffer, clock.steps_per_group(LONGEST_SCAN) if clock else 1
+        )
         each = setup.mesh.for_each_seed(partial(update, self.learning), axis, (0, 0, 0, None))
 
         def learn(state: TrainState, trajectory: Trajectory, reset: Any, schedule: Schedule) -> Any:
             return each(state, axis.split_rollout(trajectory), axis.split(reset, 1), schedule)
 
-        self._learn = setup.mesh.compile(learn)
+        # Each seed's replay stays on its own device, since it is too large to gather at each call.
+        whole: Any = setup.mesh.replicated
+        shares: Any = setup.mesh.by_seed(axis)
+        self.out_shardings = TrainState(whole, whole, shares, whole), whole
+        self._learn = setup.mesh.compile(learn, out=self.out_shardings)
 
     @property
     def totals(self) -> dict[str, float]:
@@ -203,7 +210,7 @@ class HostReplaySource:
         self._learn = _compile_update_on_batches(setup, self._axis)
         size = buffer.config.batch_size
         most = max(DISPATCH_BYTES // (size * buffer.window_bytes), 1)
-        self._shape = clock.share(most), size // setup.hosts.count
+        self._shape = clock.steps_per_group(most), size // setup.hosts.count
         self._own = setup.hosts.share(size)
         self._ahead: list[tuple[Sample, Trajectory]] = []  # for each seed
         self._sent: Trajectory | None = None  # the same batches, on their way to the device

@@ -13,7 +13,7 @@ from jaxrl.replay.buffer import Cursor, ReplayState
 from jaxrl.replay.device import DeviceReplay
 from jaxrl.training.rollout import ActorState
 
-SOUND = -1  # a `first_fault` that is none
+NO_FAULT = -1  # a `first_fault` that is none
 FAULTS = "observation", "action", "reward", "observation"  # in the order in which a step has them
 
 
@@ -35,7 +35,7 @@ class Learning(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """What the host knows of an iteration in advance, so that no 32-bit counter has to."""
+    """An iteration's inputs from the host, which counts steps past 32 bits."""
 
     progress: Any
     gradient_steps: Any = None  # that are due after the rollout, with replay
@@ -56,10 +56,10 @@ def update(
 ) -> tuple[TrainState, Summary]:
     """Makes the updates that follow one rollout. Only replay needs its `reset` flags."""
     key, learn_key = jax.random.split(jax.random.wrap_key_data(state.key))
-    state, held = state._replace(key=jax.random.key_data(key)), True
+    state, stacks_intact = state._replace(key=jax.random.key_data(key)), True
     if buffer := learning.replay:
         assert state.replay and schedule.cursor
-        held = buffer.can_rebuild(trajectory, reset)
+        stacks_intact = buffer.can_rebuild(trajectory, reset)
         replay = buffer.add(state.replay, schedule.cursor, trajectory, reset)
         agent, replay, metrics = _learn_from_replay(
             learning, state.agent, replay, schedule, learn_key
@@ -71,13 +71,13 @@ def update(
             state.agent, trajectory, schedule.progress, learn_key
         )
         state, watched = state._replace(agent=agent), (agent, None)
-    return state, _summarise(metrics, watched, first_fault(trajectory, jnp), held)
+    return state, _summarise(metrics, watched, first_fault(trajectory, jnp), stacks_intact)
 
 
 def _learn_from_replay(
     learning: Learning, agent: State, replay: ReplayState, schedule: Schedule, key: Array
 ) -> tuple[State, ReplayState, Metrics]:
-    """Scans of a fixed length, as a rule one, in which the steps past the count change nothing."""
+    """Makes the gradient steps that are due, in scans of fixed length. Surplus steps are void."""
     buffer, length, (progress, count, cursor) = learning.replay, learning.scan_length, schedule
     assert buffer and cursor
     size, prioritised = buffer.config.batch_size, buffer.config.prioritised
@@ -152,7 +152,7 @@ def first_fault(trajectory: Trajectory, xp: Any = np) -> Any:
         _not_finite(x, xp) for x in (steps.obs, trajectory.action, steps.reward[1:])
     )
     faults = xp.stack([obs[:-1], action, reward, obs[1:]], axis=1).reshape(length * 4 * width)
-    return xp.where(faults.any(), faults.argmax() % (4 * width), SOUND)
+    return xp.where(faults.any(), faults.argmax() % (4 * width), NO_FAULT)
 
 
 def _not_finite(tree: PyTree, xp: Any) -> Any:
@@ -165,9 +165,13 @@ def _not_finite(tree: PyTree, xp: Any) -> Any:
     return found
 
 
-def _summarise(metrics: Metrics, watched: PyTree, fault: Any = SOUND, held: Any = True) -> Summary:
+def _summarise(
+    metrics: Metrics, watched: PyTree, fault: Any = NO_FAULT, stacks_intact: Any = True
+) -> Summary:
     leaves = jax.tree.leaves((metrics, watched))
     floats = [x for x in leaves if jnp.issubdtype(jnp.result_type(x), jnp.floating)]
     finite = jnp.array([jnp.isfinite(x).all() for x in floats]).all()
     names = tuple(sorted(metrics))
-    return Summary(jnp.array([fault, held, finite, *map(metrics.get, names)], jnp.float32), names)
+    return Summary(
+        jnp.array([fault, stacks_intact, finite, *map(metrics.get, names)], jnp.float32), names
+    )

@@ -122,7 +122,22 @@ def test_the_manual_s_environment_plays(user_module):
         pool.reset()
         steps = compiled(pool, np.ones((20, 3), np.int32))
     np.testing.assert_allclose(steps.obs[1] - steps.obs[0], 0.5, atol=1e-6)
-    assert (steps.success == steps.terminated).all() and steps.truncated[-1].any()
+    assert ((steps.success == 1) == steps.terminated).all() and steps.truncated[-1].any()
+
+
+class Falling(Const):
+    def reset(self, key):
+        return {"place": 0, "speed": 0}, jnp.zeros(1)
+
+    def step(self, state, action, key):
+        state["place"], state["speed"] = state["place"] + state["speed"], state["speed"] + 0.1
+        return state, jnp.full(1, state["place"]), 0, False, False, None
+
+
+def test_fields_that_start_as_whole_numbers_keep_their_fractions():
+    with opened(env=f"{__name__}:Falling", backend="jax") as pool:
+        steps = compiled(pool, np.full((4, 3), 6, np.int32))
+    np.testing.assert_allclose(steps.obs[:, 0, 0], [0, 0.1, 0.3, 0.6], atol=1e-6)
 
 
 class NoStep:

@@ -25,8 +25,10 @@ from jaxrl.runs.folder import read_manifest
 from jaxrl.spaces import example_rollout
 from jaxrl.testing import Trial
 from jaxrl.testing.trial import logged_episodes, saved_state
+from jaxrl.training.iteration import Stepwise
 from jaxrl.training.update import Learning, Schedule, TrainState, update
 from tests.candidates import CANDIDATES
+from tests.jax_probes import JaxTrial
 
 GRADIENT_BASED = [name for name, x in CANDIDATES.items() if x.learns and x.critic]
 
@@ -168,10 +170,20 @@ def test_a_run_splits_the_cpu_by_its_threads_and_the_next_need_not_follow(tmp_pa
 def trained_together(candidate, folder):
     trial = Trial(candidate, folder)
     config = Config(**trial.pooled(), agent=candidate.agent, num_envs=2, run_dir=folder)
-    for steps in 192, 256:
-        train_seeds(
-            replace(config, total_steps=steps, schedule_steps=256, checkpoint_every=999), [1, 2]
-        )
+    config = replace(config, schedule_steps=256, checkpoint_every=999)
+    run, seeds_of_replay = Stepwise.run, set()  # that a device holds after an iteration
+
+    def spy(*arguments):
+        state, results = run(*arguments)
+        for column in jax.tree.leaves(state.replay):
+            seeds_of_replay.update(len(x.data) for x in column.addressable_shards)
+        return state, results
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Stepwise, "run", spy)
+        for steps in 192, 256:
+            train_seeds(replace(config, total_steps=steps), [1, 2])
+    return seeds_of_replay
 
 
 @pytest.mark.parametrize("name", [pytest.param("ppo", marks=pytest.mark.thorough), "dqn"])
@@ -179,9 +191,24 @@ def test_seeds_on_a_split_cpu_learn_what_they_do_on_one_device(tmp_path, name):
     if available_cpus() == 1 or jax.default_backend() != "cpu":
         pytest.skip("It needs several CPUs, and no accelerator.")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        process.submit(trained_together, CANDIDATES[name], tmp_path / "split").result()
+        shares = process.submit(trained_together, CANDIDATES[name], tmp_path / "split").result()
+    assert shares == ({1} if name == "dqn" else set())
     trained_together(CANDIDATES[name], tmp_path / "whole")
     split, whole = tmp_path / "split/seed2", tmp_path / "whole/seed2"
     assert read_manifest(split).device == "2 x cpu"
     assert read_events(split)[-2].kind == "resumed exactly"
     chex.assert_trees_all_close(saved_state(split), saved_state(whole), rtol=2e-3, atol=2e-4)
+
+
+def test_jax_environments_on_two_devices_play_as_on_one(on_four_devices, tmp_path):
+    one, two = (
+        on_four_devices(
+            JaxTrial(CANDIDATES["ppo"], tmp_path).train,
+            {"env": "gymnax/CartPole-v1"},
+            str(count),
+            devices=count,
+        )
+        for count in (1, 2)
+    )
+    assert logged_episodes(one) == logged_episodes(two) != []
+    chex.assert_trees_all_close(saved_state(one).policy, saved_state(two).policy, atol=1e-3)

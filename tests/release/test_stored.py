@@ -65,7 +65,9 @@ def test_a_run_scores_and_resumes_as_it_did_though_its_defaults_change(name, exp
     assert read_events(Path(name))[-2].kind == "resumed exactly"
     later = {key: x for key, x in stored["later_metrics"].items() if key not in TIMINGS}
     found = logged_metrics(Path(name))[-1]
-    assert {key: found[key] for key in later} == pytest.approx(later, rel=2e-3, abs=2e-7)
+    # Another CPU may resize a pixel to the next grey level, which normalisation magnifies.
+    rel = 5e-2 if "--transform.resize" in stored["command"] else 2e-3
+    assert {key: found[key] for key in later} == pytest.approx(later, rel=rel, abs=2e-7)
     logs = Path(name, "episodes.csv").read_text(), stored["later_episodes"]
     found, later = ([row.rpartition(",")[0] for row in log.splitlines()] for log in logs)
     assert found == later

@@ -55,7 +55,8 @@ def test_neither_the_iterations_in_a_call_nor_a_stop_change_the_result(tmp_path,
     assert len(calls) == 20
     for total_steps in 640, 1280:
         train(config_of(agent, seven, iterations_per_call=7, total_steps=total_steps))
-    assert calls[20:] == [0, 448, 640, 1088]
+    # The quick iterations of a warm-up do not share a call with those that learn.
+    assert calls[20:] == [0, *([64, 512] if agent is TINY_DQN else [448]), 640, 1088]
 
     chex.assert_trees_all_equal(saved_state(one), saved_state(seven))
     assert logged_episodes(one) == logged_episodes(seven) != []
@@ -94,7 +95,7 @@ def test_either_replay_goes_on_from_the_other(tmp_path, first, second):
     train(replace(config, replay_on=first, total_steps=640))
     train(replace(config, replay_on=second))
     assert json.loads((tmp_path / "config.json").read_text())["replay_on"] == second
-    assert [event.kind for event in read_events(tmp_path)][-2:] == ["resumed exactly", "done"]
+    assert f"Replay moves from the {first} to the {second}" in read_events(tmp_path)[-2].detail
     assert logged_metrics(tmp_path)[-1]["updates"] == (1280 - 100) // 5
 
 

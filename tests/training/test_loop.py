@@ -1,7 +1,7 @@
 import json
-import os
 import shutil
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -169,10 +169,12 @@ def test_the_update_donates_the_state(run):
 
 
 def test_the_update_is_cached_on_disk_and_the_rollout_is_not(run):
+    def cached(word):
+        return set(Path(jax.config.jax_compilation_cache_dir).glob(f"*{word}*"))
+
+    before = cached("rollout")  # of JAX environments
     run()
-    names = os.listdir(jax.config.jax_compilation_cache_dir)  # noqa: PTH208
-    assert any("learn" in name for name in names)
-    assert not any("rollout" in name for name in names)
+    assert cached("learn") and cached("rollout") == before
 
 
 def test_wandb_gets_the_run_s_labels_and_metrics(run, monkeypatch, tmp_path):

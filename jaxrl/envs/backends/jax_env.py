@@ -31,10 +31,10 @@ class EnvState(NamedTuple):
 
 
 class JaxEnv:
-    """A user's or a suite's environment, with the protocol of docs/environments.md."""
+    """A user's or a suite's environment, with the protocol of docs/jax-environments.md."""
 
     def __init__(self, env: Any, name: str, limit: int | None, repeat: int) -> None:
-        """Traces the environment once, which checks all its shapes."""
+        """Traces the environment, which checks all its shapes."""
         self.env, self.name, self._repeat = env, name, repeat
         missing = [x for x in _REQUIRED if not hasattr(env, x)]
         require(not missing, f"{name} has no {' or '.join(missing)}, which --backend jax needs.")
@@ -42,15 +42,18 @@ class JaxEnv:
         self.actions = Actions(env.action_space)
         self.limit: int | None = limit or getattr(env, "max_episode_steps", None)
 
-        def reset_and_step(key: Array) -> tuple[PyTree, PyTree]:
-            first = jax.tree.map(jnp.asarray, self._reset(key)[0])
-            action = jnp.zeros(self.actions.native.shape or ())
-            # The tree is a copy, since some environments change the dicts that they are given.
-            return first, self._step(jax.tree.map(lambda x: x, first), action, key)[0]
+        def first_state(key: Array) -> PyTree:
+            return jax.tree.map(jnp.asarray, self._reset(key)[0])
+
+        def next_state(state: PyTree, key: Array) -> PyTree:
+            return self._step(state, jnp.zeros(self.actions.native.shape or ()), key)[0]
 
         with _tracing(name):
-            first, later = jax.eval_shape(reset_and_step, jax.random.key(0))
-        self._template = _common_shapes(first, later, name)
+            before, self._template = None, jax.eval_shape(first_state, key := jax.random.key(0))
+            # A field that turns into a float may turn another into one on the next step.
+            while (types := [x.dtype for x in jax.tree.leaves(self._template)]) != before:
+                before, later = types, jax.eval_shape(next_state, self._template, key)
+                self._template = _common_shapes(self._template, later, name)
 
     def unstarted(self, seeds: np.ndarray) -> EnvState:
         """A batch of states for `reset` to start, one for each seed."""

@@ -115,7 +115,7 @@ def _step_all(env: JaxEnv, state: EnvState, action: Array) -> tuple[EnvState, En
         return select(state.over, jax.vmap(env.reset)(state), stepped)
 
     stepped = after, step._replace(info=None)
-    if getattr(env.env, "reset_is_slow", False):  # a branch makes a GPU wait, so it has to pay
+    if getattr(env.env, "reset_is_slow", False):  # otherwise a branch costs a GPU more
         return jax.lax.cond(state.over.any(), with_resets, lambda x: x, stepped)
     return with_resets(stepped)
 
