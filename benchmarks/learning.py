@@ -136,6 +136,12 @@ SCORES = [
             Score("random_agent", env, 1000, (1,), flags),
         )
     ),
+    # These need the gymnax and playground extras.
+    Score("ppo_control", "gymnax/Breakout-MinAtar", 10_000_000),
+    Score("ppo_control", "gymnax/SpaceInvaders-MinAtar", 10_000_000),
+    Score("dqn_control", "gymnax/Breakout-MinAtar", 1_000_000, (1,)),
+    Score("pqn_atari", "gymnax/Breakout-MinAtar", 2_000_000, (1,)),
+    Score("ppo_control", "playground/CartpoleBalance", 1_000_000),
     # These need the duckietown extra.
     Score("ddpg_pixels", "Duckietown-loop_empty", 50_000, (1,), episodes=20),
     Score(
