@@ -146,16 +146,14 @@ class Checkpoints:
                 item.mkdir()
                 np.savez(item / "arrays.npz", allow_pickle=False, **state_dict)
                 write_checksums(item)
-            for path in [x for item in items for x in (*item.rglob("*"), item)]:
-                flush_to_disk(path)
+            flush_to_disk(*(x for item in items for x in (*item.rglob("*"), item)))
         hosts.wait()
         if hosts.is_chief:
             with self._saving(record.step):
                 names = tuple(sorted(path.name for path in partial.iterdir()))
                 record = replace(record, hosts=hosts.count, items=names)
                 (partial / "record.json").write_bytes(as_json(record))
-                for path in partial / "record.json", partial:
-                    flush_to_disk(path)
+                flush_to_disk(partial / "record.json", partial)
                 whole = self._root / str(record.step)
                 shutil.rmtree(whole, ignore_errors=True)  # step 0 of a start that failed
                 partial.rename(whole)

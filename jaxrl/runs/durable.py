@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -9,6 +10,7 @@ import msgspec
 from jaxrl.runs.folder import as_json
 
 CHECKSUMS = "checksums.json"
+FLUSHES = 32  # at once
 
 
 def checksum(path: Path) -> int:
@@ -40,8 +42,13 @@ def verify_checksums(folder: Path) -> None:
             verify(folder / name, expected)
 
 
-def flush_to_disk(path: Path) -> None:
-    """Forces a file, or a folder's entries, to disk with fsync."""
+def flush_to_disk(*paths: Path) -> None:
+    """Forces files, or folders' entries, to disk. Side by side, they share the disk's waits."""
+    with ThreadPoolExecutor(FLUSHES) as threads:
+        list(threads.map(_fsync, paths))
+
+
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
