@@ -67,8 +67,6 @@ ROWS = {
     "bc-halfcheetah": Row("bc", "HalfCheetah-v5", 2, 125, 256, 60, 0, steps_per_update=5),
     "jax-ppo-cartpole": Row("ppo", "gymnax/CartPole-v1", 8, 128, 256, 1000, 500, epochs=4),
     "jax-ppo-minatar": Row("ppo", "gymnax/Breakout-MinAtar", 64, 128, 1024, 40, 20, epochs=4),
-    "jax-dqn-cartpole": Row(
-        "dqn", "gymnax/CartPole-v1", 8, 16, 128, 1500, 300, steps_per_update=8
-    ),
+    "jax-dqn-cartpole": Row("dqn", "gymnax/CartPole-v1", 8, 16, 128, 1500, 300, steps_per_update=8),
     "jax-ppo-32-seeds": Row("ppo", "gymnax/CartPole-v1", 8, 128, 256, 60, 20, epochs=4, seeds=32),
 }

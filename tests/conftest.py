@@ -20,6 +20,8 @@ if jax.__version__.startswith("0.10."):  # three times quicker; later releases l
 
 jax.devices()  # now no test can split the CPU for the tests after it
 
+os.fsync = lambda descriptor: None  # no test cuts the power, and a slow disk adds minutes
+
 gc.set_threshold(100_000, 20, 100)  # tracing makes objects by the million
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)

@@ -9,11 +9,21 @@ ABOUT_THE_LOOP = (
     *("a_new_process", "another_config", "both_rollout", "budgets_", "dict_key", "episodes_are"),
     *("evaluation_does", "intervals_", "nan_stops", "nothing_recompiles", "resume_is"),
 )
-ONE_FOR_EACH_PATH = "ppo", "dqn", "impala", "cem"
+OF_EACH_PATH = "episodes_are", "intervals_", "nan_stops", "nothing_recompiles", "resume_is"
+TAKEN_BY = {
+    "ppo": ABOUT_THE_LOOP,
+    "dqn": ABOUT_THE_LOOP,
+    "impala": OF_EACH_PATH,
+    "cem": OF_EACH_PATH,
+}
+# These differ from PPO, IMPALA and TD3 in nothing that meets a reset step.
+SAME_RESETS = "ppo-box", "a2c", "ddpg"
 
 
 def marks(name, check):
-    repeats = check.__name__.startswith(ABOUT_THE_LOOP) and name not in ONE_FOR_EACH_PATH
+    starts = check.__name__.startswith
+    repeats = starts(ABOUT_THE_LOOP) and not starts(TAKEN_BY.get(name, ()))
+    repeats |= starts("reset_steps") and name in SAME_RESETS
     return [pytest.mark.thorough] if repeats else []
 
 
