@@ -26,6 +26,11 @@ class Score:
     episodes: int | None = None  # None: the evaluator's default
 
     @property
+    def actions(self) -> str:
+        """How it is scored. On Procgen, a policy's likeliest actions get stuck in a loop."""
+        return "sampled" if self.experiment == "ppo_atari" and "Easy-v0" in self.env else "auto"
+
+    @property
     def folder(self) -> Path:
         env = self.env.replace("/", "_")
         return Path(self.experiment, f"{env}-{self.variant}" if self.variant else env)
@@ -215,7 +220,8 @@ def main(
                 _call("jaxrl", "evaluate", runs / score.teacher / f"seed{seed}", *recording)
                 flags += "--demonstrations", demos
             _call(f"experiments.{score.experiment}", *flags, "--run-dir", runs / name)
-            result = _call("jaxrl", "evaluate", runs / name, "--episodes", score.episodes)
+            scoring = "--episodes", score.episodes, "--actions", score.actions
+            result = _call("jaxrl", "evaluate", runs / name, *scoring)
             means.append(float(result["mean_return"]))
             if keep:
                 checkpoint = int(result["step"]) if score.keep_policy else None
