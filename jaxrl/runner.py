@@ -68,6 +68,7 @@ def train_with(
     with ExitStack() as stack:
         hosts = stack.enter_context(joined(config.hosts))
         device, learners = choose_devices(config, len(seeds), hosts)
+        hosts = hosts.as_devices_number_them()
         command = command and _as_it_began(command, seeds)
         config = ids.resolve(command.config if command else config)
         configs = [_for_seed(config, seed, len(seeds) > 1) for seed in seeds]

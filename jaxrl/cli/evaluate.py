@@ -13,6 +13,7 @@ from jaxrl.cli.running import parse
 from jaxrl.evaluation.evaluator import evaluate
 from jaxrl.evaluation.options import EvaluationOptions
 from jaxrl.evaluation.result import EvaluationResult
+from jaxrl.parallel.runtime import open_only_the_cpu
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +28,10 @@ class EvaluateFlags(EvaluationOptions):
 
 def run(args: Sequence[str]) -> None:
     """Evaluates the run that `args` name, and prints the result."""
-    flags = asdict(parse(EvaluateFlags, args, prog="jaxrl evaluate"))
+    options = parse(EvaluateFlags, args, prog="jaxrl evaluate")
+    if options.chosen_device == "cpu":
+        open_only_the_cpu()
+    flags = asdict(options)
     as_json = flags.pop("json")
     with redirect_stdout(sys.stderr):  # whatever an environment prints
         result = evaluate(**flags)

@@ -15,6 +15,7 @@ from jaxrl.config import Config, config_type
 from jaxrl.console import say
 from jaxrl.core import AgentConfig
 from jaxrl.errors import InputError, require
+from jaxrl.parallel.runtime import open_only_the_cpu
 from jaxrl.runner import train_with
 from jaxrl.runs.agent_names import name_of_main
 from jaxrl.runs.command import Command
@@ -94,6 +95,8 @@ def _run(
         apply_flags,
     )
     config = command.config
+    if config.device == "cpu":
+        open_only_the_cpu()
     deadline = nullcontext() if config.debug else deadline_after_signals()  # a debugger may wait
     with deadline, redirect_stdout(sys.stderr):  # whatever an environment prints
         results = train_with(config, seeds or [config.seed], command=command)

@@ -9,6 +9,7 @@ from typing import NoReturn
 from jaxrl.cli.deadline import deadline_after_signals
 from jaxrl.cli.running import exit_with
 from jaxrl.errors import near_matches, require
+from jaxrl.parallel.runtime import open_only_the_cpu
 
 # Each is a module of this package with a `run`, imported only when it is asked for.
 VERBS = "evaluate", "plot", "watch", "play", "export", "sweep", "status", "compare", "envs"
@@ -32,6 +33,8 @@ def _dispatch(args: Sequence[str]) -> int:
         print(metadata.version("jaxrl") if args[0] == "--version" else USAGE)
         return 0
     require(args[0] in VERBS, f"No command {args[0]!r}.{near_matches(args[0], VERBS)}\n{USAGE}")
+    if args[0] != "evaluate":  # no other verb needs an accelerator, which a run may be holding
+        open_only_the_cpu()
     # A sweep waits for its runs, each of which has the deadline.
     with nullcontext() if args[0] == "sweep" else deadline_after_signals():
         import_module(f"jaxrl.cli.{args[0]}").run(args[1:])

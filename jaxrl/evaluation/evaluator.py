@@ -43,7 +43,7 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
     """
     options = stored.checked(EvaluationOptions(**settings), EvaluationOptions)
     source = Path(run_dir).expanduser()
-    device = find_device("cpu" if options.follow and options.device == "auto" else options.device)
+    device = find_device(options.chosen_device, shares_gpu=True)
     if options.out and (out := Path(options.out).expanduser()).is_dir():
         require(not any(out.iterdir()), f"{out} is not empty. Choose a new or empty --out.")
     is_curve = options.follow or options.checkpoint == "all"

@@ -14,6 +14,7 @@ from jaxrl.evaluation.inference import ActionChoice, InferencePolicy
 from jaxrl.evaluation.options import PolicyOptions
 from jaxrl.evaluation.players import PolicyPlayer, take
 from jaxrl.evaluation.saved import open_inference_policy
+from jaxrl.parallel.runtime import find_device
 from jaxrl.runs import stored
 from jaxrl.runs.checkpoints import CheckpointName
 from jaxrl.spaces import placeholders
@@ -110,4 +111,5 @@ def load(
     options = PolicyOptions(checkpoint=checkpoint, actions=actions, seed=seed, trust=trust)
     options = stored.checked(options, PolicyOptions)
     source = Path(run_dir).expanduser()
+    find_device("auto", shares_gpu=True)
     return Policy(open_inference_policy(source, options.checkpoint, actions, trust), options.seed)

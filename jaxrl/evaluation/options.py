@@ -113,3 +113,8 @@ class EvaluationOptions(VideoOptions, PolicyOptions):
             not self.grid or (self.video_of == "all" and not self.beside),
             "--grid shows all episodes of one run. Leave out --video-of and --beside.",
         )
+
+    @property
+    def chosen_device(self) -> DeviceName:
+        """The device to score on. Following a run leaves the accelerator to that run."""
+        return "cpu" if self.follow and self.device == "auto" else self.device

@@ -18,7 +18,7 @@ from jaxrl.evaluation.options import PolicyOptions
 from jaxrl.evaluation.players import Choice, PolicyPlayer
 from jaxrl.evaluation.saved import at_step, open_inference_policy
 from jaxrl.interactive.window import CONTROLS, SPEEDS, Closed, Window, WindowPlayer
-from jaxrl.parallel.runtime import find_device, open_only_the_cpu, use_compilation_cache
+from jaxrl.parallel.runtime import find_device, use_compilation_cache
 from jaxrl.runs.checkpoints import Checkpoints
 
 LOOK_SECONDS = 1
@@ -69,7 +69,6 @@ class _FollowingPlayer(PolicyPlayer):
 
 def watch(source: Path, options: WatchOptions) -> None:
     """Shows the policy of a run folder or an exported file in a window, computing on the CPU."""
-    open_only_the_cpu()  # an accelerator's memory belongs to the training
     find_device("cpu", cpu_threads=1)
     use_compilation_cache()
     with closing(Window("jaxrl", options.speed)) as window, suppress(Closed):

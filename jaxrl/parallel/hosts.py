@@ -6,7 +6,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
@@ -28,6 +28,10 @@ class Hosts:
     def is_chief(self) -> bool:
         """Whether this host is the one that writes the logs."""
         return self.rank == 0
+
+    def as_devices_number_them(self) -> "Hosts":
+        """The ranks by which JAX gathers and Orbax writes. On a pod the coordinator's differ."""
+        return replace(self, rank=jax.process_index()) if self.count > 1 else self
 
     def share(self, size: int) -> slice:
         """This host's part of the environments, or of a batch."""

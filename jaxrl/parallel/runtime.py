@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,29 +20,40 @@ JOIN_SECONDS = 300
 HEARTBEAT_SECONDS = 60  # a host that is silent for this long ends all the others
 
 _XLA_THREADS = "PJRT_NPROC"
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _CPU_DEVICES = "jax_num_cpu_devices"
 _CACHE_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
+_NO_SUCH_BACKEND = re.compile("Unknown backend|known backends|libtpu.so: cannot open")
 
 _one_at_a_time = threading.RLock()
 _split_here = False  # a later run in this process must not take that for the user's wish
 
 
-def find_device(name: DeviceName, cpu_threads: int | None = None) -> Any:
-    """The first device of this kind. XLA reads `cpu_threads` only at the first use of JAX."""
-    sets_threads = _XLA_THREADS not in os.environ
-    if sets_threads:
-        os.environ[_XLA_THREADS] = str(cpu_threads or available_cpus())
+def find_device(name: DeviceName, cpu_threads: int | None = None, shares_gpu: bool = False) -> Any:
+    """The first device of this kind. The other arguments count only at the first use of JAX.
+
+    If it `shares_gpu`, the process takes memory as it needs it, and not three quarters at once.
+    """
+    defaults = {_XLA_THREADS: str(cpu_threads or available_cpus())}
+    defaults |= {_PREALLOCATE: "false"} if shares_gpu else {}
+    added = {key: value for key, value in defaults.items() if key not in os.environ}
+    os.environ.update(added)
     try:
         return jax.local_devices(backend=None if name == "auto" else name)[0]
     except (RuntimeError, AssertionError) as error:  # the latter if JAX_PLATFORMS names none here
         wanted = jax.config.values["jax_platforms"] if name == "auto" else name
+        if isinstance(error, RuntimeError) and not _NO_SUCH_BACKEND.search(str(error)):
+            raise InputError(
+                f"JAX cannot open a device. If another process holds it or its memory, end that "
+                f"process, or use --device cpu. JAX says: {error}"
+            ) from error
         raise InputError(
             f"JAX finds no {wanted} device here. Install the cuda or the tpu extra (in the "
             'checkout: pip install ".[cuda]"), or use --device cpu and leave JAX_PLATFORMS unset.'
         ) from error
     finally:
-        if sets_threads:
-            del os.environ[_XLA_THREADS]  # child processes make their own choice
+        for key in added:  # child processes make their own choice
+            del os.environ[key]
 
 
 def split_cpu(most: int, cpu_threads: int | None) -> int | None:
@@ -71,6 +83,7 @@ def connect_hosts(config: HostsConfig) -> None:
             config.coordinator,
             config.count,
             config.rank,
+            _own_gpus(config.rank if local else None),
             cluster_detection_method="deactivate" if config.coordinator else None,
             coordinator_bind_address=config.coordinator if local else None,
             initialization_timeout=JOIN_SECONDS,
@@ -81,6 +94,20 @@ def connect_hosts(config: HostsConfig) -> None:
             f"Cannot join the other hosts: {error} Give --hosts.count, --hosts.rank and "
             "--hosts.coordinator to each, or --hosts.count 1 to train alone."
         ) from error
+
+
+def _own_gpus(place: int | None) -> list[int] | None:
+    """This process's GPUs among those it sees, or None for JAX's choice.
+
+    JAX picks by the launcher's local rank, even where the launcher has hidden the others' GPUs.
+    Without a launcher it takes all, so processes on one machine take the one at their `place`.
+    """
+    if os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
+    if len(visible) == 1 or (visible and os.environ.get("SLURM_GPUS_PER_TASK")):
+        return list(range(len(visible)))
+    return None if place is None else [place]
 
 
 def open_only_the_cpu() -> None:

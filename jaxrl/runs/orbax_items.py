@@ -21,13 +21,17 @@ from jaxrl.runs.trees import by_path, flatten, unflatten
 
 def save_item(path: Path, tree: PyTree) -> None:
     """Saves a tree as an Orbax folder of flat host arrays, with checksums."""
+    arrays = flatten(unpack(jax.device_get(tree)))
     try:
-        _checkpointer().save(path, flatten(unpack(jax.device_get(tree))))
+        _checkpointer().save(path, arrays)
     except ValueError as error:  # how TensorStore reports a failed write, at great length
         if code := re.search(r"os_error_code='(\w+)'", str(error)):
             number = int(code[1]) if code[1].isdecimal() else getattr(errno, code[1], errno.EIO)
             raise OSError(number, os.strerror(number)) from error
         raise
+    # Orbax reports success even where it leaves the writing to another process.
+    if missing := [name for name in arrays if not any((path / name).glob("[0-9]*"))]:
+        raise ValueError(f"Orbax did not write {missing[0]}")
     # Orbax's marker would name this machine's path, in a folder that gets shared.
     (path / "commit_success.txt").write_text("")
     write_checksums(path)

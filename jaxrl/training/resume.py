@@ -30,6 +30,7 @@ from jaxrl.training.sources import Source, make_source
 from jaxrl.training.update import TrainState
 
 ESTIMATE_SECONDS = 3  # of replaying actions, after which the time that is left is judged
+_GPU_CAVEAT = " That is its saved state: no two runs on a GPU need go on bit for bit alike."
 
 
 class Parts(NamedTuple):
@@ -110,7 +111,7 @@ def restore(
     else:
         return None
     for run in runs:
-        _note_start(run, obstacle)
+        _note_start(run, obstacle, setup.mesh.home.platform == "gpu")
         if not setup.has_pure_env:
             run.open_action_log(Mark(step) if obstacle else run.record.actions, stack)
     state = TrainState(agent, setup.mesh.replicate(axis.stack(keys)), replay)
@@ -186,13 +187,12 @@ def _replay_action_logs(
     return Obstacle.NONE
 
 
-def _note_start(run: Run, obstacle: Obstacle) -> None:
+def _note_start(run: Run, obstacle: Obstacle, on_gpu: bool) -> None:
     step, actions = run.record.step, run.record.actions
     if not obstacle:
         how = f": the replay of {step - actions.origin:,} steps is verified" if actions else ""
-        run.note(
-            "resumed exactly", f"Resuming from step {step:,} exactly{how}.{run.rounding_warning}"
-        )
+        caveats = run.rounding_warning + (_GPU_CAVEAT if on_gpu else "")
+        run.note("resumed exactly", f"Resuming from step {step:,} exactly{how}.{caveats}")
     elif step:
         fresh = f"Resuming from step {step:,}, with fresh episodes on new seeds"
         run.note("resumed afresh", f"{fresh}: {_REASONS[obstacle]}.")

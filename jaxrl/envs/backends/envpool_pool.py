@@ -22,6 +22,7 @@ from jaxrl.envs.spaces import Actions, Observations
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
 from jaxrl.errors import InputError
 from jaxrl.machine import available_cpus, thread_ids
+from jaxrl.ops import switch
 
 # A step of these costs less than handing it to a second thread.
 _CHEAP_FAMILIES = ("classic_control", "toy_text")
@@ -99,6 +100,11 @@ class EnvPool:
                 handle, result = pool_step(handle, action.astype(native_dtype))
                 return handle, self._outcome(*result)
 
+        if not switch.on_cpu():  # `xla` refuses no device, but has targets only for CPU and CUDA
+            try:
+                jax.jit(step).lower(handle, np.stack([self.actions.idle] * self.num_envs)).compile()
+            except RuntimeError:
+                return None
         return TracedEnv(handle, step)
 
     def render(self) -> np.ndarray:
