@@ -39,19 +39,20 @@ PAPER = replace(
     ),
 )
 
-# Checked on SpaceInvaders (seed 0) at 2M steps, and not tuned further.
+# Tuned on Breakout (seed 0), where a smaller lambda or entropy bonus settles for a poor policy.
 MINATAR = replace(
     DEFAULTS,
     env="gymnax/Breakout-MinAtar",
     total_steps=10_000_000,
-    num_envs=128,
+    num_envs=64,
     agent=PPOConfig(
-        rollout_length=32,
+        rollout_length=128,
         epochs=2,
-        num_minibatches=8,
+        num_minibatches=16,
+        gae_lambda=0.99,
         learning_rate=2e-3,
         learning_rate_schedule="linear",
-        entropy_weight=0.01,
+        entropy_weight=0.06,
         normalise_values=True,
         shared_torso=True,
         network=NetworkConfig(torso="minatar", hidden_sizes=(128,), activation="relu"),
