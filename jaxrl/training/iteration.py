@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxrl.core import PyTree
+from jaxrl.ops.loops import scan_first
 from jaxrl.ops.sharding import spread
 from jaxrl.parallel.seed_axis import ONE_SEED, SeedAxis
 from jaxrl.training.actors import ActorGroup
@@ -19,7 +20,7 @@ from jaxrl.training.metrics import Result, crossed, read_summary, require_finite
 from jaxrl.training.rollout import Acting, ActorState, RolloutInfo, rollout
 from jaxrl.training.setup import Setup
 from jaxrl.training.sources import DeviceSource, Source
-from jaxrl.training.update import Learning, Schedule, Summary, TrainState, scan_first, update
+from jaxrl.training.update import Learning, Schedule, Summary, TrainState, update
 
 CALL_SECONDS = 0.5  # what a fused call aims at, so that a signal is answered soon
 CALL_STEPS = 2**19  # bounds the size of its `RolloutInfo`

@@ -1,7 +1,7 @@
 """`update`: an agent learns from a rollout, or from the replay that it joins. All here is pure."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Agent, Array, Metrics, PyTree, State, Trajectory
+from jaxrl.ops.loops import scan_first, scan_while_due
 from jaxrl.replay.buffer import Cursor, ReplayState
 from jaxrl.replay.device import DeviceReplay
 from jaxrl.training.rollout import ActorState
@@ -82,9 +83,9 @@ def _learn_from_replay(
     assert buffer and cursor
     size, prioritised = buffer.config.batch_size, buffer.config.prioritised
 
-    @jax.jit  # so that it is traced once
-    def gradient_step(carry: PyTree, inputs: PyTree) -> tuple[PyTree, Metrics]:
-        (before, replay), (due, key, sample) = carry, inputs
+    @partial(jax.jit, inline=True)  # so that it is traced once
+    def gradient_step(due: Any, carry: PyTree, inputs: PyTree) -> tuple[PyTree, Metrics]:
+        (before, replay), (key, sample) = carry, inputs
         if prioritised:  # by the errors of the step before
             key, sample_key = jax.random.split(key)
             sample = buffer.sample(replay, cursor, (1, size), sample_key, progress)
@@ -98,10 +99,10 @@ def _learn_from_replay(
 
     def scan(index: Any, carry: PyTree) -> tuple[PyTree, Metrics]:
         keys = jax.random.split(jax.random.fold_in(key, index), length + 1)
-        due, samples = index * length + jnp.arange(length) < count, None
+        due, samples = jnp.minimum(count - index * length, length), None
         if not prioritised:
             samples = buffer.sample(carry[1], cursor, (length, size), keys[0], progress)
-        carry, metrics = jax.lax.scan(gradient_step, carry, (due, keys[1:], samples))
+        carry, metrics = scan_while_due(due, gradient_step, carry, (keys[1:], samples))
         return carry, jax.tree.map(jnp.sum, metrics)
 
     def add_scan(index: Array, carry: PyTree) -> PyTree:
@@ -129,20 +130,6 @@ def update_on_batches(
     metrics = jax.tree.map(lambda x: jnp.sum(x) / count, metrics)
     state = state._replace(agent=learned, key=jax.random.key_data(keys[0]))
     return state, _summarise(metrics, (learned, errors)), errors
-
-
-def scan_first(count: Any, step: Callable[..., PyTree], carry: PyTree, inputs: PyTree) -> PyTree:
-    """`lax.scan` over the first `count` inputs; later outputs are 0. Any count is one program."""
-    step = jax.jit(step, inline=True)  # so that it is traced once
-
-    def one(index: Any, state: PyTree) -> PyTree:
-        carry, output = step(state[0], jax.tree.map(lambda x: x[index], inputs))
-        return carry, jax.tree.map(lambda x, new: x.at[index].set(new), state[1], output)
-
-    size, first = len(jax.tree.leaves(inputs)[0]), jax.tree.map(lambda x: x[0], inputs)
-    shapes = jax.eval_shape(step, carry, first)[1]
-    outputs = jax.tree.map(lambda x: jnp.zeros((size, *x.shape), x.dtype), shapes)
-    return jax.lax.fori_loop(0, count, one, (carry, outputs))
 
 
 def first_fault(trajectory: Trajectory, xp: Any = np) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import chex
 import jax.numpy as jnp
@@ -109,3 +110,11 @@ def test_nan_within_a_call_names_its_iteration_and_keeps_the_checkpoint(tmp_path
     with pytest.raises(RunError, match="reward of environment 0, between steps 128 and 192"):
         train(config_of(TINY_PPO, tmp_path, iterations_per_call=7, **task))
     assert Checkpoints(tmp_path).steps() == [0]
+
+
+def test_an_accelerator_s_scan_of_fixed_length_learns_the_same(tmp_path, monkeypatch):
+    config = config_of(TINY_DQN, tmp_path / "cpu", iterations_per_call=7, total_steps=640)
+    train(config)
+    monkeypatch.setattr("jaxrl.ops.loops.switch", SimpleNamespace(on_cpu=lambda: False))
+    train(replace(config, run_dir=tmp_path / "fixed"))
+    chex.assert_trees_all_close(*(saved_state(tmp_path / x) for x in ("cpu", "fixed")), atol=1e-5)
