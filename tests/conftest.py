@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import hypothesis
 import jax
@@ -28,6 +29,14 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 TINY_PPO = PPOConfig(rollout_length=16, epochs=1, network=NetworkConfig(hidden_sizes=(8,)))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    slow = tuple(Path(__file__).with_name("thorough.txt").read_text().splitlines())
+    for item in items:
+        if item.name.startswith(slow):
+            item.add_marker(pytest.mark.thorough)
 
 
 @pytest.fixture(scope="session", autouse=True)
