@@ -9,21 +9,11 @@ ABOUT_THE_LOOP = (
     *("a_new_process", "another_config", "both_rollout", "budgets_", "dict_key", "episodes_are"),
     *("evaluation_does", "intervals_", "nan_stops", "nothing_recompiles", "resume_is"),
 )
-OF_EACH_PATH = "episodes_are", "intervals_", "nan_stops", "nothing_recompiles", "resume_is"
-TAKEN_BY = {
-    "ppo": ABOUT_THE_LOOP,
-    "dqn": ABOUT_THE_LOOP,
-    "impala": OF_EACH_PATH,
-    "cem": OF_EACH_PATH,
-}
-# These differ from PPO, IMPALA and TD3 in nothing that meets a reset step.
-SAME_RESETS = "ppo-box", "a2c", "ddpg"
+ONE_FOR_EACH_PATH = "ppo", "dqn", "impala", "cem"
 
 
 def marks(name, check):
-    starts = check.__name__.startswith
-    repeats = starts(ABOUT_THE_LOOP) and not starts(TAKEN_BY.get(name, ()))
-    repeats |= starts("reset_steps") and name in SAME_RESETS
+    repeats = check.__name__.startswith(ABOUT_THE_LOOP) and name not in ONE_FOR_EACH_PATH
     return [pytest.mark.thorough] if repeats else []
 
 
@@ -76,9 +66,8 @@ def test_contract_with_replay_on_the_host(candidate, check, tmp_path):
 
 
 ON_JAX = {
-    "ppo": ("time_limits", "episodes_are", "evaluation_does", "both_rollout", "intervals_"),
-    "dqn": ("time_limits", "endings_", "resume_is"),
-    "impala": ("resume_is",),
+    "ppo": ("time_limits", "both_rollout"),
+    "dqn": ("time_limits", "endings_"),
     "cem": ("episodes_are",),
 }
 
