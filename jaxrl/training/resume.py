@@ -30,7 +30,6 @@ from jaxrl.training.sources import Source, make_source
 from jaxrl.training.update import TrainState
 
 ESTIMATE_SECONDS = 3  # of replaying actions, after which the time that is left is judged
-_GPU_CAVEAT = " That is its saved state: no two runs on a GPU need go on bit for bit alike."
 
 
 class Parts(NamedTuple):
@@ -111,7 +110,7 @@ def restore(
     else:
         return None
     for run in runs:
-        _note_start(run, obstacle, setup.mesh.home.platform == "gpu")
+        _note_start(run, obstacle)
         if not setup.has_pure_env:
             run.open_action_log(Mark(step) if obstacle else run.record.actions, stack)
     state = TrainState(agent, setup.mesh.replicate(axis.stack(keys)), replay)
@@ -187,12 +186,11 @@ def _replay_action_logs(
     return Obstacle.NONE
 
 
-def _note_start(run: Run, obstacle: Obstacle, on_gpu: bool) -> None:
+def _note_start(run: Run, obstacle: Obstacle) -> None:
     step, actions = run.record.step, run.record.actions
     if not obstacle:
         how = f": the replay of {step - actions.origin:,} steps is verified" if actions else ""
-        caveats = run.rounding_warning + (_GPU_CAVEAT if on_gpu else "")
-        run.note("resumed exactly", f"Resuming from step {step:,} exactly{how}.{caveats}")
+        run.note("resumed exactly", f"Resuming from step {step:,} exactly{how}.{run.caveats}")
     elif step:
         fresh = f"Resuming from step {step:,}, with fresh episodes on new seeds"
         run.note("resumed afresh", f"{fresh}: {_REASONS[obstacle]}.")

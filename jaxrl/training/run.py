@@ -74,7 +74,7 @@ class Run:
         self.folder = folder_for(config)
         self.checkpoints = Checkpoints(self.folder, hosts)
         self.record = Record()  # of the latest checkpoint
-        self.rounding_warning = ""
+        self.caveats = ""  # why an exact resume may still part from an unbroken run
         self.had_replay_on: ReplayPlace = "auto"
         self.log_folder = self.folder if hosts.is_chief else None
         if hosts.is_chief:
@@ -90,7 +90,7 @@ class Run:
             manifest = read_manifest(self.folder)
             self._inputs, self._defaults = manifest.inputs, manifest.defaults
             self.had_replay_on = manifest.replay_on
-            self.rounding_warning = _rounding_warning(manifest, str(setup.mesh))
+            self.caveats = _rounding_warning(manifest, str(setup.mesh))
         else:
             self.config = replace(
                 config, schedule_steps=config.schedule_steps or config.total_steps
@@ -126,9 +126,13 @@ class Run:
         setup = self._setup
         self.say(f"Run folder: {self.folder}")
         if self.had_replay_on not in ("auto", replay_on):
-            self.rounding_warning += (
+            self.caveats += (
                 f" Replay moves from the {self.had_replay_on} to the {replay_on}, so from here it "
                 "draws other batches than an unbroken run."
+            )
+        if setup.mesh.home.platform == "gpu":
+            self.caveats += (
+                " That is its saved state: no two runs on a GPU need go on bit for bit alike."
             )
         if setup.hosts.is_chief:
             stored.write_config(
