@@ -127,6 +127,14 @@ SCORES = [
         for game in ("Qbert", "BeamRider", "Seaquest")
         for flags, variant in (("", ""), ("--preset cleanrl --schedule-steps 1e7", "cleanrl"))
     ),
+    *(
+        Score(experiment, env, steps, seeds, "--preset accelerator", "accelerator")
+        for experiment, env, steps, seeds in (
+            ("ppo_atari", "Pong", 1_000_000, (1,)),
+            ("ppo_control", "CartPole-v1", 500_000, (1, 2, 3)),
+            ("sac_control", "Pendulum-v1", 30_000, (1, 2, 3)),
+        )
+    ),
     # These runs stop at their target, part of the way through the default budget's schedules.
     Score("pqn_atari", "Pong", 488_448, (1,), "--schedule-steps 2e6"),
     Score("impala_atari", "Pong", 224_640, (1,), "--schedule-steps 2.5e6"),
@@ -179,6 +187,7 @@ def publish(run_dir: Path, evaluation: Path, target: Path, checkpoint: int | Non
 def main(
     envs: tuple[str, ...] = (),
     experiments: tuple[str, ...] = (),
+    only: tuple[str, ...] = (),
     runs: Path = Path("runs/learning"),
     keep: bool = False,
 ) -> None:
@@ -187,6 +196,7 @@ def main(
     Args:
         envs: Only the scores on these environments.
         experiments: Only the scores of these experiments.
+        only: Only the runs whose folder has one of these in it, such as Pong/seed5 or accelerator.
         runs: Where the run folders go.
         keep: Replace the copies in benchmarks/results.
     """
@@ -205,6 +215,8 @@ def main(
         means = []
         for seed in score.seeds:
             name = score.folder / f"seed{seed}"
+            if not (str(score.folder) in teachers or any(part in str(name) for part in only or [""])):
+                continue
             flags: tuple[object, ...] = (
                 "--env",
                 score.env,
@@ -226,6 +238,8 @@ def main(
             if keep:
                 checkpoint = int(result["step"]) if score.keep_policy else None
                 publish(runs / name, Path(result["out"]), RESULTS / name, checkpoint)
+        if not means:
+            continue
         seeds = ", ".join(f"{mean:.1f}" for mean in means)
         print(
             f"{score.folder} at {score.steps:,} steps: {statistics.fmean(means):.1f} ({seeds})",

@@ -65,5 +65,20 @@ RAM = replace(
     agent=replace(DEFAULTS.agent, network=NetworkConfig("mlp", (256, 256), "relu", norm="layer")),
 )
 
+# Its replay takes 7 GB of the device's memory.
+ACCELERATOR = replace(
+    DEFAULTS,
+    total_steps=10_000_000,
+    num_envs=64,
+    half_pools=True,
+    agent=replace(
+        DEFAULTS.agent,
+        epsilon=replace(DEFAULTS.agent.epsilon, fraction=0.01),
+        replay=replace(
+            DEFAULTS.agent.replay, capacity=1_000_000, batch_size=128, steps_per_update=32
+        ),
+    ),
+)
+
 if __name__ == "__main__":
-    run_experiment(DEFAULTS, {"paper": PAPER, "ram": RAM})
+    run_experiment(DEFAULTS, {"paper": PAPER, "ram": RAM, "accelerator": ACCELERATOR})

@@ -63,5 +63,16 @@ A3C = replace(
     ),
 )
 
+# On one GPU an actor would queue behind the learner's kernels, so they take turns.
+ACCELERATOR = replace(
+    DEFAULTS,
+    total_steps=10_000_000,
+    num_envs=128,
+    actors=1,
+    lag=0,
+    half_pools=True,
+    agent=replace(DEFAULTS.agent, num_minibatches=8),
+)
+
 if __name__ == "__main__":
-    run_experiment(DEFAULTS, {"paper": PAPER, "a3c": A3C})
+    run_experiment(DEFAULTS, {"paper": PAPER, "a3c": A3C, "accelerator": ACCELERATOR})

@@ -60,5 +60,13 @@ CLEANRL = replace(
     ),
 )
 
+ACCELERATOR = replace(
+    DEFAULTS,
+    total_steps=10_000_000,
+    num_envs=128,
+    half_pools=True,
+    agent=replace(DEFAULTS.agent, rollout_length=32, num_minibatches=16),
+)
+
 if __name__ == "__main__":
-    run_experiment(DEFAULTS, {"paper": PAPER, "cleanrl": CLEANRL})
+    run_experiment(DEFAULTS, {"paper": PAPER, "cleanrl": CLEANRL, "accelerator": ACCELERATOR})

@@ -59,5 +59,20 @@ MINATAR = replace(
     ),
 )
 
+ACCELERATOR = replace(
+    DEFAULTS,
+    total_steps=10_000_000,
+    num_envs=512,
+    half_pools=True,
+    xla_threads=None,
+    agent=replace(
+        DEFAULTS.agent,
+        rollout_length=32,
+        epochs=5,
+        num_minibatches=8,
+        network=NetworkConfig(hidden_sizes=(256, 256)),
+    ),
+)
+
 if __name__ == "__main__":
-    run_experiment(DEFAULTS, {"paper": PAPER, "minatar": MINATAR})
+    run_experiment(DEFAULTS, {"paper": PAPER, "minatar": MINATAR, "accelerator": ACCELERATOR})

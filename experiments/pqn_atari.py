@@ -58,5 +58,13 @@ MINATAR = replace(
     ),
 )
 
+ACCELERATOR = replace(
+    DEFAULTS,
+    total_steps=10_000_000,
+    num_envs=128,
+    half_pools=True,
+    agent=replace(DEFAULTS.agent, epsilon=replace(DEFAULTS.agent.epsilon, fraction=0.02)),
+)
+
 if __name__ == "__main__":
-    run_experiment(DEFAULTS, {"paper": PAPER, "minatar": MINATAR})
+    run_experiment(DEFAULTS, {"paper": PAPER, "minatar": MINATAR, "accelerator": ACCELERATOR})

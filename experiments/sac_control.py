@@ -36,5 +36,19 @@ PAPER = replace(
     ),
 )
 
+ACCELERATOR = replace(
+    DEFAULTS,
+    total_steps=1_000_000,
+    num_envs=32,
+    half_pools=True,
+    xla_threads=None,
+    agent=replace(
+        DEFAULTS.agent,
+        rollout_length=8,
+        replay=replace(DEFAULTS.agent.replay, batch_size=512, steps_per_update=4),
+        network=replace(DEFAULTS.agent.network, hidden_sizes=(256, 256)),
+    ),
+)
+
 if __name__ == "__main__":
-    run_experiment(DEFAULTS, {"paper": PAPER})
+    run_experiment(DEFAULTS, {"paper": PAPER, "accelerator": ACCELERATOR})

@@ -84,9 +84,11 @@ class Operation:
     device: DeviceName = "auto"
     """Auto takes an accelerator if JAX finds one."""
     devices: int | None = None
-    """How many of each host's devices learn. None is all that do not act, or one for many seeds."""
+    """How many of each host's devices learn. None is one accelerator, or all on several hosts."""
     actor_devices: int = 0
     """How many of them only act. With 0 the actors use the learner's."""
+    repeatable: bool = False
+    """A GPU uses only operations that give the same bits in every run, which is slower."""
     hosts: HostsConfig = HostsConfig()
     xla_threads: int | None = None
     """XLA's CPU threads. None is one per CPU; 1 is faster for small networks and batches."""
@@ -144,6 +146,8 @@ class Config(Operation, Task, Generic[AgentConfigT]):
     """Environments that step together, over all hosts."""
     actors: int = 1
     """Threads that share a host's environments, each with a pool of its own."""
+    half_pools: bool = False
+    """Half of the environments step while the others' actions are computed. For accelerators."""
     lag: int = 0
     """Rollouts that the actors play ahead of the learner. From 1 on, the two work at once."""
     schedule_steps: int | None = None

@@ -129,6 +129,7 @@ class Plan:
     tolerates_lag: bool = True  # may learn from rollouts that an older policy played
     restarts: bool = False  # each rollout starts new episodes everywhere, with a new carry
     cloning: CloningConfig | None = None  # learn from demonstrations instead, one move at a time
+    minibatches: int = 1  # into which `learn` splits a rollout
 
 
 class Player(Protocol):

@@ -15,6 +15,7 @@ from jaxrl.config import Config, config_type
 from jaxrl.console import say
 from jaxrl.envs import ids
 from jaxrl.errors import RunError, require
+from jaxrl.ops import switch
 from jaxrl.parallel.hosts import joined
 from jaxrl.parallel.mesh import choose_devices
 from jaxrl.parallel.runtime import arithmetic, debugging, use_compilation_cache
@@ -83,6 +84,8 @@ def train_with(
             for x in configs
         }
         runs = [Run(setup, x, command.record if command else None, stack) for x in configs]
+        if command and command.is_sized_for_cpu and not (switch.on_cpu() or runs[0].record.step):
+            runs[0].say("These defaults are sized for a CPU. Try --preset accelerator.")
         stop = stack.enter_context(stop_requests())
         if config.debug:
             stack.enter_context(debugging())
@@ -187,6 +190,8 @@ def _train_together(
 def _announce(setup: Setup, run: Run) -> None:
     config = run.config
     run.say(f"Device: {setup.mesh}")
+    for line in setup.advice():
+        run.say(line)
     run.say(f"Environment: {config.num_envs} x {ids.describe(config)}")
     if config.total_episodes or config.total_steps > (config.schedule_steps or 0):
         run.say(

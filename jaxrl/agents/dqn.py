@@ -37,6 +37,7 @@ from jaxrl.maths.returns import n_step_lookahead
 from jaxrl.networks.inputs import Prepare, example_inputs
 from jaxrl.networks.q_network import QNetwork, chosen
 from jaxrl.networks.torsos import NetworkConfig
+from jaxrl.ops.loops import update_if
 from jaxrl.spaces import require_actions, sometimes_random
 
 
@@ -222,10 +223,10 @@ class DQN:
         network = {"params": descend(network["params"], direction, rate), **statistics}
 
         age = learner.target_age + config.replay.steps_per_update
-        target_network = jax.lax.cond(
+        target_network = update_if(
             age >= config.target_period,
-            lambda: optax.incremental_update(network, learner.target, config.target_rate),
-            lambda: learner.target,
+            lambda target: optax.incremental_update(network, target, config.target_rate),
+            learner.target,
         )
         epsilon = config.epsilon.at(progress)
         metrics = {"q_loss": loss, "q": jnp.mean(q), "learning_rate": rate, "epsilon": epsilon}

@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxrl.core import Array, PyTree
 from jaxrl.networks.q_network import QNetwork
+from jaxrl.ops.loops import update_if
 
 GROWTH = 1.01  # of the scale, in each update
 SCALES = 1e-6, 1e2  # its limits, where the KL divergence never reaches its aim
@@ -33,11 +34,11 @@ def draw(variables: PyTree, count: int, key: Array) -> dict[str, Array]:
 def redraw(noise: PyTree, variables: PyTree, first: Array, key: Array) -> PyTree:
     """Samples new noise for the environments that start an episode, and keeps the others'."""
 
-    def renew() -> PyTree:
+    def renew(noise: PyTree) -> PyTree:
         fresh = draw(variables, len(first), key)
         return jax.vmap(optax.tree.where)(first, fresh, noise)
 
-    return jax.lax.cond(first.any(), renew, lambda: noise)
+    return update_if(first.any(), renew, noise)
 
 
 def q_values(

@@ -135,7 +135,7 @@ class PPO(OnPolicy):
     @property
     def plan(self) -> Plan:
         """Asks for fresh rollouts, without replay."""
-        return Plan(self.config.rollout_length)
+        return Plan(self.config.rollout_length, minibatches=self.config.num_minibatches)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:

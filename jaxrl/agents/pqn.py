@@ -117,7 +117,11 @@ class PQN:
     @property
     def plan(self) -> Plan:
         """Asks for fresh rollouts, and for epsilon-greedy evaluation."""
-        return Plan(self.config.rollout_length, evaluation_epsilon=self.config.epsilon.evaluation)
+        return Plan(
+            self.config.rollout_length,
+            evaluation_epsilon=self.config.epsilon.evaluation,
+            minibatches=self.config.num_minibatches,
+        )
 
     @property
     def network(self) -> QNetwork:

@@ -18,6 +18,7 @@ from jaxrl.errors import require_range
 from jaxrl.maths.optimisation import descend
 from jaxrl.networks.continuous import Head
 from jaxrl.networks.inputs import Prepare
+from jaxrl.ops.loops import update_if
 from jaxrl.spaces import require_actions
 
 
@@ -136,7 +137,8 @@ class TD3:
             critics=fit.critics, phase=(learner.phase + 1) % config.policy_delay
         )
 
-        def improve(actor: PyTree, learner: Learner) -> tuple[PyTree, Learner]:
+        def improve(before: tuple[PyTree, Learner]) -> tuple[PyTree, Learner]:
+            actor, learner = before
             gradient = jax.grad(self.actor_loss)(actor, learner.critics.params, fit.features)
             direction, optimiser = config.optimiser.update(gradient, learner.optimiser)
             actor = descend(actor, direction, config.actor_rate)
@@ -146,5 +148,5 @@ class TD3:
             )
 
         due = config.policy_delay == 1 or learner.phase == 0
-        actor, learner = jax.lax.cond(due, improve, lambda *same: same, actor, learner)
+        actor, learner = update_if(due, improve, (actor, learner))
         return State(Policy(fit.encoder, actor), learner), fit.metrics, fit.error

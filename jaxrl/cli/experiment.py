@@ -93,6 +93,7 @@ def _run(
         replace(base, agent=agent, experiment=base.experiment + suffix),
         [replace(x, agent=one) for x in bases for one in (x.agent, *algorithms.values())],
         apply_flags,
+        is_sized_for_cpu=early.preset is None and "accelerator" in presets,
     )
     config = command.config
     if config.device == "cpu":

@@ -63,6 +63,17 @@ class TracedEnv(NamedTuple):
     state: PyTree  # the first. For EnvPool it is only a handle, and stepping changes the pool
     step: Callable[[PyTree, Array], tuple[PyTree, EnvStep]]  # takes legal actions
     reset: Callable[[PyTree], tuple[PyTree, EnvStep]] | None = None  # only if `state` is all of it
+    # A simulator that steps in the background has `step` in two parts too.
+    send: Callable[[PyTree, Array], PyTree] | None = None
+    recv: Callable[[PyTree], tuple[PyTree, EnvStep]] | None = None
+    halves: tuple["TracedEnv", ...] = ()  # of half-pools; `state` has an entry for each
+
+    @classmethod
+    def in_two_parts(
+        cls, state: PyTree, send: Callable[..., PyTree], recv: Callable[..., PyTree]
+    ) -> "TracedEnv":
+        """The environments whose step is `send`, and then `recv`."""
+        return cls(state, lambda state, action: recv(send(state, action)), None, send, recv)
 
 
 class Pool(Protocol):

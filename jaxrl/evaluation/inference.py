@@ -19,6 +19,7 @@ from jaxrl.envs.registry import is_atari
 from jaxrl.envs.spaces import Actions
 from jaxrl.envs.task import Task
 from jaxrl.envs.transforms import Transform
+from jaxrl.ops.loops import update_if
 from jaxrl.spaces import placeholders, sometimes_random
 
 ActionChoice: TypeAlias = Literal["auto", "deterministic", "sampled"]
@@ -69,7 +70,7 @@ def make_inference_policy(
             return action, _pack(state, PLAYING), extras
 
         starting = jnp.any(memory[:, STATUS] == NEW_EPISODE)
-        memory = jax.lax.cond(starting, jax.vmap(started), lambda _, same: same, obs, memory)
+        memory = update_if(starting, lambda rows: jax.vmap(started)(obs, rows), memory)
         return jax.vmap(play)(obs, memory)
 
     size = jax.eval_shape(lambda state: _pack(state, NEW_EPISODE), blank).size

@@ -12,6 +12,7 @@ from jaxrl.core import Array, PyTree
 from jaxrl.errors import require, require_range
 from jaxrl.networks.layers import Convolution, Dense
 from jaxrl.ops.layers import ACTIVATIONS
+from jaxrl.ops.pooling import max_pool
 from jaxrl.ops.sharding import spread
 from jaxrl.spaces import as_image, is_planar
 
@@ -110,7 +111,7 @@ class ImpalaResNet(nn.Module):
         activate = partial(_activate, self, self.config)
         for features in 16, 32, 32:
             convolution = partial(Convolution, features, 3, padding=1, dtype=self.config.dtype)
-            x = nn.max_pool(convolution()(x), (3, 3), strides=(2, 2), padding="SAME")
+            x = max_pool(convolution()(x), size=3, stride=2)
             for _ in range(2):
                 first, second = convolution(), convolution()
                 x += second(_activated(self, self.config, first, activate(x)))

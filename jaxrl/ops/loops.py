@@ -1,4 +1,4 @@
-"""Scans whose number of steps is data, so that a new number compiles nothing."""
+"""Loops and branches that depend on data, and their forms that keep a GPU from waiting."""
 
 from collections.abc import Callable
 from functools import partial
@@ -31,9 +31,21 @@ def scan_while_due(
     """`scan_first` for a step(due, carry, x) that changes nothing and gives 0 unless it is due.
 
     A GPU waits for the host in every turn of a loop whose length is data, so it runs all the steps.
-    A CPU stops at `count`, which saves it a pass over the carry to choose between old and new.
+    Other devices stop at `count`, which saves a pass over the carry to choose between old and new.
     """
-    if switch.on_cpu():
+    if not switch.on_gpu():
         return scan_first(count, partial(step, True), carry, inputs)
     due = jnp.arange(len(jax.tree.leaves(inputs)[0])) < count
     return jax.lax.scan(lambda carry, x: step(x[0], carry, x[1]), carry, (due, inputs))
+
+
+def where(flag: Any, new: PyTree, old: PyTree) -> PyTree:
+    """One of two trees, by a scalar."""
+    return new if flag is True else jax.tree.map(partial(jnp.where, flag), new, old)
+
+
+def update_if(due: Any, update: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
+    """`update(tree)` if it is due, or else `tree`. A GPU always computes it, to spare a branch."""
+    if due is True or switch.on_gpu():
+        return where(due, update(tree), tree)
+    return jax.lax.cond(due, update, lambda same: same, tree)

@@ -1,5 +1,6 @@
 """The one switch between the forms of an operation. It is read while a function is traced."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,16 +9,33 @@ import jax
 
 from jaxrl.ops import build
 
+REPEATABLE_FLAGS = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"
+
 # Why the kernel is not wanted, if it is not. JAX traces a function anew when this changes.
 _refusal = jax.make_user_context(None)
 _reasons: list[str | None] = []
 _lock = threading.Lock()
 
 
+def platform() -> str:
+    """Where the code being traced will run: cpu, gpu or tpu."""
+    device = jax.config.values["jax_default_device"] or jax.devices()[0]
+    return str(getattr(device, "platform", device))
+
+
 def on_cpu() -> bool:
     """Whether the code being traced will run on a CPU."""
-    device = jax.config.values["jax_default_device"] or jax.devices()[0]
-    return bool(getattr(device, "platform", device) == "cpu")
+    return platform() == "cpu"
+
+
+def on_gpu() -> bool:
+    """Whether it will run on a GPU, where the host decides each branch and each turn of a loop."""
+    return platform() == "gpu"
+
+
+def on_repeatable_gpu() -> bool:
+    """Whether it will run on a GPU that XLA has been told to keep repeatable."""
+    return on_gpu() and REPEATABLE_FLAGS in os.environ.get("XLA_FLAGS", "")
 
 
 def uses_kernel() -> bool:

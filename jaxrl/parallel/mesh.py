@@ -20,7 +20,7 @@ from jaxrl.errors import require
 from jaxrl.machine import available_bytes
 from jaxrl.ops.sharding import BATCH_AXIS
 from jaxrl.parallel.hosts import ALONE, Hosts
-from jaxrl.parallel.runtime import describe_device, find_device, split_cpu
+from jaxrl.parallel.runtime import ask_for_repeatable_gpu, describe_device, find_device, split_cpu
 from jaxrl.parallel.seed_axis import SeedAxis
 
 
@@ -32,10 +32,13 @@ def choose_devices(config: Config[Any], seeds: int, hosts: Hosts) -> tuple[Any, 
         cores = split_cpu(math.gcd(seeds, 64), None)
     else:
         cores = split_cpu(config.cpu_devices, config.xla_threads)
+    if config.repeatable:
+        ask_for_repeatable_gpu()
     device = find_device(config.device, config.xla_threads)
     if cores and device.platform == "cpu" and not config.actor_devices:
         return device, cores
-    return device, 1 if seeds > 1 else None
+    asked_for_many = device.platform == "cpu" or hosts.count > 1  # by splitting it, or by a launch
+    return device, None if asked_for_many and seeds == 1 else 1
 
 
 class DeviceMesh:
@@ -56,7 +59,7 @@ class DeviceMesh:
         self._acting, self._own_actors = local[:actors] or local[learning], actors
         owners = range(hosts.count) if hosts.count > 1 else [None]
         devices = [x for i in owners for x in jax.local_devices(i, first.platform)[learning]]
-        self.size = len(devices)
+        self.size, self.idle = len(devices), len(local) - actors - len(local[learning])
         self.mesh = Mesh(np.array(devices), (BATCH_AXIS,)) if self.size > 1 or actors else None
         self.replicated = self._along(None) if self.mesh else None
 

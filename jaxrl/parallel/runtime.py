@@ -6,13 +6,14 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib.metadata import entry_points
 from typing import Any
 
 import jax
 
 from jaxrl.config import DeviceName, HostsConfig
 from jaxrl.console import say
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, require
 from jaxrl.machine import available_cpus, cache_folder
 from jaxrl.ops import switch
 
@@ -34,6 +35,8 @@ def find_device(name: DeviceName, cpu_threads: int | None = None, shares_gpu: bo
 
     If it `shares_gpu`, the process takes memory as it needs it, and not three quarters at once.
     """
+    if name != "cpu" and _may_open_gpu():  # which would compile on as few threads
+        cpu_threads = None
     defaults = {_XLA_THREADS: str(cpu_threads or available_cpus())}
     defaults |= {_PREALLOCATE: "false"} if shares_gpu else {}
     added = {key: value for key, value in defaults.items() if key not in os.environ}
@@ -54,6 +57,22 @@ def find_device(name: DeviceName, cpu_threads: int | None = None, shares_gpu: bo
     finally:
         for key in added:  # child processes make their own choice
             del os.environ[key]
+
+
+def _may_open_gpu() -> bool:
+    return jax.config.values["jax_platforms"] != "cpu" and bool(entry_points(group="jax_plugins"))
+
+
+def ask_for_repeatable_gpu() -> None:
+    """Has XLA compile for a GPU without atomic sums, and without choosing kernels by the clock."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if switch.REPEATABLE_FLAGS not in flags:
+        require(
+            not jax._src.xla_bridge.backends_are_initialized() or jax.default_backend() != "gpu",
+            "XLA reads its flags once, and this process has already used JAX. For a repeatable "
+            f'run, start it with XLA_FLAGS="{switch.REPEATABLE_FLAGS}".',
+        )
+        os.environ["XLA_FLAGS"] = f"{flags} {switch.REPEATABLE_FLAGS}".strip()
 
 
 def split_cpu(most: int, cpu_threads: int | None) -> int | None:

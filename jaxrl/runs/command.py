@@ -22,6 +22,7 @@ class Command:
     defaults: Config[Any]
     alternatives: Sequence[Config[Any]]  # the defaults of every preset and algorithm
     apply_flags: Callable[[Config[Any]], Config[Any]]
+    is_sized_for_cpu: bool = False  # it has no preset, and there is one for accelerators
 
     @cached_property
     def config(self) -> Config[Any]:

@@ -3,6 +3,7 @@
 import fcntl
 import math
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -13,6 +14,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import TextIO
 
 from jaxrl.console import say
@@ -43,6 +45,9 @@ def run_here(jobs: Sequence[Job], at_once: int | None) -> SweepResult:
     """
     gpus, waiting = visible_gpus(), deque(jobs)
     failures: list[str] = []
+    if (at_once or 1) > 1 and _would_open_tpu(jobs[0]):
+        say("A TPU serves one process, so the runs take turns. -- --device cpu runs them at once.")
+        at_once = 1
     shares = share_machine(min(at_once or len(gpus) or 1, len(jobs)), available_cpus(), gpus)
 
     def work(share: dict[str, str]) -> None:
@@ -60,6 +65,11 @@ def run_here(jobs: Sequence[Job], at_once: int | None) -> SweepResult:
     with stop_requests() as stop, ThreadPoolExecutor(len(shares)) as pool:
         list(pool.map(work, shares))
     return SweepResult(failures, stop.signal)
+
+
+def _would_open_tpu(job: Job) -> bool:
+    on_cpu = re.search("--device[ =]cpu", " ".join(job.train))
+    return bool(find_spec("libtpu")) and os.environ.get("JAX_PLATFORMS") != "cpu" and not on_cpu
 
 
 def visible_gpus() -> list[str]:

@@ -6,16 +6,17 @@ order. So the data does not depend on timing.
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, wait
-from contextlib import ExitStack, nullcontext
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Array, Player, PyTree, Trajectory
+from jaxrl.envs.half_pools import HalfPools, deal
 from jaxrl.envs.make import make_pool, warnings_about
 from jaxrl.envs.pool import Pool
 from jaxrl.envs.seeds import Stream, derive_key, derive_seed
@@ -26,6 +27,7 @@ from jaxrl.parallel.seed_axis import ONE_SEED, SeedAxis
 from jaxrl.parallel.worker import Worker
 from jaxrl.runs.trees import StateDict
 from jaxrl.training import rollout
+from jaxrl.training.pipeline import PythonRollout, compiled_halves
 from jaxrl.training.rollout import Acting, ActorState, RolloutInfo
 from jaxrl.training.setup import Setup
 
@@ -67,15 +69,17 @@ class Actor:
         def jit(function: Callable[..., Any], **options: Any) -> Any:
             return jax.jit(partial(function, self.acting), **options)
 
-        self._start, self._split_keys = jit(rollout.start), jit(rollout.split_keys)
-        self._decide, self._observe = jit(rollout.decide), jit(rollout.observe)
-        self._as_trajectory, self._advance = (
-            jax.jit(rollout.as_trajectory),
-            jax.jit(transform.advance),
-        )
+        self._start, self._decide = jit(rollout.start), jit(rollout.decide)
+        self._advance = jax.jit(transform.advance)
         self._replay_actions, self._has_replayed = jit(rollout.replay_actions), False
-        self._rollout = jit(rollout.rollout, donate_argnums=1)
         self.state = self._reset(policy, jax.random.key_data(key))
+        if env:
+            self._rollout = jit(
+                compiled_halves if env.halves else rollout.rollout, donate_argnums=1
+            )
+        else:
+            pools = pool.halves if isinstance(pool, HalfPools) else [pool]
+            self._rollout = PythonRollout(self.acting, pools, lambda: self.dismissed)
         if env and not self.is_pure:
             with uncached():
                 self._rollout = self._rollout.lower(policy, self.state, self._flags[0]).compile()
@@ -83,8 +87,7 @@ class Actor:
     def collect(self, policy: PyTree, warming_up: bool = False) -> Collected:
         """The next rollout. The trajectory stays on the device, and the info comes to the host."""
         self._restart_if_planned(policy)
-        play = self._rollout if self.acting.env else self._rollout_from_python
-        self.state, trajectory, info = play(policy, self.state, self._flags[warming_up])
+        self.state, trajectory, info = self._rollout(policy, self.state, self._flags[warming_up])
         info = jax.device_get(info)
         self._add_to_checksum(info.score, info.game_over)
         return trajectory, info
@@ -153,22 +156,6 @@ class Actor:
         bits = score.astype(np.float32, copy=False).view(np.uint32) + game_over
         self._checksum = self._checksum * np.uint64(31) + self._weights @ bits
 
-    def _rollout_from_python(
-        self, policy: PyTree, first: ActorState, warming_up: Array
-    ) -> tuple[ActorState, Trajectory, RolloutInfo]:
-        """`rollout.rollout`, with its scan as a Python loop."""
-        actor, rows, (key, step_keys) = first, [], self._split_keys(first.key)
-        for step_key in np.asarray(step_keys):
-            if self.dismissed:
-                raise CancelledError
-            decision = self._decide(policy, actor, step_key, warming_up)
-            actor, row = self._observe(
-                actor, decision, self.pool.step(np.asarray(decision.env_action))
-            )
-            rows.append(row)
-        stacked = jax.tree.map(lambda *column: np.stack(column), *rows)
-        return actor._replace(key=key), self._as_trajectory(first, stacked), stacked.info
-
 
 class ActorGroup:
     """A host's actors. If they can overlap with each other or the learner, each has a thread."""
@@ -199,6 +186,7 @@ class ActorGroup:
     def describe(self) -> str:
         """How rollouts are played, for the run's first lines."""
         way = "one compiled call" if self.actors[0].acting.env else "stepped from Python"
+        way += ", on half-pools" if self._setup.pools_per_actor > 1 else ""
         config = self._config
         return way + (f"; actors {config.actors}, lag {config.lag}" if self.threads else "")
 
@@ -265,12 +253,16 @@ class ActorGroup:
         seeds = [
             derive_seed(x, Stream.TRAINING_ENVS, step, env) for x in self._seeds for env in envs
         ]
-        pool = make_pool(config, seeds, threads=config.env_threads, pools=config.actors)
-        stack.callback(pool.close)
+        # Halves take turns, so each gets all of the actor's threads.
+        open_pool = partial(make_pool, config, threads=config.env_threads, pools=config.actors)
+        pools = [
+            stack.enter_context(closing(open_pool(own.tolist())))
+            for own in deal(np.array(seeds), self._setup.pools_per_actor)
+        ]
         indices = (step, number) if number else (step,)
         return Actor(
             self._setup.agent,
-            pool,
+            cast(Pool, HalfPools(*pools)) if len(pools) > 1 else pools[0],
             Transform.for_training(config),
             policy,
             self._axis.stack([derive_key(seed, Stream.ACTING, *indices) for seed in self._seeds]),

@@ -95,11 +95,11 @@ def start(acting: Acting, policy: PyTree, env: PyTree, first: EnvStep, key: Arra
     return ActorState(env, acting.transform.start(first), acting.axis.merge(carry), key)
 
 
-def split_keys(acting: Acting, key: Array) -> tuple[Array, Array]:
-    """The key for the next rollout, and one for each step of this one."""
+def split_keys(acting: Acting, key: Array, pools: int = 1) -> tuple[Array, Array]:
+    """The key for the next rollout, and one for each step of each pool in this one."""
 
     def for_one_seed(key: Array) -> Array:
-        count = acting.agent.plan.rollout_length + 1
+        count = pools * acting.agent.plan.rollout_length + 1
         return jax.random.key_data(jax.random.split(jax.random.wrap_key_data(key), count))
 
     keys = jnp.moveaxis(acting.axis.map(for_one_seed)(key), -2, 0)

@@ -130,9 +130,10 @@ class Run:
                 f" Replay moves from the {self.had_replay_on} to the {replay_on}, so from here it "
                 "draws other batches than an unbroken run."
             )
-        if setup.mesh.home.platform == "gpu":
+        if switch.on_gpu() and not switch.on_repeatable_gpu():
             self.caveats += (
-                " That is its saved state: no two runs on a GPU need go on bit for bit alike."
+                " That is its saved state: without --repeatable, no two runs on a GPU go on bit "
+                "for bit alike."
             )
         if setup.hosts.is_chief:
             stored.write_config(

@@ -12,6 +12,7 @@ from jaxrl.envs.make import backend_of, find_spec, make_pool, stack_depths
 from jaxrl.envs.seeds import Stream, derive_key
 from jaxrl.errors import require
 from jaxrl.machine import require_fits, resident_bytes
+from jaxrl.ops import switch
 from jaxrl.parallel.hosts import Hosts
 from jaxrl.parallel.mesh import DeviceMesh
 from jaxrl.replay.buffer import ReplayBuffer
@@ -23,6 +24,7 @@ from jaxrl.spaces import example_rollout, placeholders
 
 SAMPLE = 32  # environments that are opened to measure their size
 REPLAY_SHARE = 0.5  # of a device's memory, up to which replay goes there unless it is told
+FEWEST_ROWS = 512  # of a gradient step on each accelerator, for sharing to be worth an all-reduce
 
 
 class Setup:
@@ -43,6 +45,7 @@ class Setup:
         if config.total_episodes or config.video_every_episodes:  # any rollout may reach them
             self.iterations_per_call = 1
         self.config, self.hosts = config, hosts
+        self.pools_per_actor = 2 if config.half_pools and not self.has_pure_env else 1
         self.spec = find_spec(config, config.num_envs)
         self.agent = config.agent.build(self.spec)
         self.plan = plan = self.agent.plan
@@ -79,6 +82,23 @@ class Setup:
     def rollout_steps(self) -> int:
         """The steps of one seed's rollout, over all its environments."""
         return self.plan.rollout_length * self.config.num_envs
+
+    def advice(self) -> list[str]:
+        """What a user should know about the use of accelerators."""
+        mesh, plan = self.mesh, self.plan
+        if switch.on_cpu() or self._seeds > 1 or plan.restarts:
+            return []
+        drawn = plan.replay or plan.cloning
+        rows = drawn.batch_size if drawn else self.rollout_steps // plan.minibatches
+        if mesh.size > 1 and rows < mesh.size * FEWEST_ROWS:
+            return [
+                f"Warning: {mesh.size} devices share gradient steps of {rows:,} rows. With under "
+                f"{FEWEST_ROWS} rows each, one alone is likely faster. Use larger batches, or "
+                "give each device a run of its own with jaxrl sweep."
+            ]
+        if mesh.idle and not self.config.devices:
+            return [f"To learn on all devices here, give --devices {mesh.size + mesh.idle}."]
+        return []
 
     def is_warm_up(self, step: int) -> bool:
         """Whether the rollout that starts at this step fills replay with random actions."""
@@ -159,6 +179,12 @@ class Setup:
             not plan.restarts or config.actors == self.hosts.count == 1,
             "This agent's population plays in one rollout. Use one host, --actors 1, and "
             "--env-threads.",
+        )
+        pools = self.hosts.count * config.actors * 2
+        require(
+            self.pools_per_actor == 1 or config.num_envs % pools == 0,
+            f"{pools} half-pools cannot share {config.num_envs} environments equally. Change "
+            "--num-envs, or use --no-half-pools.",
         )
         short = plan.restarts and plan.rollout_length < (self.spec.time_limit or 0)
         require(

@@ -36,7 +36,7 @@ from jaxrl.training.update import (
 )
 
 DISPATCH_BYTES = 16_000_000  # of a seed's batches from the host in one call, unless one is larger
-LONGEST_SCAN = 256  # gradient steps on a device's replay
+SCAN_SAMPLES = 2**22  # that one scan of gradient steps draws from a device's replay
 
 SeedMetrics: TypeAlias = list[dict[str, float]]  # of one call, for each seed
 
@@ -143,8 +143,9 @@ class DeviceSource:
     ) -> None:
         self._mesh, self._axis, self._clock = setup.mesh, axis, clock
         self._num_envs = setup.config.num_envs
+        longest = max(SCAN_SAMPLES // buffer.config.batch_size, 1) if buffer else 1
         self.learning = Learning(
-            setup.agent, buffer, clock.steps_per_group(LONGEST_SCAN) if clock else 1
+            setup.agent, buffer, clock.steps_per_group(longest) if clock else 1
         )
         each = setup.mesh.for_each_seed(partial(update, self.learning), axis, (0, 0, 0, None))
 
@@ -173,7 +174,7 @@ class DeviceSource:
         schedule = self.schedule(progress)
         inputs = self._mesh.replicate((info.reset if self._clock else None, schedule))
         state, summary = self._learn(state, self._mesh.shard(trajectory), *inputs)
-        metrics = _read(summary, self._num_envs)
+        metrics = _metrics_in(jax.device_get(summary), self._num_envs)
         return state, [] if schedule.gradient_steps == 0 else [metrics]
 
     def saved_replay(self, state: TrainState, seed: int) -> SavedReplay | None:
@@ -238,24 +239,27 @@ class HostReplaySource:
             samples = [buffer.sample(x, cursor, self._shape, rng, progress) for x, rng in pairs]
             self._send(list(zip(samples, map(buffer.gather, self._replays, samples), strict=True)))
 
-        metrics = []
+        def settle(count: int, samples: list[Sample], results: tuple[Summary, Any]) -> SeedMetrics:
+            summary, errors = jax.device_get(results)
+            metrics = _metrics_in(summary, buffer.num_envs)
+            for seed, sample in enumerate(samples if errors is not None else []):
+                used = Sample(*(x[:count] for x in sample))
+                found = axis.pick(errors, seed)[:count, self._own]
+                self._replays[seed] = buffer.reprioritise(self._replays[seed], cursor, used, found)
+            return metrics
+
+        # A call's results are read once the next is queued, so that the device never waits.
+        metrics, running = [], None
         for done in range(0, due, self._shape[0]):
             if not self._ahead:
                 sample_ahead()
             count, samples = min(due - done, self._shape[0]), [sample for sample, _ in self._ahead]
             schedule = self._mesh.replicate(Schedule(fraction, np.int32(count)))
             state, summary, errors = self._learn(state, self._sent, schedule)
+            metrics += [settle(*running)] if running else []
+            running = count, samples, (summary, errors if buffer.config.prioritised else None)
             sample_ahead()
-            metrics.append(_read(summary, buffer.num_envs))
-            if buffer.config.prioritised and errors is not None:
-                errors = jax.device_get(errors)
-                for seed, sample in enumerate(samples):
-                    used = Sample(*(x[:count] for x in sample))
-                    found = axis.pick(errors, seed)[:count, self._own]
-                    self._replays[seed] = buffer.reprioritise(
-                        self._replays[seed], cursor, used, found
-                    )
-        return state, metrics
+        return state, metrics + ([settle(*running)] if running else [])
 
     def saved_replay(self, state: TrainState, seed: int) -> SavedReplay:
         """One seed's replay, without a copy."""
@@ -309,7 +313,7 @@ class DatasetSource:
         schedule = self._mesh.replicate(Schedule(np.float32(progress), np.int32(count)))
         batches = self._dataset.training.sample((count, self._size), self._generator)
         state, summary, _ = self._learn(state, self._mesh.send(batches), schedule)
-        [metrics] = _read(summary, num_envs)
+        [metrics] = _metrics_in(jax.device_get(summary), num_envs)
         if held_out := self._dataset.held_out:
             batch = jax.tree.map(lambda x: x[0], held_out.sample((1, self._size), self._generator))
             tested = jax.device_get(self._test(state, self._mesh.shard(batch), schedule.progress))
@@ -334,7 +338,7 @@ def _compile_update_on_batches(setup: Setup, axis: SeedAxis) -> Any:
     return setup.mesh.compile(setup.mesh.for_each_seed(learn, axis, (0, 0, None)))
 
 
-def _read(summary: Summary, num_envs: int) -> SeedMetrics:
-    """Waits for an update, and gives each seed's metrics."""
-    rows = np.atleast_2d(jax.device_get(summary.values)).tolist()
+def _metrics_in(summary: Summary, num_envs: int) -> SeedMetrics:
+    """Each seed's metrics, from a summary that has come to the host."""
+    rows = np.atleast_2d(summary.values).tolist()
     return [read_summary(x, summary.metric_names, num_envs, seed) for seed, x in enumerate(rows)]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Agent, Array, Metrics, PyTree, State, Trajectory
-from jaxrl.ops.loops import scan_first, scan_while_due
+from jaxrl.ops.loops import scan_while_due, where
 from jaxrl.replay.buffer import Cursor, ReplayState
 from jaxrl.replay.device import DeviceReplay
 from jaxrl.training.rollout import ActorState
@@ -94,8 +94,7 @@ def _learn_from_replay(
         agent, metrics, errors = learning.agent.learn(before, batch, progress, key)
         if prioritised and errors is not None:
             replay = buffer.reprioritise(replay, cursor, sample, errors, due)
-        agent = jax.tree.map(lambda new, old: jnp.where(due, new, old), agent, before)
-        return (agent, replay), {name: jnp.where(due, x, 0.0) for name, x in metrics.items()}
+        return (where(due, agent, before), replay), _zero_unless(due, metrics)
 
     def scan(index: Any, carry: PyTree) -> tuple[PyTree, Metrics]:
         keys = jax.random.split(jax.random.fold_in(key, index), length + 1)
@@ -120,16 +119,22 @@ def update_on_batches(
 ) -> tuple[TrainState, Summary, Array | None]:
     """Learns from the first `gradient_steps` batches that the host sent, and gives errors."""
 
-    def gradient_step(state: State, inputs: tuple[Trajectory, Array]) -> tuple[State, PyTree]:
-        state, *results = agent.learn(state, inputs[0], schedule.progress, inputs[1])
-        return state, results
+    def gradient_step(due: Any, before: State, inputs: PyTree) -> tuple[State, PyTree]:
+        after, *results = agent.learn(before, inputs[0], schedule.progress, inputs[1])
+        return where(due, after, before), _zero_unless(due, results)
 
     keys = jax.random.split(jax.random.wrap_key_data(state.key), len(batches.weight) + 1)
     count = schedule.gradient_steps
-    learned, (metrics, errors) = scan_first(count, gradient_step, state.agent, (batches, keys[1:]))
+    learned, (metrics, errors) = scan_while_due(
+        count, gradient_step, state.agent, (batches, keys[1:])
+    )
     metrics = jax.tree.map(lambda x: jnp.sum(x) / count, metrics)
     state = state._replace(agent=learned, key=jax.random.key_data(keys[0]))
     return state, _summarise(metrics, (learned, errors)), errors
+
+
+def _zero_unless(due: Any, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.where(due, x, 0.0), tree)
 
 
 def first_fault(trajectory: Trajectory, xp: Any = np) -> Any:

@@ -1,4 +1,4 @@
-"""The forms that a CPU gives to XLA, against the plain ones."""
+"""The forms that particular devices give to XLA, against the plain ones."""
 
 import chex
 import jax
@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from jaxrl.maths.statistics import Moments
-from jaxrl.ops import sums, xla_convolution
+from jaxrl.ops import sums, switch, xla_convolution
+from jaxrl.ops.pooling import max_pool
 
 
 @pytest.mark.parametrize(
@@ -42,3 +43,18 @@ def test_the_moments_of_bytes_are_those_of_their_floats_and_a_still_pixel_has_no
     moments = Moments.empty((width,)).update(pixels, mask, scale=1 / 255)
     np.testing.assert_allclose(moments.mean, pixels[mask].mean(0) / 255, rtol=1e-6)
     np.testing.assert_allclose(moments.variance, pixels[mask].var(0) / 255**2, 1e-5, 1e-14)
+
+
+@pytest.mark.parametrize("shape", [(7, 8), (1, 2)])
+def test_repeatable_max_pooling_has_the_same_gradient_even_among_equals(shape, monkeypatch):
+    x = np.random.default_rng(0).integers(-3, 0, (2, *shape, 3)).astype("f")
+
+    def pooled():
+        function = jax.jit(jax.value_and_grad(lambda x: jnp.sin(max_pool(x, 3, 2).cumsum()).sum()))
+        return function(x), "select_and_scatter" in function.lower(x).as_text()
+
+    plain, scatters = pooled()
+    monkeypatch.setattr(switch, "on_repeatable_gpu", lambda: True)
+    repeatable, still_scatters = pooled()
+    assert scatters and not still_scatters
+    chex.assert_trees_all_close(repeatable, plain, atol=1e-5)

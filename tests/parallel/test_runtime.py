@@ -1,6 +1,12 @@
 """The conditions of GPUs, TPUs and pods, imitated on a CPU."""
 
 import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from importlib import metadata
+from types import SimpleNamespace
 
 import jax
 import orbax.checkpoint as ocp
@@ -11,9 +17,13 @@ from experiments import ppo_control
 from jaxrl import HostsConfig, InputError, RunError
 from jaxrl.cli.main import main
 from jaxrl.core import State
+from jaxrl.envs import ids
 from jaxrl.parallel.hosts import Hosts
+from jaxrl.parallel.mesh import choose_devices
 from jaxrl.parallel.runtime import connect_hosts, find_device, jax_option
 from jaxrl.runs.checkpoints import Checkpoints, Record
+from jaxrl.runs.events import read_events
+from jaxrl.training.setup import Setup
 
 
 @pytest.mark.parametrize(("has_target", "way"), [(True, "one compiled"), (False, "from Python")])
@@ -109,3 +119,96 @@ def test_each_process_takes_its_own_gpus(monkeypatch, variables, coordinator, gp
     monkeypatch.setattr("os.environ", variables)
     connect_hosts(HostsConfig(2, 1, coordinator) if coordinator else HostsConfig())
     assert calls == [gpus]
+
+
+def on_a(platform, monkeypatch):
+    monkeypatch.setattr("jaxrl.ops.switch.platform", lambda: platform)
+
+
+def test_a_resume_on_a_gpu_claims_the_same_bits_only_if_it_is_repeatable(run, monkeypatch):
+    on_a("gpu", monkeypatch)
+    monkeypatch.setenv("XLA_FLAGS", os.environ.get("XLA_FLAGS", ""))
+    run(total_steps=64)
+    assert "without --repeatable" in read_events(run(total_steps=128))[-2].detail
+    assert "bit for bit" not in read_events(run(total_steps=192, repeatable=True))[-2].detail
+    assert "--xla_gpu_exclude_nondeterministic_ops=true" in os.environ["XLA_FLAGS"]
+
+
+def test_it_is_too_late_for_repeatable_once_a_gpu_is_open(run, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with pytest.raises(InputError, match="already used JAX"):
+        run(repeatable=True)
+
+
+PRIVATE_USES = """
+import jax
+from jaxrl.machine import thread_ids
+from jaxrl.parallel import affinity, runtime
+
+assert not jax._src.xla_bridge.backends_are_initialized()
+runtime.open_only_the_cpu()
+runtime.ask_for_repeatable_gpu()  # XLA ends the process if it does not know a flag
+runtime.find_device("cpu", cpu_threads=3)
+jax.numpy.ones(2).block_until_ready()
+assert jax._src.xla_bridge.backends_are_initialized()
+state = jax._src.distributed.global_state
+assert (state.process_id, state.num_processes) == (0, 1)
+print(sum(affinity._read(x, "comm") == affinity._XLA_NAME for x in thread_ids()))
+"""
+
+
+def test_jax_still_has_what_is_used_of_it_privately():
+    """The word in a lost host's error is checked by the test that kills one."""
+    found = subprocess.run([sys.executable, "-c", PRIVATE_USES], capture_output=True, text=True)
+    assert found.stdout == "3\n", found.stderr
+    [bounds] = [x for x in metadata.requires("jaxrl") if re.match(r"jax[<>=]", x)]
+    assert "<" in bounds
+
+
+@pytest.mark.parametrize(("device", "threads"), [("cpu", "1"), ("auto", "7"), ("gpu", "7")])
+def test_few_cpu_threads_do_not_slow_a_gpu_s_compiler(monkeypatch, device, threads):
+    monkeypatch.setattr("jaxrl.parallel.runtime.entry_points", lambda group: ["xla_cuda12"])
+    monkeypatch.setattr("jaxrl.parallel.runtime.available_cpus", lambda: 7)
+    monkeypatch.setattr(jax, "local_devices", lambda **_: [os.environ["PJRT_NPROC"]])
+    with jax_option("jax_platforms", None):
+        assert find_device(device, cpu_threads=1) == threads
+
+
+@pytest.mark.parametrize(("hosts", "learners"), [(1, 1), (2, None)])
+def test_one_accelerator_learns_unless_hosts_were_launched(monkeypatch, hosts, learners):
+    monkeypatch.setattr(jax, "local_devices", lambda **_: [SimpleNamespace(platform="gpu")] * 8)
+    assert choose_devices(ppo_control.DEFAULTS, 1, Hosts(0, hosts))[1] == learners
+
+
+@pytest.mark.parametrize(
+    ("size", "idle", "minibatches", "advice"),
+    [(1, 0, 10, ""), (1, 7, 10, "--devices 8"), (2, 0, 10, "of 200 rows"), (2, 0, 1, "")],
+)
+def test_idle_accelerators_and_small_shares_are_mentioned(
+    monkeypatch, size, idle, minibatches, advice
+):
+    agent = replace(ppo_control.DEFAULTS.agent, num_minibatches=minibatches)
+    config = ids.resolve(replace(ppo_control.DEFAULTS, agent=agent))
+    setup = Setup(config, 1, jax.devices()[0], Hosts(), 1, False)
+    setup.mesh.size, setup.mesh.idle = size, idle
+    on_a("cpu", monkeypatch)
+    assert not setup.advice()
+    on_a("gpu", monkeypatch)
+    assert advice in "".join(setup.advice()) and bool(advice) == bool(setup.advice())
+
+
+@pytest.mark.parametrize(
+    ("platform", "flags", "mentioned"),
+    [("gpu", "", True), ("gpu", "--preset paper", False), ("cpu", "", False)],
+)
+def test_small_defaults_on_an_accelerator_mention_its_preset(
+    tmp_path, monkeypatch, capsys, platform, flags, mentioned
+):
+    on_a(platform, monkeypatch)
+    monkeypatch.setattr("jaxrl.runner._train_together", lambda *_: None)
+    presets = {"paper": ppo_control.PAPER, "accelerator": ppo_control.ACCELERATOR}
+    with pytest.raises(SystemExit):
+        jaxrl.run_experiment(
+            ppo_control.DEFAULTS, presets, [*flags.split(), f"--run-dir={tmp_path}"]
+        )
+    assert ("--preset accelerator" in capsys.readouterr().err) == mentioned

@@ -129,6 +129,16 @@ def test_a_run_is_alone_with_its_share(jaxrl, plan, monkeypatch):
     assert environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.375"
 
 
+@pytest.mark.parametrize(("platforms", "take_turns"), [("", True), ("cpu", False)])
+def test_runs_take_turns_on_a_tpu(jaxrl, plan, monkeypatch, tmp_path, platforms, take_turns):
+    (tmp_path / "libtpu.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("JAX_PLATFORMS", platforms)
+    plan("train", "train")
+    _, _, err = jaxrl(f"{SWEEP} --jobs 2")
+    assert (err.index("seed1: training") > err.index("seed0: scoring")) == take_turns
+
+
 def test_shares_of_cpus_and_gpus(program, monkeypatch):
     def shares(*machine):
         return [" ".join(share.values()) for share in share_machine(*machine)]

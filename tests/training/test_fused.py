@@ -115,6 +115,6 @@ def test_nan_within_a_call_names_its_iteration_and_keeps_the_checkpoint(tmp_path
 def test_an_accelerator_s_scan_of_fixed_length_learns_the_same(tmp_path, monkeypatch):
     config = config_of(TINY_DQN, tmp_path / "cpu", iterations_per_call=7, total_steps=640)
     train(config)
-    monkeypatch.setattr("jaxrl.ops.loops.switch", SimpleNamespace(on_cpu=lambda: False))
+    monkeypatch.setattr("jaxrl.ops.loops.switch", SimpleNamespace(on_gpu=lambda: True))
     train(replace(config, run_dir=tmp_path / "fixed"))
     chex.assert_trees_all_close(*(saved_state(tmp_path / x) for x in ("cpu", "fixed")), atol=1e-5)

@@ -76,6 +76,14 @@ class EnvPool:
         result = self._pool.step(action, envs if envs is None else envs.astype(np.int32))
         return self._noted(self._outcome(*result), envs)
 
+    def send(self, action: np.ndarray) -> None:
+        """Begins a step of all environments, which goes on in the background."""
+        self._pool.send(action)
+
+    def recv(self) -> EnvStep:
+        """Waits for the step that was sent."""
+        return self._noted(self._outcome(*self._pool.recv()), None)
+
     def _noted(self, outcome: EnvStep, envs: np.ndarray | None) -> EnvStep:
         if envs is None or envs[0] == 0:
             self._latest = outcome.obs  # for `render`
@@ -87,25 +95,30 @@ class EnvPool:
 
     @cached_property
     def _traced(self) -> TracedEnv | None:
-        # MuJoCo's buffers are float64. Without x64, here and in `step`, they corrupt the heap.
+        # MuJoCo's buffers are float64. Without x64, here and in each call, they corrupt the heap.
         try:
             with jax.enable_x64(True):
-                handle, _, _, pool_step = self._pool.xla()
+                handle, pool_recv, pool_send, _ = self._pool.xla()
         except RuntimeError:  # not Linux, or the environment's arrays change shape
             return None
 
-        def step(handle: PyTree, action: Array) -> tuple[PyTree, EnvStep]:
+        def send(handle: PyTree, action: Array) -> PyTree:
             with jax.enable_x64(True):
-                native_dtype = self._pool.spec._action_spec[-1][0]
-                handle, result = pool_step(handle, action.astype(native_dtype))
+                return pool_send(handle, action.astype(self._pool.spec._action_spec[-1][0]))
+
+        def recv(handle: PyTree) -> tuple[PyTree, EnvStep]:
+            with jax.enable_x64(True):
+                handle, result = pool_recv(handle)
                 return handle, self._outcome(*result)
 
+        env = TracedEnv.in_two_parts(handle, send, recv)
         if not switch.on_cpu():  # `xla` refuses no device, but has targets only for CPU and CUDA
+            idle = np.stack([self.actions.idle] * self.num_envs)
             try:
-                jax.jit(step).lower(handle, np.stack([self.actions.idle] * self.num_envs)).compile()
+                jax.jit(env.step).lower(handle, idle).compile()
             except RuntimeError:
                 return None
-        return TracedEnv(handle, step)
+        return env
 
     def render(self) -> np.ndarray:
         """Draws the first environment, or sketches its observation if EnvPool cannot."""

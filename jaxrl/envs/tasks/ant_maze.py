@@ -86,15 +86,19 @@ class AntMaze:
 
     def traced(self) -> TracedEnv | None:
         """Returns the ants and their goals for a compiled rollout, if EnvPool has such a step."""
-        if (traced := self._ant.traced()) is None:
+        ants: Any = self._ant.traced()
+        if ants is None:
             return None
 
-        def step(handle: PyTree, action: Array) -> tuple[PyTree, EnvStep]:
-            ant, outcome = traced.step(handle[0], action)
-            goals, outcome = self._judge(handle[1], outcome)
-            return (ant, goals), outcome
+        def send(state: PyTree, action: Array) -> PyTree:
+            return ants.send(state[0], action), state[1]
 
-        return TracedEnv((traced.state, jax.tree.map(np.copy, self._goals)), step)
+        def recv(state: PyTree) -> tuple[PyTree, EnvStep]:
+            handle, outcome = ants.recv(state[0])
+            goals, outcome = self._judge(state[1], outcome)
+            return (handle, goals), outcome
+
+        return TracedEnv.in_two_parts((ants.state, jax.tree.map(np.copy, self._goals)), send, recv)
 
     def _judge_from_python(self, outcome: EnvStep, envs: Any) -> EnvStep:
         before = jax.tree.map(lambda x: x[envs], self._goals)

@@ -1,0 +1,150 @@
+"""What one iteration asks of an accelerator. The expected counts are those in the manual."""
+
+import re
+from collections import Counter
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxrl import Task, evaluate
+from jaxrl.agents.bc import BCConfig
+from jaxrl.core import CloningConfig
+from jaxrl.envs import ids
+from jaxrl.envs.make import make_pool
+from jaxrl.spaces import placeholders
+from jaxrl.testing import Candidate, Trial
+from tests.candidates import CANDIDATES, DQN
+from tests.imitation import Accelerator, waits_in
+from tests.jax_probes import JaxTrial
+
+KINDS = "calls", "reads", "sends", "loops", "branches"
+MANUAL = (Path(__file__).parents[1] / "docs/scaling.md").read_text()
+ROWS = dict(re.findall(r"^\| (.+?) \| ((?:\d+ \| ){4}\d+) \|", MANUAL, re.MULTILINE))
+
+PATHS = {
+    "compiled": ("EnvPool, compiled", {}),
+    "halves": ("EnvPool, compiled, half-pools", {"half_pools": True}),
+    "python": ("From Python", {"compile_rollout": False}),
+    "python-halves": ("From Python, half-pools", {"compile_rollout": False, "half_pools": True}),
+    "jax": ("JAX environment", {}),
+}
+ON_POLICY, UNIFORM, PRIORITISED = (
+    "PPO, A2C, IMPALA, PQN",
+    "Uniform replay on the device",
+    "Prioritised replay on the device",
+)
+NOISY = replace(CANDIDATES["dqn"], agent=replace(DQN, exploration="parameter-noise"))
+CLONE = Candidate(BCConfig(rollout_length=16, cloning=CloningConfig(8, 4)))
+AGENTS = {
+    **{x: (ON_POLICY, CANDIDATES[x]) for x in ("ppo", "ppo-box", "a2c", "impala", "pqn")},
+    **{x: (UNIFORM, CANDIDATES[x]) for x in ("ddpg", "sac")},
+    **{x: (PRIORITISED, CANDIDATES[x]) for x in ("dqn", "td3", "hiro")},
+    **{f"{x}-host": ("Replay on the host", CANDIDATES[x]) for x in ("dqn", "sac", "td3")},
+    **{x: ("CEM, CMA-ES", CANDIDATES[x]) for x in ("cem", "cma-es")},
+    "dqn-noisy": (PRIORITISED, NOISY),
+    "trpo": ("TRPO", CANDIDATES["trpo"]),
+    "bc": ("Cloning", CLONE),
+}
+# Custom calls that each platform's runtime has. EnvPool names its own after the pool's address.
+TARGETS = {
+    "gpu": ("cuda", r"cu_threefry2x32_ffi|cusolver_\w+_ffi|\w+_\d+_(send|recv)"),
+    "tpu": ("tpu", r"Eigh|Qr|LuDecomposition|ProductOfElementaryHouseholderReflectors"),
+}
+BY_DEFAULT = (
+    "ppo-halves-gpu",
+    "ppo-python-tpu",
+    "dqn-jax-gpu",
+    "td3-compiled-gpu",
+    "dqn-host-python-halves-gpu",
+)
+
+
+def cases():
+    for agent in AGENTS:
+        for path, platform in [*((x, "gpu") for x in PATHS), ("python", "tpu"), ("jax", "tpu")]:
+            name = f"{agent}-{path}-{platform}"
+            if path != "jax" or not agent.endswith(("host", "bc")):
+                marks = [] if name in BY_DEFAULT else pytest.mark.thorough
+                yield pytest.param(agent, path, platform, id=name, marks=marks)
+
+
+def in_the_manual(row):
+    return Counter(dict(zip(KINDS, map(int, ROWS[row].split(" | ")), strict=True)))
+
+
+class Watched(BaseException):
+    """Ends a run without its last checkpoint."""
+
+
+def watch(trial, task, device):
+    """Trains, with the device watching the fourth iteration."""
+    steps = trial.candidate.num_envs * trial.candidate.agent.rollout_length
+
+    def callback(progress):
+        if progress.step == 4 * steps:
+            raise Watched
+        device.watching = progress.step == 3 * steps
+
+    with suppress(Watched):
+        trial.train(task, total_steps=10**6, callbacks=callback)
+    device.watching = False
+
+
+def bytes_of_a_step(task):
+    """Of one environment's observation and action."""
+    own = {name: task[name] for name in ("env", "backend", "env_option") if name in task}
+    with closing(make_pool(ids.resolve(Task(**own)), [0])) as pool:
+        leaves = jax.tree.leaves(placeholders(pool.observations.space))
+        return sum(x.size * x.dtype.itemsize for x in leaves), 4 * pool.actions.idle.size
+
+
+@pytest.mark.parametrize(("agent", "path", "platform"), list(cases()))
+def test_an_iteration_keeps_its_budget_and_lowers(agent, path, platform, tmp_path, monkeypatch):
+    (update, candidate), (rollout, settings) = AGENTS[agent], PATHS[path]
+    agent_config = replace(candidate.agent, rollout_length=16)
+    candidate = replace(candidate, agent=agent_config, actors=1, lag=0)
+    trial = (JaxTrial if path == "jax" else Trial)(candidate, tmp_path)
+    task = trial.pooled(**settings, replay_on="host" if agent.endswith("host") else "auto")
+    if agent == "bc":
+        teacher = Trial(CANDIDATES["random"], tmp_path).train(trial.pooled(), "teacher")
+        evaluate(teacher, episodes=4, record=tmp_path / "demonstrations")
+        task["demonstrations"] = str(tmp_path / "demonstrations")
+    obs, action = bytes_of_a_step(task)
+    device = Accelerator(platform, monkeypatch)
+    watch(trial, task, device)
+
+    expected, counts = in_the_manual(rollout) + in_the_manual(update), device.counts
+    if path == "jax":  # the update is in the rollout's call
+        expected["calls"] = expected["reads"] = 1
+    kinds = KINDS if platform == "gpu" else KINDS[:3]  # a TPU branches by itself
+    assert {x: counts[x] for x in kinds} == {x: expected[x] for x in kinds}
+
+    if update not in ("Replay on the host", "Cloning"):
+        steps, from_python = 16 * candidate.num_envs, path.startswith("python")
+        up = steps * (obs + 24) * from_python + steps * (path != "jax" and "replay" in update)
+        up += candidate.num_envs * (obs + 15) * (update == "CEM, CMA-ES" and path != "jax")
+        assert 0 < counts["up"] - up <= 100
+        assert 0 < counts["down"] - steps * (action + 7 + action * from_python) <= 100
+
+    name, targets = TARGETS[platform]
+    for program in device.programs.values():
+        text = program.lower(lowering_platforms=(name,)).as_text()
+        assert not [
+            x for x in re.findall(r"custom_call @(\w+)", text) if not re.fullmatch(targets, x)
+        ]
+
+
+def test_waits_are_counted_through_scans():
+    def program(x):
+        def step(x, _):
+            x = jax.lax.cond(x > 0, jnp.sin, jnp.cos, x)
+            return jax.lax.fori_loop(0, 9, lambda _, x: x + 1, x), None
+
+        x, _ = jax.lax.scan(jax.jit(step), x, length=3)
+        return jax.lax.while_loop(lambda x: x < 5, jnp.exp, x)
+
+    assert +waits_in(jax.make_jaxpr(program)(1.0).jaxpr) == {"branches": 3, "loops": 1}
