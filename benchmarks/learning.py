@@ -5,7 +5,7 @@ import shutil
 import statistics
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tyro
@@ -34,6 +34,11 @@ class Score:
     def folder(self) -> Path:
         env = self.env.replace("/", "_")
         return Path(self.experiment, f"{env}-{self.variant}" if self.variant else env)
+
+    def narrowed_to(self, parts: tuple[str, ...]) -> "Score":
+        """Keeps the seeds whose folder has one of these parts in it, if any are given."""
+        kept = (x for x in self.seeds if any(part in f"{self.folder}/seed{x}" for part in parts))
+        return replace(self, seeds=tuple(kept)) if parts else self
 
 
 _SHOW_GOAL = "--env-option partially_observable=false"
@@ -210,13 +215,12 @@ def main(
         known = ", ".join(str(score.folder) for score in SCORES)
         print(f"error: No score for {', '.join(unknown)}. There are: {known}.", file=sys.stderr)
         sys.exit(2)
-    teachers = {score.teacher for score in scores}
-    for score in [x for x in SCORES if x in scores or str(x.folder) in teachers]:
+    scores = [x for score in scores if (x := score.narrowed_to(only)).seeds]
+    teachers = {score.teacher for score in scores} - {str(score.folder) for score in scores}
+    for score in [x for x in SCORES if str(x.folder) in teachers] + scores:
         means = []
         for seed in score.seeds:
             name = score.folder / f"seed{seed}"
-            if not (str(score.folder) in teachers or any(part in str(name) for part in only or [""])):
-                continue
             flags: tuple[object, ...] = (
                 "--env",
                 score.env,
@@ -238,8 +242,6 @@ def main(
             if keep:
                 checkpoint = int(result["step"]) if score.keep_policy else None
                 publish(runs / name, Path(result["out"]), RESULTS / name, checkpoint)
-        if not means:
-            continue
         seeds = ", ".join(f"{mean:.1f}" for mean in means)
         print(
             f"{score.folder} at {score.steps:,} steps: {statistics.fmean(means):.1f} ({seeds})",
