@@ -1,8 +1,10 @@
-"""What an accelerator needs. All but the last test can be checked without one."""
+"""What an accelerator needs. All but the last two tests can be checked without one."""
 
 import gzip
 import json
 import re
+import subprocess
+import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -33,7 +35,7 @@ def test_acting_and_learning_export_for_cuda_and_tpu(name, monkeypatch):
     obs = GOALS if candidate.goals else Box((4, 36, 36), "uint8") if pixels else Box((3,))
     spec = Spec(obs, Box((2,)) if candidate.box else Discrete(3), candidate.num_envs)
     agent, key = candidate.agent.build(spec), jax.random.key(0)
-    monkeypatch.setattr("jaxrl.ops.switch.on_cpu", lambda: False)
+    monkeypatch.setattr("jaxrl.ops.switch.platform", lambda: "gpu")
     state = jax.eval_shape(agent.init, key)
     example = example_rollout(agent, state.policy, spec)
     length = agent.plan.window if agent.plan.replay else agent.plan.rollout_length
@@ -92,15 +94,27 @@ def test_a_rollout_and_its_updates_are_few_calls_with_no_implicit_transfer(tmp_p
     assert len(launches) == 4 * calls
 
 
-@pytest.mark.parametrize("name", ["ppo", "sac"])
-def test_an_accelerator_learns_what_the_cpu_does_and_resumes(tmp_path, name):
-    if jax.default_backend() == "cpu":
-        pytest.skip("JAX finds no accelerator.")
+@pytest.mark.skipif(jax.default_backend() == "cpu", reason="JAX finds no accelerator.")
+@pytest.mark.parametrize(("name", "half_pools"), [("ppo", True), ("sac", False)])
+def test_an_accelerator_learns_what_the_cpu_does_and_resumes(tmp_path, name, half_pools):
     trial = Trial(CANDIDATES[name], tmp_path)
-    task = trial.pooled(schedule_steps=1000, devices=1)
+    task = trial.pooled(schedule_steps=1000, half_pools=half_pools)
     steps = 128 if name == "ppo" else 256  # one round of updates
     with jax.default_matmul_precision("highest"):
         runs = [trial.train(task, x, device=x, total_steps=steps) for x in ("cpu", "auto")]
     chex.assert_trees_all_close(*(saved_state(run).policy for run in runs), atol=1e-2)
     trial.train(task, "auto", total_steps=2 * steps)
     assert read_events(runs[1])[-2].kind == "resumed exactly"
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="JAX finds no GPU.")
+def test_an_accelerator_repeats_itself_when_asked(tmp_path, monkeypatch):
+    line = (
+        "-m experiments.ppo_atari --repeatable --total-steps 256 --num-envs 4 "
+        "--agent.rollout-length 32 --agent.network.torso impala --run-dir"
+    )
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "false")  # each chooses its own kernels
+    runs = [subprocess.Popen([sys.executable, *line.split(), tmp_path / x]) for x in "ab"]
+    assert [run.wait() for run in runs] == [0, 0]
+    chex.assert_trees_all_equal(*(saved_state(tmp_path / x) for x in "ab"))

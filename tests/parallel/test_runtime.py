@@ -161,8 +161,8 @@ def test_jax_still_has_what_is_used_of_it_privately():
     """The word in a lost host's error is checked by the test that kills one."""
     found = subprocess.run([sys.executable, "-c", PRIVATE_USES], capture_output=True, text=True)
     assert found.stdout == "3\n", found.stderr
-    [bounds] = [x for x in metadata.requires("jaxrl") if re.match(r"jax[<>=]", x)]
-    assert "<" in bounds
+    bounded = {re.match(r"[\w-]+", x)[0] for x in metadata.requires("jaxrl") if "<" in x}
+    assert {"jax", "envpool", "orbax-checkpoint"} <= bounded
 
 
 @pytest.mark.parametrize(("device", "threads"), [("cpu", "1"), ("auto", "7"), ("gpu", "7")])
