@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import statistics
 import subprocess
 import sys
 import time
@@ -11,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import tyro
 
 from jaxrl.runs.logs import read_episodes
@@ -41,6 +41,7 @@ CASES = {
     "jax": Case(30, f"{_JAX} {_PRESET}"),
     "jax-plain": Case(30, _JAX, branches=True),
 }
+GAMES = 20  # in a mean return
 WITH_BRANCHES = """
 import runpy, sys
 from jaxrl.ops import switch
@@ -89,13 +90,15 @@ def _train(case: Case, seconds: float, run_dir: Path) -> dict[str, Any]:
     rows = [row for row in map(json.loads, lines) if row.get("updates") != 0]
     if len(rows) < 2:  # the first includes compilation
         return {"problem": "it was too slow to be timed"}
-    result = {
-        "steps_per_second": statistics.median(row["steps_per_second"] for row in rows[1:]),
-        "steps": rows[-1]["step"],
-        "training_seconds": rows[-1]["seconds"],
-    }
-    games = read_episodes(run_dir)["return"][-20:]
-    return result | ({"last_20_returns": float(games.mean())} if len(games) else {})
+    first, last, games = rows[0], rows[-1], read_episodes(run_dir)
+    rate = (last["step"] - first["step"]) / (last["seconds"] - first["seconds"])
+    result = {"steps_per_second": rate, "steps": last["step"], "training_seconds": last["seconds"]}
+    if len(games) >= GAMES:
+        means = np.convolve(games["return"], np.ones(GAMES) / GAMES, "valid")
+        result["mean_return"] = float(means[-1])
+        if "Pong" in flags and (means >= 18).any():
+            result["seconds_to_18"] = float(games["seconds"][GAMES - 1 + np.argmax(means >= 18)])
+    return result
 
 
 def main(
@@ -129,12 +132,15 @@ def main(
     )
 
     _python(seconds / 10, out / "bare.log", "-c", BARE_PONG, rate := out / "bare.txt")
-    found = rate.exists() and {"steps_per_second": float(rate.read_text())}
-    report("pong-without-a-policy", found or {"problem": f"see {out}/bare.log"})
+    bare = float(rate.read_text()) if rate.exists() else None
+    report("bare-pong", {"steps_per_second": bare} if bare else {"problem": f"see {out}/bare.log"})
 
     for done, name in enumerate(cases):
         share = CASES[name].weight / sum(CASES[x].weight for x in cases[done:])
-        report(name, _train(CASES[name], share * (end - time.monotonic()), out / name))
+        result = _train(CASES[name], share * (end - time.monotonic()), out / name)
+        if bare and name.startswith("pong") and "problem" not in result:
+            result["percent_of_bare"] = 100 * result["steps_per_second"] / bare
+        report(name, result)
     sys.exit(any("problem" in result for result in results.values()))
 
 

@@ -65,7 +65,7 @@ RAM = replace(
     agent=replace(DEFAULTS.agent, network=NetworkConfig("mlp", (256, 256), "relu", norm="layer")),
 )
 
-# Its replay takes 7 GB of the device's memory.
+# Its replay takes 7 GB. A GPU of under 20 GB needs --replay-on device to be given it.
 ACCELERATOR = replace(
     DEFAULTS,
     total_steps=10_000_000,

@@ -85,7 +85,7 @@ def train_with(
         }
         runs = [Run(setup, x, command.record if command else None, stack) for x in configs]
         if command and command.is_sized_for_cpu and not (switch.on_cpu() or runs[0].record.step):
-            runs[0].say("These defaults are sized for a CPU. Try --preset accelerator.")
+            runs[0].say("These defaults suit a CPU. Try --preset accelerator, in a new --run-dir.")
         stop = stack.enter_context(stop_requests())
         if config.debug:
             stack.enter_context(debugging())

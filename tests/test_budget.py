@@ -1,5 +1,6 @@
 """What one iteration asks of an accelerator. The expected counts are those in the manual."""
 
+import itertools
 import re
 from collections import Counter
 from contextlib import closing, suppress
@@ -12,9 +13,11 @@ import pytest
 
 from jaxrl import Task, evaluate
 from jaxrl.agents.bc import BCConfig
+from jaxrl.agents.dqn import DQNConfig
 from jaxrl.core import CloningConfig
 from jaxrl.envs import ids
 from jaxrl.envs.make import make_pool
+from jaxrl.ops.loops import update_if
 from jaxrl.spaces import placeholders
 from jaxrl.testing import Candidate, Trial
 from tests.candidates import CANDIDATES, DQN
@@ -65,9 +68,11 @@ BY_DEFAULT = (
 
 def cases():
     for agent in AGENTS:
-        for path, platform in [*((x, "gpu") for x in PATHS), ("python", "tpu"), ("jax", "tpu")]:
+        for path, platform in itertools.product(PATHS, TARGETS):
             name = f"{agent}-{path}-{platform}"
-            if path != "jax" or not agent.endswith(("host", "bc")):
+            is_compiled, is_fused = path in ("compiled", "halves"), path == "jax"
+            needs_the_host = agent.endswith(("host", "bc"))
+            if not ((is_compiled and platform == "tpu") or (is_fused and needs_the_host)):
                 marks = [] if name in BY_DEFAULT else pytest.mark.thorough
                 yield pytest.param(agent, path, platform, id=name, marks=marks)
 
@@ -102,6 +107,21 @@ def bytes_of_a_step(task):
         return sum(x.size * x.dtype.itemsize for x in leaves), 4 * pool.actions.idle.size
 
 
+def bytes_for_the_host_s_batches(candidate, obs, action):
+    """The batches go up. The rollout comes down, and so do the errors for priorities."""
+    config = candidate.agent
+    extras, replay = 4 * isinstance(config, DQNConfig), getattr(config, "replay", None)
+
+    def sequence(length):  # with its weight
+        return (length + 1) * (obs + 7) + length * (action + extras) + 4
+
+    down = candidate.num_envs * sequence(16)
+    if not replay:
+        return (config.cloning.updates + 1) * config.cloning.batch_size * sequence(1), down
+    samples = int(16 * candidate.num_envs / replay.steps_per_update) * replay.batch_size
+    return samples * sequence(config.n_steps), down + 4 * samples * replay.prioritised
+
+
 @pytest.mark.parametrize(("agent", "path", "platform"), list(cases()))
 def test_an_iteration_keeps_its_budget_and_lowers(agent, path, platform, tmp_path, monkeypatch):
     (update, candidate), (rollout, settings) = AGENTS[agent], PATHS[path]
@@ -123,12 +143,16 @@ def test_an_iteration_keeps_its_budget_and_lowers(agent, path, platform, tmp_pat
     kinds = KINDS if platform == "gpu" else KINDS[:3]  # a TPU branches by itself
     assert {x: counts[x] for x in kinds} == {x: expected[x] for x in kinds}
 
-    if update not in ("Replay on the host", "Cloning"):
-        steps, from_python = 16 * candidate.num_envs, path.startswith("python")
-        up = steps * (obs + 24) * from_python + steps * (path != "jax" and "replay" in update)
-        up += candidate.num_envs * (obs + 15) * (update == "CEM, CMA-ES" and path != "jax")
-        assert 0 < counts["up"] - up <= 100
-        assert 0 < counts["down"] - steps * (action + 7 + action * from_python) <= 100
+    steps, from_python = 16 * candidate.num_envs, path.startswith("python")
+    up, down = steps * (obs + 24) * from_python, steps * (action + 7 + action * from_python)
+    if update in (UNIFORM, PRIORITISED) and path != "jax":
+        up += steps
+    elif update == "CEM, CMA-ES" and path != "jax":
+        up += candidate.num_envs * (obs + 15)
+    elif update in ("Replay on the host", "Cloning"):
+        more_up, more_down = bytes_for_the_host_s_batches(candidate, obs, action)
+        up, down = up + more_up, down + more_down
+    assert 0 < counts["up"] - up <= 100 and 0 < counts["down"] - down <= 100
 
     name, targets = TARGETS[platform]
     for program in device.programs.values():
@@ -136,6 +160,14 @@ def test_an_iteration_keeps_its_budget_and_lowers(agent, path, platform, tmp_pat
         assert not [
             x for x in re.findall(r"custom_call @(\w+)", text) if not re.fullmatch(targets, x)
         ]
+
+
+@pytest.mark.parametrize(("numbers", "branches"), [(10**6, 0), (10**8, 1)])
+def test_a_gpu_branches_only_around_a_large_update(monkeypatch, numbers, branches):
+    monkeypatch.setattr("jaxrl.ops.switch.platform", lambda: "gpu")
+    program = jax.make_jaxpr(lambda due, x: update_if(due, jnp.sin, x))
+    jaxpr = program(True, jax.ShapeDtypeStruct((numbers,), "float32")).jaxpr
+    assert waits_in(jaxpr)["branches"] == branches
 
 
 def test_waits_are_counted_through_scans():

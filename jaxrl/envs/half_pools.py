@@ -51,7 +51,7 @@ def begin_step(pool: Pool, action: Any) -> Callable[[], EnvStep]:
     EnvPool steps in the background. Any other pool reads the action and steps only when it is
     waited for, so that a device can compute the action until then.
     """
-    if isinstance(pool, EnvPool):
+    if isinstance(pool, EnvPool):  # a wrapper has its `send` too, but that would bypass its step
         pool.send(np.asarray(action))
         return pool.recv
     return lambda: pool.step(np.asarray(action))

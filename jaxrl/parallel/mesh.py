@@ -37,8 +37,9 @@ def choose_devices(config: Config[Any], seeds: int, hosts: Hosts) -> tuple[Any, 
     device = find_device(config.device, config.xla_threads)
     if cores and device.platform == "cpu" and not config.actor_devices:
         return device, cores
-    asked_for_many = device.platform == "cpu" or hosts.count > 1  # by splitting it, or by a launch
-    return device, None if asked_for_many and seeds == 1 else 1
+    # A user who splits the CPU, or who launches several hosts, has asked for all their devices.
+    all_learn = seeds == 1 and (device.platform == "cpu" or hosts.count > 1)
+    return device, None if all_learn else 1
 
 
 class DeviceMesh:

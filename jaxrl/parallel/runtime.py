@@ -35,7 +35,7 @@ def find_device(name: DeviceName, cpu_threads: int | None = None, shares_gpu: bo
 
     If it `shares_gpu`, the process takes memory as it needs it, and not three quarters at once.
     """
-    if name != "cpu" and _may_open_gpu():  # which would compile on as few threads
+    if name != "cpu" and _may_open_gpu():  # the same variable limits a GPU's compiler
         cpu_threads = None
     defaults = {_XLA_THREADS: str(cpu_threads or available_cpus())}
     defaults |= {_PREALLOCATE: "false"} if shares_gpu else {}

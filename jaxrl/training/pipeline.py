@@ -1,7 +1,7 @@
 """The rollout for half-pools, and for pools that are stepped from Python.
 
-It is `rollout.rollout`, cut where a simulator steps. Each pool's step is sent before the other's
-is waited for, so one simulates while the other's actions are computed. The order is fixed, and
+It is `rollout.rollout`, cut where a simulator steps. The pools take turns, so one
+simulates while the other's actions are computed. The order is fixed, and
 timing changes nothing.
 """
 
@@ -49,9 +49,8 @@ class Stages:
         for position, carry, keys in deal((actor.position, actor.carry, step_keys), self._count):
             own = ActorState(None, position, carry, key)
             decision = self._decide(policy, own, keys[0], warming_up)
-            zeros = jnp.zeros_like(position.step.reward)
-            no = position.game_over
-            info = RolloutInfo(decision.env_action, zeros, no, no, zeros.astype(jnp.int8))
+            reward, flag = position.step.reward, position.game_over  # only for their types
+            info = RolloutInfo(decision.env_action, reward, flag, flag, flag.astype(jnp.int8))
             row = Row(decision.action, decision.extras, position.step, info)
             blank = partial(_blank_column, len(keys))
             parts.append(Playing(own, decision, jnp.int32(0), keys, jax.tree.map(blank, row)))
@@ -146,16 +145,17 @@ def _blank_column(length: int, entry: Array) -> Array:
 
 def _after(sent: PyTree, state: PyTree) -> PyTree:
     """`state`, once the other half has been `sent`. XLA orders calls only by their data."""
-    always = jax.tree.leaves(sent)[0].any()  # the bytes of a pool's address
+    always = jax.tree.leaves(sent)[0].any()  # a pool's address is not 0, which XLA cannot know
     return jax.tree.map(lambda x: jnp.where(always, x, jnp.zeros_like(x)), state)
 
 
 def _pack(step: EnvStep) -> tuple[PyTree, np.ndarray]:
     """The observation, and all else as one array, since each array is a transfer of its own."""
-    return step.obs, np.array(step[1:7], np.float32)
+    rest = step.reward, step.score, step.terminated, step.truncated, step.lives, step.success
+    return step.obs, np.array(rest, np.float32)
 
 
 def _unpack(packed: tuple[PyTree, Array]) -> EnvStep:
     obs, (reward, score, terminated, truncated, lives, success) = packed
-    whole = lives.astype(jnp.int32), success.astype(jnp.int8)
-    return EnvStep(obs, reward, score, terminated > 0, truncated > 0, *whole)
+    lives, success = lives.astype(jnp.int32), success.astype(jnp.int8)
+    return EnvStep(obs, reward, score, terminated > 0, truncated > 0, lives, success)

@@ -96,8 +96,9 @@ class Setup:
                 f"{FEWEST_ROWS} rows each, one alone is likely faster. Use larger batches, or "
                 "give each device a run of its own with jaxrl sweep."
             ]
-        if mesh.idle and not self.config.devices:
-            return [f"To learn on all devices here, give --devices {mesh.size + mesh.idle}."]
+        here = mesh.size + mesh.idle
+        if mesh.idle and not self.config.devices and rows >= here * FEWEST_ROWS:
+            return [f"The batches are large enough for all devices here. Try --devices {here}."]
         return []
 
     def is_warm_up(self, step: int) -> bool:

@@ -5,7 +5,8 @@
 """
 
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
 from typing import Any, Protocol, TypeAlias
@@ -227,6 +228,7 @@ class HostReplaySource:
         """Stores a rollout, and sends over batches for the gradient steps that are due."""
         buffer, axis, (fraction, due, cursor) = self._buffer, self._axis, self._clock.tick(progress)
         assert cursor
+        prioritised = buffer.config.prioritised
         trajectory = jax.device_get(trajectory._replace(carry=None))
         arrived = axis.split_rollout(trajectory), axis.split(info.reset, 1)
         for seed, replay in enumerate(self._replays):
@@ -239,8 +241,8 @@ class HostReplaySource:
             samples = [buffer.sample(x, cursor, self._shape, rng, progress) for x, rng in pairs]
             self._send(list(zip(samples, map(buffer.gather, self._replays, samples), strict=True)))
 
-        def settle(count: int, samples: list[Sample], results: tuple[Summary, Any]) -> SeedMetrics:
-            summary, errors = jax.device_get(results)
+        def settle(count: int, samples: list[Sample], summary: Summary, errors: Any) -> SeedMetrics:
+            summary, errors = jax.device_get((summary, errors if prioritised else None))
             metrics = _metrics_in(summary, buffer.num_envs)
             for seed, sample in enumerate(samples if errors is not None else []):
                 used = Sample(*(x[:count] for x in sample))
@@ -249,17 +251,18 @@ class HostReplaySource:
             return metrics
 
         # A call's results are read once the next is queued, so that the device never waits.
-        metrics, running = [], None
+        metrics, unread = [], deque[Callable[[], SeedMetrics]]()
         for done in range(0, due, self._shape[0]):
             if not self._ahead:
                 sample_ahead()
             count, samples = min(due - done, self._shape[0]), [sample for sample, _ in self._ahead]
             schedule = self._mesh.replicate(Schedule(fraction, np.int32(count)))
             state, summary, errors = self._learn(state, self._sent, schedule)
-            metrics += [settle(*running)] if running else []
-            running = count, samples, (summary, errors if buffer.config.prioritised else None)
+            if unread:
+                metrics.append(unread.popleft()())
+            unread.append(partial(settle, count, samples, summary, errors))
             sample_ahead()
-        return state, metrics + ([settle(*running)] if running else [])
+        return state, metrics + [read() for read in unread]
 
     def saved_replay(self, state: TrainState, seed: int) -> SavedReplay:
         """One seed's replay, without a copy."""

@@ -93,7 +93,7 @@ def test_each_family_has_a_sample():
 def test_the_compiled_step_is_raw_envpool_s_and_the_actions_matter(sample, tmp_path):
     with opened(sample[0]) as pool:
         moves = list(random_moves(pool.actions.native, 12, len(SEEDS)))
-        seen, (handle, step, _) = [flat(pool.reset().obs)], pool.traced()
+        seen, (handle, step, *_) = [flat(pool.reset().obs)], pool.traced()
         play = jax.jit(lambda handle, action: step(handle, pool.actions.legalise(action)))
         for action, _ in moves:
             handle, x = play(handle, action)

@@ -182,7 +182,7 @@ def test_one_accelerator_learns_unless_hosts_were_launched(monkeypatch, hosts, l
 
 @pytest.mark.parametrize(
     ("size", "idle", "minibatches", "advice"),
-    [(1, 0, 10, ""), (1, 7, 10, "--devices 8"), (2, 0, 10, "of 200 rows"), (2, 0, 1, "")],
+    [(1, 7, 1, ""), (1, 1, 1, "--devices 2"), (2, 0, 10, "of 200 rows"), (2, 0, 1, "")],
 )
 def test_idle_accelerators_and_small_shares_are_mentioned(
     monkeypatch, size, idle, minibatches, advice

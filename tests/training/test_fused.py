@@ -12,6 +12,7 @@ import pytest
 import jaxrl
 from jaxrl import Config, RunError, train, train_seeds
 from jaxrl.agents.dqn import DQNConfig
+from jaxrl.agents.td3 import TD3Config
 from jaxrl.cli.main import main
 from jaxrl.core import ReplayConfig
 from jaxrl.networks.torsos import NetworkConfig
@@ -112,8 +113,20 @@ def test_nan_within_a_call_names_its_iteration_and_keeps_the_checkpoint(tmp_path
     assert Checkpoints(tmp_path).steps() == [0]
 
 
-def test_an_accelerator_s_scan_of_fixed_length_learns_the_same(tmp_path, monkeypatch):
-    config = config_of(TINY_DQN, tmp_path / "cpu", iterations_per_call=7, total_steps=640)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"agent": replace(TINY_DQN, exploration="parameter-noise", target_period=50)},
+        {
+            "agent": TD3Config(rollout_length=16, network=TINY_DQN.network, replay=TINY_DQN.replay),
+            "env": "gymnax/Pendulum-v1",
+            "replay_on": "host",
+        },
+    ],
+    ids=["dqn", "td3-host"],
+)
+def test_a_gpu_s_forms_without_branches_learn_the_same(tmp_path, monkeypatch, settings):
+    config = config_of(**settings, run_dir=tmp_path / "cpu", total_steps=640)
     train(config)
     monkeypatch.setattr("jaxrl.ops.loops.switch", SimpleNamespace(on_gpu=lambda: True))
     train(replace(config, run_dir=tmp_path / "fixed"))
