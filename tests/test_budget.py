@@ -110,7 +110,8 @@ def bytes_of_a_step(task):
 def bytes_for_the_host_s_batches(candidate, obs, action):
     """The batches go up. The rollout comes down, and so do the errors for priorities."""
     config = candidate.agent
-    extras, replay = 4 * isinstance(config, DQNConfig), getattr(config, "replay", None)
+    replay = getattr(config, "replay", None)
+    extras = (4 + 4 * isinstance(config, DQNConfig)) if replay else 0  # the return so far, and Q
 
     def sequence(length):  # with its weight
         return (length + 1) * (obs + 7) + length * (action + extras) + 4
