@@ -1,5 +1,7 @@
 """The CPUs and memory that this job was given, which on a cluster are not all of the machine's."""
 
+import ctypes
+import gc
 import math
 import os
 import resource
@@ -49,7 +51,10 @@ def thread_ids() -> set[int]:
 
 
 def resident_bytes() -> int:
-    """This process's resident memory. It is 0 outside Linux."""
+    """This process's resident memory, less what it has freed. It is 0 outside Linux."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed pages for reuse
+        trim(0)
     status = Path("/proc/self/statm")
     return int(status.read_text().split()[1]) * resource.getpagesize() if status.exists() else 0
 

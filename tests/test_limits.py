@@ -16,6 +16,7 @@ from tests.conftest import TINY_PPO
 
 def test_sizes_are_refused_before_anything_is_made(run, monkeypatch, tmp_path):
     monkeypatch.setattr("jaxrl.machine.available_bytes", lambda: 2 * 10**9)
+    monkeypatch.setattr("jaxrl.runner.Run", None)  # past the checks, they would take all memory
     wide = replace(TINY_PPO, network=NetworkConfig(hidden_sizes=(16_000, 16_000)))
     for attempt, message in [
         (lambda: NetworkConfig(hidden_sizes=(100_000, 100_000)), "and 16384, not .100000"),
@@ -29,6 +30,16 @@ def test_sizes_are_refused_before_anything_is_made(run, monkeypatch, tmp_path):
         with pytest.raises(InputError, match=message):
             attempt()
     assert not (tmp_path / "run").exists()
+
+
+def test_memory_that_was_freed_does_not_hide_the_size_of_what_comes_next():
+    def small_blocks():
+        return [bytes([1]) * 20_000 for _ in range(5000)]
+
+    kept = small_blocks()[::100]  # these keep the heap from shrinking
+    before = machine.resident_bytes()
+    kept += small_blocks()
+    assert machine.resident_bytes() - before > 80e6
 
 
 def test_a_grid_that_is_too_large_is_refused_before_an_episode_is_played(run):
