@@ -137,7 +137,7 @@ SCORES = [
         for experiment, env, steps, seeds in (
             ("ppo_atari", "Pong", 1_000_000, (1,)),
             ("ppo_control", "CartPole-v1", 500_000, (1, 2, 3)),
-            ("sac_control", "Pendulum-v1", 30_000, (1, 2, 3)),
+            ("sac_control", "Pendulum-v1", 20_000, (1, 2, 3)),
         )
     ),
     # These runs stop at their target, part of the way through the default budget's schedules.
