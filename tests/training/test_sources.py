@@ -71,7 +71,7 @@ def test_updates_keep_their_ratio_to_steps(run, tmp_path, num_envs, steps_per_up
 
 def test_many_gradient_steps_are_split_into_equal_groups(run, tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "DISPATCH_BYTES", 3 * 16 * 46)
-    monkeypatch.setattr(sources, "LONGEST_SCAN", 3)
+    monkeypatch.setattr(sources, "SCAN_SAMPLES", 3 * 16)
     sizes, share = [], sources.ReplayClock.steps_per_group
     monkeypatch.setattr(
         sources.ReplayClock, "steps_per_group", lambda *x: sizes.append(share(*x)) or sizes[-1]
