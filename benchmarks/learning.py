@@ -11,6 +11,7 @@ from pathlib import Path
 import tyro
 
 RESULTS = Path(__file__).parent / "results"
+EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Score:
     flags: str = ""
     variant: str = ""  # tells apart the folders of one experiment and environment
     teacher: str = ""  # for cloning: the folder of the score whose run plays the demonstrations
+    source: str = ""  # for fine-tuning: the folder of the score whose run it starts from
     keep_policy: bool = False
     episodes: int | None = None  # None: the evaluator's default
 
@@ -29,6 +31,11 @@ class Score:
     def actions(self) -> str:
         """How it is scored. On Procgen, a policy's likeliest actions get stuck in a loop."""
         return "sampled" if self.experiment == "ppo_atari" and "Easy-v0" in self.env else "auto"
+
+    @property
+    def module(self) -> str:
+        package = "examples" if (EXAMPLES / f"{self.experiment}.py").exists() else "experiments"
+        return f"{package}.{self.experiment}"
 
     @property
     def folder(self) -> Path:
@@ -42,6 +49,7 @@ class Score:
 
 
 _SHOW_GOAL = "--env-option partially_observable=false"
+_HEAVY = "--env-param gravity=15"
 FAMILY_TASKS = [
     ("ppo_atari", "D1Basic-v1", 100_000, (1,), "--env-option use_combined_action=true"),
     ("ppo_atari", "CoinrunEasy-v0", 400_000, (1,), ""),
@@ -154,6 +162,22 @@ SCORES = [
             Score("random_agent", env, 1000, (1,), flags),
         )
     ),
+    # With action masks.
+    Score("ppo_control", "Taxi", 300_000, flags="--backend gymnasium"),
+    Score("dqn_control", "Taxi", 200_000, flags="--backend gymnasium"),
+    *(
+        score
+        for game in ("Game2048-v1", "Knapsack-v1")
+        for score in (Score("ppo_control", game, 500_000), Score("random_agent", game, 1000, (1,)))
+    ),
+    Score("rnd", "MountainCar-v0", 500_000),
+    Score("ppo_control", "MountainCar-v0", 500_000),
+    # From Earth's gravity to a stronger one.
+    Score("sac_control", "HalfCheetah-v5", 40_000, variant="earth"),
+    *(
+        Score("sac_control", "HalfCheetah-v5", 10_000, (1, 2, 3), _HEAVY, variant, source=source)
+        for variant, source in (("heavy", ""), ("heavy-tuned", "sac_control/HalfCheetah-v5-earth"))
+    ),
     # These need the gymnax and playground extras.
     Score("ppo_control", "gymnax/Breakout-MinAtar", 10_000_000),
     Score("ppo_control", "gymnax/SpaceInvaders-MinAtar", 10_000_000),
@@ -216,8 +240,8 @@ def main(
         print(f"error: No score for {', '.join(unknown)}. There are: {known}.", file=sys.stderr)
         sys.exit(2)
     scores = [x for score in scores if (x := score.narrowed_to(only)).seeds]
-    teachers = {score.teacher for score in scores} - {str(score.folder) for score in scores}
-    for score in [x for x in SCORES if str(x.folder) in teachers] + scores:
+    needed = {x.teacher or x.source for x in scores} - {str(x.folder) for x in scores}
+    for score in [x for x in SCORES if str(x.folder) in needed] + scores:
         means = []
         for seed in score.seeds:
             name = score.folder / f"seed{seed}"
@@ -235,8 +259,10 @@ def main(
                 recording = "--episodes", 20, "--seed", 2, "--record", demos
                 _call("jaxrl", "evaluate", runs / score.teacher / f"seed{seed}", *recording)
                 flags += "--demonstrations", demos
-            _call(f"experiments.{score.experiment}", *flags, "--run-dir", runs / name)
-            scoring = "--episodes", score.episodes, "--actions", score.actions
+            if score.source:
+                flags += "--init-from", runs / score.source / f"seed{seed}"
+            _call(score.module, *flags, "--run-dir", runs / name)
+            scoring = "--episodes", score.episodes, "--actions", score.actions, "--trust"
             result = _call("jaxrl", "evaluate", runs / name, *scoring)
             means.append(float(result["mean_return"]))
             if keep:

@@ -98,6 +98,8 @@ class Operation:
     """A CPU computes layers with jaxrl's C++ kernel, built on first use, instead of with XLA."""
     env_threads: int | None = None
     """EnvPool's threads. None is one per CPU, or one in all for the cheapest environments."""
+    env_workers: int = 0
+    """Processes that step Gymnasium environments, for each pool. With 0, this one does."""
     compile_rollout: bool = True
     """Step EnvPool inside the compiled rollout instead of from Python."""
     iterations_per_call: int | None = None
@@ -125,7 +127,7 @@ class Operation:
     demonstrations: str | None = None
     """The folder of recorded episodes, for experiments.bc."""
     init_from: str | None = None
-    """A run whose latest policy is this one's first."""
+    """A run whose latest policy, and with replay its critics too, this one starts from."""
     tensorboard: bool = True
     """Also write the metrics for TensorBoard."""
     wandb: WandbConfig = WandbConfig()
@@ -158,6 +160,7 @@ class Config(Operation, Task, Generic[AgentConfigT]):
         require_range(self, "seed checkpoint_seconds exact_resume_seconds actor_devices", 0)
         require_range(self, "num_envs env_threads cpu_devices", 1, MAX_ENVS)
         require_range(self, "xla_threads", 1, MAX_THREADS)
+        require_range(self, "env_workers", 0, MAX_THREADS)
         require_range(self, "evaluate_episodes", 1, MAX_EPISODES)
         require_range(self, "actors", 1, MAX_ACTORS)
         require_range(self, "lag", 0, MAX_LAG)

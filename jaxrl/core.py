@@ -1,39 +1,21 @@
 """The data types and the agent protocol that all other modules share."""
 
-import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import jax
 
 from jaxrl.errors import require_range
+from jaxrl.space_types import Box as Box
+from jaxrl.space_types import Discrete as Discrete
+from jaxrl.space_types import Hybrid as Hybrid
+from jaxrl.space_types import MultiDiscrete as MultiDiscrete
+from jaxrl.space_types import Space as Space
 
 Array: TypeAlias = jax.Array
 PyTree: TypeAlias = Any
 Metrics: TypeAlias = dict[str, Array]
-
-
-@dataclass(frozen=True)
-class Discrete:
-    """A space of the integers 0 to size - 1."""
-
-    size: int
-
-
-@dataclass(frozen=True)
-class Box:
-    """A space of arrays. As an action it is flat, and [-1, 1] spans the environment's bounds."""
-
-    shape: tuple[int, ...]
-    dtype: str = "float32"
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return math.prod(self.shape)
-
-
-Space: TypeAlias = Discrete | Box
 
 
 @dataclass(frozen=True)
@@ -44,16 +26,53 @@ class Spec:
     action: Space
     num_envs: int
     time_limit: int | None = None  # of an episode, in agent steps, if one is known
+    masked: bool = False  # time steps have an `action_mask`
+    info_keys: tuple[str, ...] = ()  # the entries of their `info`
+    actor_keys: tuple[str, ...] | None = None  # the entries of `obs` that it reads; None is all
+    critic_keys: tuple[str, ...] | None = None
 
 
-class TimeStep(NamedTuple):
-    """An observation, the reward that came with it, and flags for an episode's start and end."""
-
+class _StepFields(NamedTuple):
     obs: PyTree
     reward: Array  # the reward that arrived with obs
     first: Array
     last: Array
     terminal: Array  # last and not terminal: a time limit
+
+
+class TimeStep(_StepFields):
+    """An observation, the reward that came with it, and flags for an episode's start and end.
+
+    It unpacks into those five. Two more fields go by name only, and are None if a run lacks them.
+    """
+
+    action_mask: Any  # [..., sum(action.sizes)]: true where a choice is legal
+    info: Any  # a number for each key of --log-info, which arrived with obs
+
+    def __new__(
+        cls,
+        obs: PyTree,
+        reward: Array,
+        first: Array,
+        last: Array,
+        terminal: Array,
+        action_mask: Any = None,
+        info: Any = None,
+    ) -> Self:
+        """Makes a time step."""
+        step = super().__new__(cls, obs, reward, first, last, terminal)
+        step.action_mask, step.info = action_mask, info
+        return step
+
+    @classmethod
+    def _make(cls, fields: Iterable[Any]) -> Self:  # type: ignore[override]
+        return cls(*fields)
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**self._asdict() | vars(self) | changes)
+
+
+jax.tree_util.register_dataclass(TimeStep, [*TimeStep._fields, "action_mask", "info"], [])
 
 
 class Trajectory(NamedTuple):

@@ -72,6 +72,8 @@ def train_with(
         hosts = hosts.as_devices_number_them()
         command = command and _as_it_began(command, seeds)
         config = ids.resolve(command.config if command else config)
+        if begun := _first_begun(config, seeds):
+            config = stored.seeing_as_before(begun, config)
         configs = [_for_seed(config, seed, len(seeds) > 1) for seed in seeds]
         use_compilation_cache()
         stack.enter_context(arithmetic(device, config.cpu_kernel, hosts.any))
@@ -105,11 +107,15 @@ def instead_of_training(dry_run: DryRun) -> Iterator[None]:
         _dry_run.reset(token)
 
 
+def _first_begun(config: Config[Any], seeds: Sequence[int]) -> Path | None:
+    folders = (folder_for(_for_seed(config, seed, len(seeds) > 1)) for seed in seeds)
+    return next(filter(has_progress, folders), None)
+
+
 def _as_it_began(command: Command, seeds: Sequence[int]) -> Command:
     """The command, on the defaults of the first of its runs that has begun."""
     config = ids.resolve(command.config)
-    folders = (folder_for(_for_seed(config, seed, len(seeds) > 1)) for seed in seeds)
-    if not (begun := next(filter(has_progress, folders), None)):
+    if not (begun := _first_begun(config, seeds)):
         return command
     earlier = command.as_it_began(begun)
     if kept := stored.learning_changes(ids.resolve(earlier.config), config):
@@ -146,7 +152,7 @@ def _in_step(setup: Setup, runs: Sequence[Run]) -> list[list[Run]]:
             origin = record.actions and record.actions.origin
             afresh = len(runs) > 1 and bool(obstacle_for(setup, run))
             place = record.step, origin, afresh, run.config.schedule_steps, run.had_replay_on
-            groups.setdefault(place, []).append(run)
+            groups.setdefault((*place, run.started_trained), []).append(run)
     return list(groups.values())
 
 
@@ -157,6 +163,7 @@ def _train_together(
     stop: StopRequest,
 ) -> None:
     _announce(setup, runs[0])
+    setup.starts_trained = runs[0].started_trained
     try:
         with ExitStack() as stack:
             if restored := restore(setup, runs, stop, stack):
@@ -193,6 +200,8 @@ def _announce(setup: Setup, run: Run) -> None:
     for line in setup.advice():
         run.say(line)
     run.say(f"Environment: {config.num_envs} x {ids.describe(config)}")
+    if keys := setup.spec.actor_keys:
+        run.say(f"The actor reads only: {', '.join(keys)}")
     if config.total_episodes or config.total_steps > (config.schedule_steps or 0):
         run.say(
             f"Schedules end at step {config.schedule_steps:,} and then hold their last value. "

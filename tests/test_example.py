@@ -1,23 +1,28 @@
+import ast
 import importlib
 import json
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import SimpleNamespace
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxrl import InputError
+from jaxrl.agents.dqn import DQN, DQNConfig
 from jaxrl.agents.ppo import PPO, PPOConfig
 from jaxrl.core import Box, Discrete, Spec, TimeStep, Trajectory
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.runs.agent_names import class_named, name_of
-from jaxrl.testing import probe
+from jaxrl.testing import Candidate, Trial, checks_for, probe
 from jaxrl.testing.trial import logged_episodes, logged_metrics, saved_state
+from tests import candidates
+from tests.release import surface
 
 ROOT = Path(__file__).parent.parent
 GUIDE = (ROOT / "docs/extending.md").read_text()
@@ -132,3 +137,100 @@ def test_a_file_name_with_a_hyphen_opens(tmp_path, monkeypatch):
 def test_what_is_missing_is_named(name, message):
     with pytest.raises(InputError, match=message):
         class_named(name)
+
+
+def candidate_for(name):
+    """A candidate for an example's agent."""
+    module = importlib.import_module(name)
+    if name == "qr_dqn":
+        return Candidate(module.QRDQNConfig(**vars(candidates.DQN), quantiles=8), steps=4096)
+    if name == "droq":
+        return Candidate(module.DroQConfig(**vars(candidates.SAC)), box=True, steps=4096)
+    if name == "rnd":
+        return Candidate(module.RNDConfig(**vars(candidates.PPO), curiosity=0.01))
+    network = replace(module.NETWORK, torso_option={"width": 16}, memory_size=16)
+    return Candidate(replace(candidates.PPO, network=network, learning_rate=3e-3), remembers=True)
+
+
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(ROOT / "examples")
+    FORKS = {name: candidate_for(name) for name in ("qr_dqn", "droq", "rnd", "own_network")}
+
+
+@pytest.mark.parametrize(
+    ("candidate", "check"),
+    [
+        pytest.param(
+            candidate,
+            check,
+            id=f"{name}-{check.__name__}",
+            marks=[] if check.__name__.startswith("off_centre") else pytest.mark.thorough,
+        )
+        for name, candidate in FORKS.items()
+        for check in checks_for(candidate)
+    ],
+)
+def test_each_example_keeps_the_contract(candidate, check, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "examples"), prepend=":")
+    check(Trial(candidate, tmp_path))
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_the_examples_import_only_public_names(path):
+    imports = [x for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.ImportFrom)]
+    used = {(x.module, y.name) for x in imports for y in x.names if x.module.startswith("jaxrl")}
+    public = {(module, name) for module, names in surface.NAMES.items() for name in names.split()}
+    assert used and used <= public
+
+
+def test_the_quantile_loss_equals_a_plain_loop():
+    agent = FORKS["qr_dqn"].agent.make_agent(None, None)
+    output, target = np.random.default_rng(0).normal(size=(2, 8)) * 2
+    expected = 0
+    for i, j in np.ndindex(8, 8):
+        error, tau = target[j] - output[i], (2 * i + 1) / 16
+        huber = error**2 / 2 if abs(error) < 1 else abs(error) - 0.5
+        expected += (tau if error > 0 else 1 - tau) * huber / 8
+    assert agent.td_loss(output, target)[0] == pytest.approx(expected, rel=1e-5)
+
+
+def test_each_of_droq_s_critics_drops_other_units_in_each_pass():
+    config = replace(FORKS["droq"].agent, dropout=0.3)
+    agent = config.make_agent(Spec(Box((3,)), Box((1,)), 1), lambda obs: obs)
+    encoder, critics, _ = jax.jit(agent.initial_critics)(jax.random.key(0))
+    alike = jax.tree.map(lambda x: np.stack([x[0]] * 2), critics.params)
+    features, action = agent.encode(encoder, np.ones((1, 3), "f")), np.ones((1, 1), "f")
+    q = [agent.q_values(alike, features, action, jax.random.key(seed)) for seed in (0, 1, 0)]
+    assert len(np.unique(q[:2])) == 4 and (q[0] == q[2]).all()
+
+
+@dataclass(frozen=True)
+class Counting(DQN):
+    def initial_auxiliary(self, key):
+        return jnp.int32(0)
+
+    def update_auxiliary(self, state, batch, key):
+        return self.auxiliary + 1, {"paid": batch.steps.reward[1].mean()}
+
+    def intrinsic_reward(self, batch):
+        return jnp.full(batch.action.shape, 2.0) * (self.auxiliary >= 0)
+
+
+@dataclass(frozen=True)
+class CountingConfig(DQNConfig):
+    def make_agent(self, spec, prepare):
+        return Counting(self, spec, prepare)
+
+
+def test_an_intrinsic_reward_is_learned_but_not_scored_and_own_state_is_saved(run):
+    task = {"env": probe("Const"), "env_option": {"length": 1, "ends": True}, "log_every": 256}
+    for steps in 512, 2048:
+        run_dir = run(
+            **task,
+            agent=CountingConfig(**vars(candidates.DQN)),
+            total_steps=steps,
+            schedule_steps=2048,
+        )
+    last = logged_metrics(run_dir)[-1]
+    assert (last["q"], last["paid"], last["mean_return"]) == pytest.approx((3, 1, 1), abs=0.05)
+    assert saved_state(run_dir).policy.auxiliary == last["updates"] == 960

@@ -23,6 +23,7 @@ from jaxrl.maths.optimisation import adam, descend, mean_gradient, require_whole
 from jaxrl.maths.returns import Transitions, lambda_returns, transitions, v_trace
 from jaxrl.maths.statistics import Moments
 from jaxrl.networks.actor_critic import Sequences, by_environment
+from jaxrl.networks.inputs import Prepare
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +70,11 @@ class A2CConfig(OnPolicyConfig):
     def build(self, spec: Spec) -> Agent:
         """Builds the agent, wrapped in observation and reward normalisation."""
         require_whole_sequences(spec.num_envs, self.num_minibatches)
-        return Normalised(partial(A2C, spec, config=self), self.normalise, spec, self.discount)
+        return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
+
+    def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:
+        """Builds the agent that the normaliser wraps. Override it to use a subclass of `A2C`."""
+        return A2C(spec, prepare, self)
 
 
 @dataclass(frozen=True, kw_only=True)

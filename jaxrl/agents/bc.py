@@ -7,6 +7,7 @@ of continuous actions stays at its start, which leaves PPO room to explore.
 from dataclasses import dataclass
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -26,10 +27,10 @@ from jaxrl.core import (
 )
 from jaxrl.errors import require, require_range
 from jaxrl.maths import schedules
-from jaxrl.maths.distributions import Categorical
 from jaxrl.maths.optimisation import adam, descend, mean_gradient
 from jaxrl.networks.actor_critic import Sequences, as_samples
 from jaxrl.networks.torsos import NetworkConfig
+from jaxrl.space_types import split
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,13 +96,18 @@ class BC(OnPolicy):
         return action, carry, {"log_prob": extras.log_prob}  # the value means nothing
 
     def loss(self, params: PyTree, sample: tuple[Sequences, Array]) -> tuple[Array, Metrics]:
-        """The cross-entropy of discrete actions, or the squared error of continuous ones."""
-        pi, action = self.forward(params, sample[0]).pi, sample[1]
-        if isinstance(pi, Categorical):
-            loss = -pi.log_prob(action)
-            return loss, {"loss": loss, "accuracy": pi.mode() == action}
-        loss = jnp.mean((pi.mean - action) ** 2, axis=-1)
-        return loss, {"loss": loss}
+        """The cross-entropy of the discrete choices plus the mean squared error of the rest."""
+        space, action = self.spec.action, jax.lax.collapse(sample[1], 0, 2)
+        pi = jax.tree.map(lambda x: x[:, 0], self.forward(params, sample[0]).pi)
+        (choices, values), (likeliest, means) = split(space, action), split(space, pi.mode())
+        metrics = {"loss": jnp.zeros(len(action))}
+        if space.sizes:
+            log_prob = pi.discrete.log_prob(choices) if space.continuous else pi.log_prob(action)
+            metrics = {"loss": -log_prob, "accuracy": (likeliest == choices).all(axis=1)}
+        if space.continuous:
+            metrics["loss"] += jnp.mean((means - values) ** 2, axis=1)
+        metrics = jax.tree.map(lambda x: x[:, None], metrics)
+        return metrics["loss"], metrics
 
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array

@@ -3,21 +3,22 @@
 Only the critics' loss trains the image encoder, and it has no target copy (as in DrQ-v2).
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 
+from jaxrl.agents.forks import Forkable
 from jaxrl.agents.normalise import NormaliseConfig
-from jaxrl.core import Array, Metrics, Plan, PyTree, ReplayConfig, Spec, Trajectory
+from jaxrl.core import Array, Metrics, Plan, PyTree, ReplayConfig, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require, require_range
 from jaxrl.maths.optimisation import adam, descend
-from jaxrl.maths.returns import n_step_lookahead
-from jaxrl.networks.continuous import Encoder, QEnsemble
+from jaxrl.maths.returns import Lookahead, n_step_lookahead
+from jaxrl.networks.continuous import Encoder, Features, Head, QEnsemble
 from jaxrl.networks.inputs import Prepare, example_inputs, random_shift
 from jaxrl.networks.torsos import NetworkConfig
 
@@ -62,11 +63,6 @@ class CriticConfig:
         )
 
     @property
-    def plan(self) -> Plan:
-        """The agent's plan, which asks for n-step windows from replay."""
-        return Plan(self.rollout_length, self.replay, self.n_steps)
-
-    @property
     def optimiser(self) -> optax.GradientTransformation:
         """Adam, with gradient clipping if set."""
         return adam(self.max_gradient_norm, 1e-8)
@@ -97,75 +93,100 @@ class Fit(NamedTuple):
 
     encoder: PyTree
     critics: CriticState
-    features: Array  # of the batch's first row, for the actor's loss
-    error: Array  # [B], the critics' mean absolute error
+    features: Features  # of the batch's first row, for the actor's loss
+    error: Array  # [B], the replay priorities
     metrics: Metrics
 
 
 @dataclass(frozen=True)
-class Critics:
-    """An ensemble of Q-functions on a shared encoder, and its update."""
+class Critics(Forkable):
+    """The base class of agents with an ensemble of Q-functions. A learner has their `critics`."""
 
     config: CriticConfig
     spec: Spec
     prepare: Prepare
 
     @property
-    def encoder(self) -> Encoder:
-        """The observation encoder."""
-        return Encoder(self.config.network)
+    def plan(self) -> Plan:
+        """Asks for n-step windows from replay."""
+        return Plan(self.config.rollout_length, self.config.replay, self.config.n_steps)
 
     @property
-    def ensemble(self) -> QEnsemble:
-        """The network that holds all the critics."""
-        return QEnsemble(self.config.network, self.config.num_critics)
+    def encoder(self) -> Encoder:
+        """The observation encoder."""
+        return Encoder(self.config.network, self.spec.actor_keys, self.spec.critic_keys)
 
-    def init(self, key: Array) -> tuple[PyTree, CriticState, Array]:
+    @property
+    def critic(self) -> nn.Module:
+        """One critic: a module from features and actions, joined as [B, F + A], to [B, K]."""
+        return Head(self.config.network, 1, 1.0)
+
+    def initial_critics(self, key: Array) -> tuple[PyTree, CriticState, Features]:
         """Returns initial encoder parameters, the critics' state, and example features."""
         encoder_key, critic_key = jax.random.split(key)
         features, encoder = self.encoder.init_with_output(encoder_key, example_inputs(self.spec))
-        params = self.ensemble.init(critic_key, features, jnp.zeros((1, self.spec.action.size)))
+        params = QEnsemble(self.critic, self.config.num_critics).init(
+            {"params": critic_key, "dropout": critic_key},
+            features.critic,
+            jnp.zeros((1, self.spec.action.size)),
+        )
         optimiser = self.config.optimiser.init((encoder, params))
         return encoder, CriticState(params, params, optimiser), features
 
-    def encode(self, encoder: PyTree, obs: PyTree, shift_key: Array | None = None) -> Array:
+    def encode(self, encoder: PyTree, obs: PyTree, shift_key: Array | None = None) -> Features:
         """Encodes raw observations. With `shift_key`, applies any random-shift augmentation."""
         if shift_key is not None and self.config.random_shift:
             obs = jax.tree.map(lambda x: random_shift(x, self.config.random_shift, shift_key), obs)
         return self.encoder.apply(encoder, self.prepare(obs))  # type: ignore[return-value]
 
-    def q_values(self, params: PyTree, features: Array, action: Array) -> Array:
-        """Returns Q-values [critics, B], for as many critics as `params` holds."""
-        ensemble = self.ensemble.clone(size=len(jax.tree.leaves(params)[0]))
-        return ensemble.apply(params, features, action)  # type: ignore[return-value]
+    def outputs(self, params: PyTree, features: Features, action: Array, key: Array) -> Array:
+        """The outputs [critics, B, K] of as many critics as `params` holds. `key` is dropout's."""
+        ensemble = QEnsemble(self.critic, len(jax.tree.leaves(params)[0]))
+        return ensemble.apply(params, features.critic, action, rngs={"dropout": key})  # type: ignore[return-value]
 
-    def fit(
-        self,
-        encoder: PyTree,
-        critics: CriticState,
-        batch: Trajectory,
-        next_value: Callable[[Array], Array],
-        key: Array,
-    ) -> Fit:
-        """Takes one gradient step toward n-step returns that bootstrap from `next_value`."""
+    def expected(self, outputs: Array) -> Array:
+        """The Q-values [critics, B] that outputs stand for: their mean."""
+        return jnp.mean(outputs, axis=-1)
+
+    def q_values(self, params: PyTree, features: Features, action: Array, key: Array) -> Array:
+        """The Q-values [critics, B]."""
+        return self.expected(self.outputs(params, features, action, key))
+
+    def estimate(self, state: State, carry: PyTree, step: TimeStep, action: Array) -> Array:
+        """The lowest critic's value [B] of each action."""
+        features, params = self.encode(state.policy.encoder, step.obs), state.learner.critics.params
+        return self.q_values(params, features, action, jax.random.key(0)).min(axis=0)
+
+    def critic_loss(self, outputs: Array, target: Array) -> tuple[Array, Array]:
+        """Each sample's loss and replay priority, [B]: the squared and the absolute errors."""
+        error = self.expected(outputs) - target[None]
+        return jnp.sum(error**2, axis=0), jnp.mean(jnp.abs(error), axis=0)
+
+    def targets(self, state: State, ahead: Lookahead, features: Features, key: Array) -> Array:
+        """The critics' targets [B, ...], from n-step rewards and the features that follow them."""
+        raise NotImplementedError
+
+    def fit(self, state: State, batch: Trajectory, target_key: Array, key: Array) -> Fit:
+        """Takes one gradient step of the critics and the encoder toward `targets`."""
+        encoder, critics = state.policy.encoder, state.learner.critics
         shift_key, next_shift_key = jax.random.split(key)
         ahead = n_step_lookahead(batch.steps, self.config.discount)
         next_features = self.encode(encoder, ahead.obs, next_shift_key)
-        target = ahead.reward + ahead.discount * next_value(next_features)
-        chex.assert_equal_shape([target, batch.weight])
+        target = self.targets(state, ahead, next_features, target_key)
         obs = jax.tree.map(lambda x: x[0], batch.steps.obs)
 
-        def loss(params: tuple[PyTree, PyTree]) -> tuple[Array, tuple[Array, Array]]:
+        def loss(params: tuple[PyTree, PyTree]) -> tuple[Array, PyTree]:
             features = self.encode(params[0], obs, shift_key)
-            q = self.q_values(params[1], features, batch.action[0])
-            return jnp.mean(batch.weight * jnp.sum((q - target[None]) ** 2, axis=0)), (features, q)
+            outputs = self.outputs(params[1], features, batch.action[0], key)
+            losses, error = self.critic_loss(outputs, target)
+            chex.assert_equal_shape([losses, error, batch.weight])
+            return jnp.mean(batch.weight * losses), (features, self.expected(outputs), error)
 
         params = encoder, critics.params
-        (q_loss, (features, q)), gradient = jax.value_and_grad(loss, has_aux=True)(params)
+        (q_loss, (features, q, error)), gradient = jax.value_and_grad(loss, has_aux=True)(params)
         direction, optimiser = self.config.optimiser.update(gradient, critics.optimiser)
         encoder, new_params = descend(params, direction, self.config.learning_rate)
         critics = CriticState(new_params, critics.target, optimiser)
-        error = jnp.mean(jnp.abs(q - target[None]), axis=0)
         return Fit(encoder, critics, features, error, {"q_loss": q_loss, "q": jnp.mean(q)})
 
     def track(self, critics: CriticState) -> CriticState:

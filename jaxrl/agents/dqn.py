@@ -10,6 +10,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -17,6 +18,7 @@ import optax
 from jaxrl.agents import parameter_noise
 from jaxrl.agents.epsilon import EpsilonConfig
 from jaxrl.agents.normalise import NormaliseConfig, Normalised
+from jaxrl.agents.q_learner import QLearner
 from jaxrl.core import (
     Agent,
     Array,
@@ -35,10 +37,10 @@ from jaxrl.maths import schedules
 from jaxrl.maths.optimisation import adam, descend, rmsprop
 from jaxrl.maths.returns import n_step_lookahead
 from jaxrl.networks.inputs import Prepare, example_inputs
-from jaxrl.networks.q_network import QNetwork, chosen
+from jaxrl.networks.q_network import QHead, chosen
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.ops.loops import update_if
-from jaxrl.spaces import require_actions, sometimes_random
+from jaxrl.spaces import masked, require_actions, sometimes_random
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,11 @@ class DQNConfig:
     def build(self, spec: Spec) -> Agent:
         """Builds the agent, wrapped in normalisation. The actions must be discrete."""
         require_actions(spec, Discrete, "DQN")
-        return Normalised(partial(DQN, self, spec), self.normalise, spec, self.discount)
+        return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
+
+    def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:
+        """Builds the agent that the normaliser wraps. Override it to use a subclass of `DQN`."""
+        return DQN(self, spec, prepare)
 
 
 class Policy(NamedTuple):
@@ -119,12 +125,10 @@ class Extras(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DQN:
+class DQN(QLearner):
     """The DQN agent."""
 
     config: DQNConfig
-    spec: Spec
-    prepare: Prepare
 
     @property
     def plan(self) -> Plan:
@@ -133,9 +137,9 @@ class DQN:
         return Plan(config.rollout_length, config.replay, config.n_steps, config.epsilon.evaluation)
 
     @property
-    def network(self) -> QNetwork:
-        """The Q-network."""
-        return QNetwork(self.config.network, self.spec.action.size, self.config.dueling)
+    def head(self) -> nn.Module:
+        """The module that maps the encoder's features [B, F] to outputs [B, actions, ...]."""
+        return QHead(self.config.network, self.spec.action.size, self.config.dueling)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
@@ -161,10 +165,6 @@ class DQN:
         """Samples each environment's parameter noise. Without such noise, the carry is empty."""
         return parameter_noise.draw(policy.network, len(env_ids), key) if self.perturbs else ()
 
-    def q_values(self, network: PyTree, obs: PyTree) -> Array:
-        """Returns the Q-values [B, actions] of raw observations."""
-        return self.network.apply(network, self.prepare(obs))  # type: ignore[return-value]
-
     def act(
         self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, PyTree, Extras]:
@@ -173,50 +173,55 @@ class DQN:
         if explore and self.perturbs:
             key, noise_key = jax.random.split(key)
             carry = parameter_noise.redraw(carry, policy.network, step.first, noise_key)
-            q = parameter_noise.q_values(
-                self.network, policy.network, self.prepare(step.obs), carry, policy.noise_scale
-            )
+            q = parameter_noise.q_values(self, policy.network, step, carry, policy.noise_scale)
             epsilon = self.config.epsilon.end  # so that no episode is stuck to its end
         else:
-            q = self.q_values(policy.network, step.obs)
+            q = self.q_values(policy.network, step.obs, step.action_mask)
         action = q.argmax(-1)
         if explore:
-            action = sometimes_random(action, self.spec.action, epsilon, key)
+            action = sometimes_random(action, self.spec.action, epsilon, key, step.action_mask)
         return action, carry, Extras(q.max(-1))
 
     def targets(self, network: PyTree, target_network: PyTree, steps: TimeStep) -> Array:
-        """Returns the n-step Q-learning targets [B], with double Q-learning if set."""
+        """Returns the n-step Q-learning targets [B, ...], with double Q-learning if set."""
         ahead = n_step_lookahead(steps, self.config.discount)
-        q_next = self.q_values(target_network, ahead.obs)
-        chooser = self.q_values(network, ahead.obs) if self.config.double else q_next
-        return ahead.reward + ahead.discount * chosen(q_next, chooser.argmax(-1))
+        outputs = self.outputs(target_network, ahead.obs)
+        chooser = self.outputs(network, ahead.obs) if self.config.double else outputs
+        best = masked(self.expected(chooser), ahead.action_mask).argmax(-1)
+        return jax.vmap(self.backup)(ahead.reward, ahead.discount, chosen(outputs, best))
+
+    def backup(self, reward: Array, discount: Array, output: Array) -> Array:
+        """One sample's target, from the target network's output for the best next action."""
+        return reward + discount * output
+
+    def td_loss(self, output: Array, target: Array) -> tuple[Array, Array]:
+        """One sample's loss and replay priority, from the output for the action that it took."""
+        chex.assert_equal_shape([output, target])
+        error = output - target
+        loss = optax.huber_loss(error) if self.config.loss == "huber" else 0.5 * error**2
+        return loss, jnp.abs(error)
 
     def loss(
         self, params: PyTree, network: PyTree, inputs: PyTree, batch: Trajectory, target: Array
-    ) -> tuple[Array, tuple[Array, PyTree]]:
-        """Returns the importance-weighted TD loss, with the Q-values and new batch statistics."""
-        q, statistics = self.network.apply(
+    ) -> tuple[Array, tuple[Array, Array, PyTree]]:
+        """The importance-weighted loss, with Q-values, priorities and new batch statistics."""
+        outputs, statistics = self.network.apply(
             network | {"params": params}, inputs, mutable="batch_stats"
         )
-        q = chosen(q, batch.action[0])
-        chex.assert_equal_shape([q, target, batch.weight])
-        loss = (
-            optax.huber_loss(q, target) if self.config.loss == "huber" else 0.5 * (q - target) ** 2
-        )
-        return jnp.mean(batch.weight * loss), (q, statistics)
+        loss, priority = jax.vmap(self.td_loss)(chosen(outputs, batch.action[0]), target)
+        chex.assert_equal_shape([loss, priority, batch.weight])
+        q = chosen(self.expected(outputs), batch.action[0])
+        return jnp.mean(batch.weight * loss), (q, priority, statistics)
 
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
     ) -> tuple[State, Metrics, Array]:
-        """Takes one gradient step, and updates the target network when that is due.
-
-        The priorities are the absolute TD errors.
-        """
+        """Takes one gradient step, and updates the target network when that is due."""
         config, (network, _, noise_scale), learner = self.config, state.policy, state.learner
-        inputs = self.prepare(jax.tree.map(lambda x: x[0], batch.steps.obs))
+        step = jax.tree.map(lambda x: x[0], batch.steps)
         target = self.targets(network, learner.target, batch.steps)
-        (loss, (q, statistics)), gradient = jax.value_and_grad(self.loss, has_aux=True)(
-            network["params"], network, inputs, batch, target
+        (loss, (q, priority, statistics)), gradient = jax.value_and_grad(self.loss, has_aux=True)(
+            network["params"], network, self.prepare(step.obs), batch, target
         )
         rate = config.learning_rate * schedules.linear(1.0, config.final_fraction, progress)
         direction, optimiser = self.optimiser.update(gradient, learner.optimiser)
@@ -231,9 +236,7 @@ class DQN:
         epsilon = config.epsilon.at(progress)
         metrics = {"q_loss": loss, "q": jnp.mean(q), "learning_rate": rate, "epsilon": epsilon}
         if self.perturbs:
-            noise_scale = parameter_noise.adapt(
-                self.network, network, inputs, noise_scale, epsilon, key
-            )
+            noise_scale = parameter_noise.adapt(self, network, step, noise_scale, epsilon, key)
             metrics["noise_scale"] = noise_scale
         learner = Learner(target_network, optimiser, age % config.target_period)
-        return State(Policy(network, epsilon, noise_scale), learner), metrics, jnp.abs(q - target)
+        return State(Policy(network, epsilon, noise_scale), learner), metrics, priority

@@ -19,7 +19,6 @@ from jaxrl.agents.normalise import NormaliseConfig, Normalised
 from jaxrl.core import (
     Agent,
     Array,
-    Discrete,
     Metrics,
     Plan,
     PyTree,
@@ -33,6 +32,7 @@ from jaxrl.maths.returns import first_episode_returns
 from jaxrl.networks.inputs import Prepare, example_inputs
 from jaxrl.networks.layers import Dense
 from jaxrl.networks.torsos import NetworkConfig, Torso
+from jaxrl.spaces import best_actions, select
 
 
 class Cloud(NamedTuple):
@@ -153,7 +153,8 @@ class Evolution:
 
     def flat_params(self, key: Array) -> tuple[Array, Callable[[Array], PyTree]]:
         """Returns initial parameters as one vector, and the function that restores their tree."""
-        return ravel_pytree(self.network.init(key, example_inputs(self.spec)))
+        inputs = select(example_inputs(self.spec), self.spec.actor_keys)
+        return ravel_pytree(self.network.init(key, inputs))
 
     def init(self, key: Array) -> State:
         """Centres the search distribution on a newly initialised network."""
@@ -176,15 +177,15 @@ class Evolution:
         _, unravel = self.flat_params(key)
 
         def play(flat: Array, obs: PyTree) -> Array:
-            return self.network.apply(unravel(flat), self.prepare(obs))  # type: ignore[return-value]
+            inputs = select(self.prepare(obs), self.spec.actor_keys)
+            return self.network.apply(unravel(flat), inputs)  # type: ignore[return-value]
 
         if explore:
             alone = jax.tree.map(lambda x: x[:, None], step.obs)
             output = jax.vmap(play)(carry.candidate, alone)[:, 0]
         else:
             output = play(policy.mean, step.obs)
-        discrete = isinstance(self.spec.action, Discrete)
-        return output.argmax(-1) if discrete else jnp.tanh(output), carry, ()
+        return best_actions(self.spec.action, output, step.action_mask, jnp.tanh), carry, ()
 
     def fitness(self, steps: TimeStep) -> Array:
         """Returns each candidate's fitness: its mean return, less the standard error if so set."""

@@ -96,6 +96,10 @@ class HIROConfig:
             "and AntMaze have. Choose such an --env, or use experiments.td3_control.",
         )
         require_actions(spec, Box, "HIRO")
+        require(
+            spec.actor_keys is None and spec.critic_keys is None,
+            "HIRO's levels choose their own entries. Leave out --actor-keys and --critic-keys.",
+        )
         return Normalised(partial(HIRO, self, spec), self.normalise, spec, self.high.discount)
 
 
@@ -253,7 +257,7 @@ class HIRO:
             subgoals = goal_transition(states[:1], candidate[None], states[:-1])
             pair = jax.tree.map(lambda x: x[:-1], segment.steps.obs), subgoals
             pair = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), pair)
-            actions = low.pi(low_policy.actor, low.critics.encode(low_policy.encoder, pair))
+            actions = low.pi(low_policy.actor, low.encode(low_policy.encoder, pair))
             errors = jnp.sum((actions.reshape(segment.action.shape) - segment.action) ** 2, axis=-1)
             return jnp.sum(errors, axis=0, where=played)
 

@@ -5,13 +5,14 @@ the weights. They change only after an update, so without lag `learn` sees what 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxrl.agents.forks import Forkable
 from jaxrl.core import (
     Agent,
     Array,
@@ -25,9 +26,10 @@ from jaxrl.core import (
     TimeStep,
     Trajectory,
 )
-from jaxrl.errors import require_range
+from jaxrl.errors import require, require_range
 from jaxrl.maths.statistics import Moments
-from jaxrl.networks.inputs import Prepare, input_scale, to_floats
+from jaxrl.networks.inputs import Prepare, to_floats
+from jaxrl.spaces import is_under
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,15 @@ class Policy(NamedTuple):
     agent: PyTree
     observations: PyTree  # Moments for each normalised entry, else None
     returns: Moments
+    auxiliary: PyTree = None  # a fork's own
 
 
 @dataclass(frozen=True)
 class Normalised:
     """An agent wrapper that normalises observations and rewards by running statistics.
 
-    It adds the running discounted return to the wrapped agent's carry and extras.
+    It adds the running discounted return to the wrapped agent's carry and extras, and calls the
+    hooks of a `Forkable` one.
     """
 
     make_agent: Callable[[Prepare], Agent]
@@ -73,32 +77,43 @@ class Normalised:
         """The wrapped agent's plan."""
         return self._agent(None).plan
 
+    @property
+    def needed_keys(self) -> tuple[str, ...] | None:
+        """The entries of an observation that the actions depend on. None is all."""
+        return self.spec.actor_keys
+
     def init(self, key: Array) -> State:
         """Initialises the wrapped agent, with empty statistics."""
 
         def moments(space: Space) -> Moments | None:
-            if self.config.observations and isinstance(space, Box):
-                return Moments.empty(space.shape)
-            return None
+            wanted = self.config.observations and space.continuous
+            return Moments.empty(space.shape) if wanted else None
 
         observations = jax.tree.map(moments, self.spec.obs)
-        state = self._agent(observations).init(key)
-        return State(Policy(state.policy, observations, Moments.empty()), state.learner)
+        if self.spec.masked and isinstance(observations, dict):
+            observations |= {key: None for key in observations if is_under(key, "action_mask")}
+        policy = Policy(None, observations, Moments.empty())
+        if isinstance(agent := self._agent(policy), Forkable):
+            policy = policy._replace(auxiliary=agent.initial_auxiliary(_apart(key)))
+        state = self._agent(policy).init(key)
+        return State(policy._replace(agent=state.policy), state.learner)
 
     def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> PyTree:
         """Returns the wrapped agent's carry, and a discounted return of zero."""
-        carry = self._agent(policy.observations).init_carry(policy.agent, env_ids, key)
-        return carry, jnp.zeros(len(env_ids))
+        return self._agent(policy).init_carry(policy.agent, env_ids, key), jnp.zeros(len(env_ids))
 
     def act(
         self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
         """Lets the wrapped agent act on normalised observations, and tracks the return."""
-        carry, returns = carry
+        (carry, returns), agent = carry, self._agent(policy)
         returns = jnp.where(step.first, 0.0, self.discount * returns + step.reward)
-        agent = self._agent(policy.observations)
         action, carry, extras = agent.act(policy.agent, carry, step, key, explore=explore)
         return action, (carry, returns), (extras, returns)
+
+    def unwrapped(self, policy: Policy, carry: PyTree) -> tuple[Agent, PyTree, PyTree]:
+        """The wrapped agent on these statistics, with its own policy and carry."""
+        return self._agent(policy), policy.agent, carry[0]
 
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
@@ -109,9 +124,13 @@ class Normalised:
         if self.config.rewards:
             steps = steps._replace(reward=self._clip(rewards / policy.returns.std))
         batch = batch._replace(steps=steps, extras=extras, carry=batch.carry and batch.carry[0])
-        state, metrics, priority = self._agent(policy.observations).learn(
-            State(policy.agent, state.learner), batch, progress, key
+        agent, auxiliary = self._agent(policy), policy.auxiliary
+        state, metrics, priority = agent.learn(
+            State(policy.agent, state.learner), _with_intrinsic_reward(agent, batch), progress, key
         )
+        if isinstance(agent, Forkable):
+            auxiliary, own_metrics = agent.update_auxiliary(state, batch, _apart(key))
+            metrics |= own_metrics
         if self.plan.replay:  # a window counts as its first move, whose reward may be the last
             rows, counted = 1, None
             returns = self.discount * returns[0] + rewards[1]
@@ -119,14 +138,17 @@ class Normalised:
             rows, counted = len(returns), ~steps.first[:-1]
 
         def updated(space: Box, x: Array, moments: Moments | None) -> Moments | None:
-            return moments and moments.update(x[:rows], scale=input_scale(space))
+            return moments and moments.update(x[:rows], scale=space.scale)
 
         observations = jax.tree.map(updated, self.spec.obs, steps.obs, policy.observations)
-        policy = Policy(state.policy, observations, policy.returns.update(returns, counted))
+        scale = policy.returns.update(returns, counted)
+        policy = Policy(state.policy, observations, scale, auxiliary)
         return State(policy, state.learner), metrics, priority
 
-    def _agent(self, observations: PyTree) -> Agent:
-        return self.make_agent(partial(self._prepare, observations))
+    def _agent(self, policy: Policy | None) -> Agent:
+        agent: Any = self.make_agent(partial(self._prepare, policy and policy.observations))
+        auxiliary = policy and policy.auxiliary
+        return agent if auxiliary is None else replace(agent, auxiliary=auxiliary)
 
     def _prepare(self, observations: PyTree, obs: PyTree) -> PyTree:
         def normalise(x: Array, moments: Moments | None) -> Array:
@@ -136,3 +158,21 @@ class Normalised:
 
     def _clip(self, x: Array) -> Array:
         return jnp.clip(x, -self.config.clip, self.config.clip)
+
+
+def _with_intrinsic_reward(agent: Agent, batch: Trajectory) -> Trajectory:
+    bonus = agent.intrinsic_reward(batch) if isinstance(agent, Forkable) else None
+    if bonus is None:
+        return batch
+    reward = batch.steps.reward
+    require(
+        bonus.shape == reward[1:].shape,
+        f"intrinsic_reward must give a number for each transition, {reward[1:].shape}, and not "
+        f"{bonus.shape}. The observations that they lead to are batch.steps.obs[1:].",
+    )
+    return batch._replace(steps=batch.steps._replace(reward=reward.at[1:].add(bonus)))
+
+
+def _apart(key: Array) -> Array:
+    """A key for the hooks, which matches none that the agent splits off."""
+    return jax.random.fold_in(key, 2**31 + 1)

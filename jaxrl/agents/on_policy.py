@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl.agents.forks import Forkable
 from jaxrl.agents.normalise import NormaliseConfig
-from jaxrl.core import Array, PyTree, Spec, TimeStep, Trajectory
-from jaxrl.errors import require_range
+from jaxrl.core import Array, PyTree, Spec, State, TimeStep, Trajectory
+from jaxrl.errors import require, require_range
+from jaxrl.maths.distributions import Distribution
 from jaxrl.maths.statistics import EPSILON, Moments, masked_variance
 from jaxrl.networks.actor_critic import ActorCritic, Critic, Memory, Output, Sequences
 from jaxrl.networks.inputs import Prepare
@@ -55,7 +57,7 @@ class Extras(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OnPolicy:
+class OnPolicy(Forkable):
     """The base class of actor-critic agents, which does the acting. The carry is the memory."""
 
     spec: Spec
@@ -63,11 +65,21 @@ class OnPolicy:
     config: Any  # each agent's own
 
     @property
+    def value_head(self) -> Critic:
+        """Where the network's value head is."""
+        return "shared" if self.config.shared_torso else "separate"
+
+    @property
     def network(self) -> ActorCritic:
         """The actor-critic network."""
-        config = self.config
-        critic: Critic = "shared" if config.shared_torso else "separate"
-        return ActorCritic(config.network, self.spec.action, critic, config.initial_log_std)
+        config, spec, head = self.config, self.spec, self.value_head
+        keys = spec.actor_keys, spec.critic_keys
+        require(
+            head != "shared" or spec.critic_keys in (None, spec.actor_keys),
+            "The actor and the critic read other entries of the observation, so they cannot share "
+            "a torso. Use --agent.no-shared-torso, or the same --actor-keys and --critic-keys.",
+        )
+        return ActorCritic(config.network, spec.action, head, config.initial_log_std, *keys)
 
     @property
     def feature_size(self) -> int:
@@ -97,7 +109,7 @@ class OnPolicy:
         return Policy(self.initial_params(key), Moments.empty())
 
     def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> PyTree:
-        """Returns zeroed memory for each environment."""
+        """Returns blank memory for each environment."""
         return self.network.blank_memory(len(env_ids))
 
     def act(
@@ -108,6 +120,15 @@ class OnPolicy:
         action = pi.sample(key) if explore else pi.mode()
         value = policy.value_scale.denormalise(value)
         return action, memory, Extras(pi.log_prob(action), value, memory)
+
+    def action_distribution(self, policy: Policy, carry: PyTree, step: TimeStep) -> Distribution:
+        """The distribution that `act` samples from."""
+        return self.forward(policy.params, Sequences.of_step(step, carry)).only_step().pi
+
+    def estimate(self, state: State, carry: PyTree, step: TimeStep, action: Array) -> Array:
+        """The value of each observation, [B], whatever the action."""
+        output = self.forward(state.policy.params, Sequences.of_step(step, carry)).only_step()
+        return state.policy.value_scale.denormalise(output.value)
 
     def values(self, policy: Policy, batch: Trajectory) -> Array:
         """Returns the values [T+1, B]: those that the actor recorded, then the bootstrap value."""

@@ -3,14 +3,18 @@
 Each environment perturbs the dense layers by a Gaussian draw of its own, for a whole episode.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxrl.core import Array, PyTree
-from jaxrl.networks.q_network import QNetwork
+from jaxrl.agents.q_learner import QLearner
+from jaxrl.core import Array, PyTree, TimeStep
+from jaxrl.maths.distributions import Categorical
 from jaxrl.ops.loops import update_if
+from jaxrl.spaces import masked
 
 GROWTH = 1.01  # of the scale, in each update
 SCALES = 1e-6, 1e2  # its limits, where the KL divergence never reaches its aim
@@ -42,37 +46,41 @@ def redraw(noise: PyTree, variables: PyTree, first: Array, key: Array) -> PyTree
 
 
 def q_values(
-    network: QNetwork, variables: PyTree, inputs: PyTree, noise: PyTree, scale: Array
+    agent: QLearner, variables: PyTree, step: TimeStep, noise: PyTree, scale: Array
 ) -> Array:
-    """Returns the perturbed network's Q-values. Row i of `inputs` uses row i of `noise`."""
-    features: Array = network.apply(variables, inputs, method="features")  # type: ignore[assignment]
-    return jax.vmap(lambda x, one: _head(network, variables, x[None], one, scale)[0])(
-        features, noise
-    )
+    """Returns the perturbed network's Q-values. Row i of `step` uses row i of `noise`."""
+    features = _features(agent, variables, step)
+    q = jax.vmap(lambda x, one: _head(agent, variables, x[None], one, scale)[0])(features, noise)
+    return masked(q, step.action_mask)
 
 
 def adapt(
-    network: QNetwork, variables: PyTree, inputs: PyTree, scale: Array, epsilon: Array, key: Array
+    agent: QLearner, variables: PyTree, step: TimeStep, scale: Array, epsilon: Array, key: Array
 ) -> Array:
     """Adapts the noise's scale, so that it changes the policy as much as epsilon-greedy would.
 
     The KL divergence between plain and perturbed softmax Q is steered toward that between the
     greedy and the epsilon-greedy policy (appendix C.1).
     """
-    features: Array = network.apply(variables, inputs, method="features")  # type: ignore[assignment]
+    features, mask = _features(agent, variables, step), step.action_mask
     noise = jax.tree.map(lambda x: x[0], draw(variables, 1, key))
     plain, noisy = (
-        jax.nn.log_softmax(_head(network, variables, features, noise, size))
+        Categorical(masked(_head(agent, variables, features, noise, size), mask))
         for size in (0.0, scale)
     )
-    kl = jnp.mean(jnp.sum(jnp.exp(plain) * (plain - noisy), axis=-1))
-    aim = -jnp.log(1 - epsilon + epsilon / network.num_actions)
+    legal = agent.spec.action.size if mask is None else mask.sum(axis=-1)
+    kl, aim = jnp.mean(plain.kl(noisy)), -jnp.mean(jnp.log(1 - epsilon + epsilon / legal))
     return jnp.clip(jnp.where(kl < aim, scale * GROWTH, scale / GROWTH), *SCALES)
 
 
+def _features(agent: QLearner, variables: PyTree, step: TimeStep) -> Any:
+    return agent.network.apply(variables, agent.prepare(step.obs), method="features")
+
+
 def _head(
-    network: QNetwork, variables: PyTree, features: Array, noise: PyTree, scale: Array | float
+    agent: QLearner, variables: PyTree, features: Array, noise: PyTree, scale: Array | float
 ) -> Array:
     flat = flatten_dict(variables, sep="/")
     flat |= {path: flat[path] + scale * x for path, x in noise.items()}
-    return network.apply(unflatten_dict(flat, sep="/"), features, method="q_values")  # type: ignore[return-value]
+    outputs: Any = agent.network.apply(unflatten_dict(flat, sep="/"), features, method="outputs")
+    return agent.expected(outputs)

@@ -15,6 +15,7 @@ import optax
 
 from jaxrl.agents.epsilon import EpsilonConfig
 from jaxrl.agents.normalise import NormaliseConfig, Normalised
+from jaxrl.agents.q_learner import QLearner
 from jaxrl.core import (
     Agent,
     Array,
@@ -38,7 +39,7 @@ from jaxrl.maths.optimisation import (
 )
 from jaxrl.maths.returns import lambda_returns, transitions
 from jaxrl.networks.inputs import Prepare, example_inputs
-from jaxrl.networks.q_network import QNetwork, chosen
+from jaxrl.networks.q_network import chosen
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.spaces import require_actions, sometimes_random
 
@@ -81,7 +82,11 @@ class PQNConfig:
         """Builds the agent, wrapped in normalisation. The actions must be discrete."""
         require_actions(spec, Discrete, "PQN")
         require_minibatches(spec.num_envs, self.rollout_length, self.num_minibatches)
-        return Normalised(partial(PQN, self, spec), self.normalise, spec, self.discount)
+        return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
+
+    def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:
+        """Builds the agent that the normaliser wraps. Override it to use a subclass of `PQN`."""
+        return PQN(self, spec, prepare)
 
 
 class Policy(NamedTuple):
@@ -107,12 +112,10 @@ class Sample(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PQN:
+class PQN(QLearner):
     """The PQN agent."""
 
     config: PQNConfig
-    spec: Spec
-    prepare: Prepare
 
     @property
     def plan(self) -> Plan:
@@ -122,11 +125,6 @@ class PQN:
             evaluation_epsilon=self.config.epsilon.evaluation,
             minibatches=self.config.num_minibatches,
         )
-
-    @property
-    def network(self) -> QNetwork:
-        """The Q-network."""
-        return QNetwork(self.config.network, self.spec.action.size)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
@@ -143,18 +141,14 @@ class PQN:
         """Returns an empty carry."""
         return ()
 
-    def q_values(self, params: PyTree, obs: PyTree) -> Array:
-        """Returns the Q-values [B, actions] of raw observations."""
-        return self.network.apply(params, self.prepare(obs))  # type: ignore[return-value]
-
     def act(
         self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, PyTree, Extras]:
         """Takes the greedy action, or an epsilon-greedy one when exploring."""
-        q = self.q_values(policy.params, step.obs)
+        q = self.q_values(policy.params, step.obs, mask := step.action_mask)
         action = q.argmax(-1)
         if explore:
-            action = sometimes_random(action, self.spec.action, policy.epsilon, key)
+            action = sometimes_random(action, self.spec.action, policy.epsilon, key, mask)
         return action, carry, Extras(q.max(-1))
 
     def loss(self, params: PyTree, sample: Sample) -> tuple[Array, Metrics]:
@@ -166,8 +160,8 @@ class PQN:
 
     def samples(self, params: PyTree, batch: Trajectory) -> Sample:
         """Flattens a rollout into samples with Q(lambda) targets, which all epochs share."""
-        obs = batch.steps.obs
-        final_value = self.q_values(params, jax.tree.map(lambda x: x[-1], obs)).max(-1)
+        obs, final = batch.steps.obs, jax.tree.map(lambda x: x[-1], batch.steps)
+        final_value = self.q_values(params, final.obs, final.action_mask).max(-1)
         values = jnp.vstack([batch.extras.value, final_value])
         moves = transitions(batch.steps, self.config.discount)
         target = lambda_returns(moves, values, self.config.q_lambda)

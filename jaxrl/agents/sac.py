@@ -9,17 +9,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxrl.agents.critics import CriticConfig, Critics, CriticState, Policy, lowest
 from jaxrl.agents.normalise import Normalised
-from jaxrl.core import Agent, Array, Box, Metrics, Plan, PyTree, Spec, State, TimeStep, Trajectory
+from jaxrl.core import Agent, Array, Box, Metrics, PyTree, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require_range
 from jaxrl.maths.distributions import SquashedGaussian
 from jaxrl.maths.optimisation import descend
-from jaxrl.networks.continuous import Head
+from jaxrl.maths.returns import Lookahead
+from jaxrl.networks.continuous import Features, Head
 from jaxrl.networks.inputs import Prepare
 from jaxrl.spaces import require_actions
 
@@ -45,7 +47,11 @@ class SACConfig(CriticConfig):
     def build(self, spec: Spec) -> Agent:
         """Builds the agent, wrapped in normalisation. The actions must be continuous."""
         require_actions(spec, Box, "SAC")
-        return Normalised(partial(SAC, self, spec), self.normalise, spec, self.discount)
+        return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
+
+    def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:
+        """Builds the agent that the normaliser wraps. Override it to use a subclass of `SAC`."""
+        return SAC(self, spec, prepare)
 
 
 class Learner(NamedTuple):
@@ -58,33 +64,21 @@ class Learner(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SAC:
+class SAC(Critics):
     """The SAC agent."""
 
     config: SACConfig
-    spec: Spec
-    prepare: Prepare
 
     @property
-    def plan(self) -> Plan:
-        """Asks for n-step windows from replay."""
-        return self.config.plan
-
-    @property
-    def critics(self) -> Critics:
-        """The critics and their encoder."""
-        return Critics(self.config, self.spec, self.prepare)
-
-    @property
-    def actor(self) -> Head:
+    def actor(self) -> nn.Module:
         """The actor network, which gives a mean and a log std for each dimension of the action."""
         return Head(self.config.network, 2 * self.spec.action.size, gain=0.01)
 
     def init(self, key: Array) -> State:
         """Initialises the actor, the critics, the temperature and their optimisers."""
         critic_key, actor_key = jax.random.split(key)
-        encoder, critics, features = self.critics.init(critic_key)
-        actor, optimiser = self.actor.init(actor_key, features), self.config.optimiser
+        encoder, critics, features = self.initial_critics(critic_key)
+        actor, optimiser = self.actor.init(actor_key, features.actor), self.config.optimiser
         log_temperature = jnp.log(jnp.float32(self.config.temperature))
         learner = Learner(
             critics, optimiser.init(actor), log_temperature, optimiser.init(log_temperature)
@@ -95,48 +89,50 @@ class SAC:
         """Returns an empty carry."""
         return ()
 
-    def pi(self, actor: PyTree, features: Array) -> SquashedGaussian:
+    def pi(self, actor: PyTree, features: Features) -> SquashedGaussian:
         """Returns the policy's action distribution for encoded observations."""
-        mean, log_std = jnp.split(self.actor.apply(actor, features), 2, axis=-1)  # type: ignore[arg-type]
+        mean, log_std = jnp.split(self.actor.apply(actor, features.actor), 2, axis=-1)  # type: ignore[arg-type]
         return SquashedGaussian(mean, jnp.clip(log_std, *LOG_STDS))
+
+    def action_distribution(
+        self, policy: Policy, carry: PyTree, step: TimeStep
+    ) -> SquashedGaussian:
+        """The distribution that `act` samples from."""
+        return self.pi(policy.actor, self.encode(policy.encoder, step.obs))
 
     def act(
         self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
         """Samples an action from the policy, or takes tanh(mean) when not exploring."""
-        pi = self.pi(policy.actor, self.critics.encode(policy.encoder, step.obs))
-        return pi.sample_with_log_prob(key)[0] if explore else pi.mode(), carry, ()
+        pi = self.action_distribution(policy, carry, step)
+        return pi.sample(key) if explore else pi.mode(), carry, ()
 
-    def soft_value(
-        self, actor: PyTree, critics: PyTree, temperature: Array, key: Array, features: Array
-    ) -> tuple[Array, Array]:
-        """Returns the soft value min Q - alpha log pi at a sampled action (eq. 3), and log pi."""
-        action, log_prob = self.pi(actor, features).sample_with_log_prob(key)
-        q = lowest(self.critics.q_values(critics, features, action))
-        return q - temperature * log_prob, log_prob
+    def targets(self, state: State, ahead: Lookahead, features: Features, key: Array) -> Array:
+        """The n-step return to the soft value min Q - alpha log pi at a sampled action (eq. 3)."""
+        action, log_prob = self.pi(state.policy.actor, features).sample_with_log_prob(key)
+        q = lowest(self.q_values(state.learner.critics.target, features, action, key))
+        temperature = jnp.exp(state.learner.log_temperature)
+        return ahead.reward + ahead.discount * (q - temperature * log_prob)
+
+    def actor_loss(self, outputs: Array, log_prob: Array, temperature: Array) -> Array:
+        """Each sample's loss [B], from the critics' outputs for a sampled action (eq. 9)."""
+        return temperature * log_prob - lowest(self.expected(outputs))
 
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
     ) -> tuple[State, Metrics, Array]:
         """Updates the critics, the actor, the temperature and the target critics, once each."""
-        config, (encoder, actor), learner = self.config, state.policy, state.learner
+        config, actor, learner = self.config, state.policy.actor, state.learner
         next_key, fit_key, actor_key = jax.random.split(key, 3)
         log_temperature, temperature = learner.log_temperature, jnp.exp(learner.log_temperature)
+        fit = self.fit(state, batch, next_key, fit_key)
 
-        def next_value(features: Array) -> Array:
-            return self.soft_value(actor, learner.critics.target, temperature, next_key, features)[
-                0
-            ]
+        def loss(actor: PyTree) -> tuple[Array, Array]:
+            action, log_prob = self.pi(actor, fit.features).sample_with_log_prob(actor_key)
+            outputs = self.outputs(fit.critics.params, fit.features, action, actor_key)
+            return jnp.mean(self.actor_loss(outputs, log_prob, temperature)), -jnp.mean(log_prob)
 
-        fit = self.critics.fit(encoder, learner.critics, batch, next_value, fit_key)
-
-        def actor_loss(actor: PyTree) -> tuple[Array, Array]:  # eq. 9
-            value, log_prob = self.soft_value(
-                actor, fit.critics.params, temperature, actor_key, fit.features
-            )
-            return -jnp.mean(value), -jnp.mean(log_prob)
-
-        gradient, entropy = jax.grad(actor_loss, has_aux=True)(actor)
+        gradient, entropy = jax.grad(loss, has_aux=True)(actor)
         direction, optimiser = config.optimiser.update(gradient, learner.optimiser)
         policy = Policy(fit.encoder, descend(actor, direction, config.actor_rate))
 
@@ -149,7 +145,7 @@ class SAC:
             log_temperature = descend(log_temperature, direction, config.learning_rate)
 
         learner = Learner(
-            self.critics.track(fit.critics), optimiser, log_temperature, temperature_optimiser
+            self.track(fit.critics), optimiser, log_temperature, temperature_optimiser
         )
         metrics = fit.metrics | {"entropy": entropy, "temperature": temperature}
         return State(policy, learner), metrics, fit.error

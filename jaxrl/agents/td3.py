@@ -7,16 +7,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxrl.agents.critics import CriticConfig, Critics, CriticState, Policy
 from jaxrl.agents.normalise import Normalised
-from jaxrl.core import Agent, Array, Box, Metrics, Plan, PyTree, Spec, State, TimeStep, Trajectory
+from jaxrl.core import Agent, Array, Box, Metrics, PyTree, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require_range
+from jaxrl.maths.distributions import Gaussian
 from jaxrl.maths.optimisation import descend
-from jaxrl.networks.continuous import Head
+from jaxrl.maths.returns import Lookahead
+from jaxrl.networks.continuous import Features, Head
 from jaxrl.networks.inputs import Prepare
 from jaxrl.ops.loops import update_if
 from jaxrl.spaces import require_actions
@@ -48,7 +51,11 @@ class TD3Config(CriticConfig):
     def build(self, spec: Spec) -> Agent:
         """Builds the agent, wrapped in normalisation. The actions must be continuous."""
         require_actions(spec, Box, type(self).__name__.removesuffix("Config"))
-        return Normalised(partial(TD3, self, spec), self.normalise, spec, self.discount)
+        return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
+
+    def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:
+        """Builds the agent that the normaliser wraps. Override it to use a subclass of `TD3`."""
+        return TD3(self, spec, prepare)
 
 
 class Learner(NamedTuple):
@@ -61,33 +68,21 @@ class Learner(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TD3:
+class TD3(Critics):
     """The TD3 agent, which also runs DDPG."""
 
     config: TD3Config
-    spec: Spec
-    prepare: Prepare
 
     @property
-    def plan(self) -> Plan:
-        """Asks for n-step windows from replay."""
-        return self.config.plan
-
-    @property
-    def critics(self) -> Critics:
-        """The critics and their encoder."""
-        return Critics(self.config, self.spec, self.prepare)
-
-    @property
-    def actor(self) -> Head:
+    def actor(self) -> nn.Module:
         """The actor network, whose output `pi` squashes."""
         return Head(self.config.network, self.spec.action.size, gain=0.01)
 
     def init(self, key: Array) -> State:
         """Initialises the actor, the critics, their target copies and their optimisers."""
         critic_key, actor_key = jax.random.split(key)
-        encoder, critics, features = self.critics.init(critic_key)
-        actor = self.actor.init(actor_key, features)
+        encoder, critics, features = self.initial_critics(critic_key)
+        actor = self.actor.init(actor_key, features.actor)
         learner = Learner(critics, actor, self.config.optimiser.init(actor), jnp.int32(0))
         return State(Policy(encoder, actor), learner)
 
@@ -95,16 +90,16 @@ class TD3:
         """Returns the initial exploration noise, which is zero."""
         return jnp.zeros((len(env_ids), self.spec.action.size))
 
-    def pi(self, actor: PyTree, features: Array) -> Array:
+    def pi(self, actor: PyTree, features: Features) -> Array:
         """Returns the deterministic action in [-1, 1] for encoded observations."""
-        return jnp.tanh(self.actor.apply(actor, features))  # type: ignore[arg-type]
+        return jnp.tanh(self.actor.apply(actor, features.actor))  # type: ignore[arg-type]
 
     def act(
         self, policy: Policy, carry: Array, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, Array, PyTree]:
         """Takes the actor's action, plus Gaussian or Ornstein-Uhlenbeck noise when exploring."""
         config = self.config
-        action = self.pi(policy.actor, self.critics.encode(policy.encoder, step.obs))
+        action = self.action_distribution(policy, carry, step).mean
         if not explore:
             return action, carry, ()
         kept = 0.0 if config.noise == "gaussian" else 1 - config.noise_reversion
@@ -112,40 +107,42 @@ class TD3:
         noise += config.noise_scale * jax.random.normal(key, action.shape)
         return jnp.clip(action + noise, -1, 1), noise, ()
 
-    def next_value(self, learner: Learner, key: Array, features: Array) -> Array:
-        """Returns the lowest target critic's value of the smoothed target action (eq. 14)."""
-        action, limit = self.pi(learner.target_actor, features), self.config.smoothing_clip
+    def action_distribution(self, policy: Policy, carry: PyTree, step: TimeStep) -> Gaussian:
+        """The actor's action, with the spread of one step's exploration noise."""
+        action = self.pi(policy.actor, self.encode(policy.encoder, step.obs))
+        return Gaussian(action, jnp.full_like(action, jnp.log(self.config.noise_scale)))
+
+    def targets(self, state: State, ahead: Lookahead, features: Features, key: Array) -> Array:
+        """The n-step return to the lowest target critic's value of a smoothed action (eq. 14)."""
+        action, limit = self.pi(state.learner.target_actor, features), self.config.smoothing_clip
         if self.config.smoothing:
             noise = self.config.smoothing * jax.random.normal(key, action.shape)
             action = jnp.clip(action + jnp.clip(noise, -limit, limit), -1, 1)
-        return self.critics.q_values(learner.critics.target, features, action).min(axis=0)
+        q = self.q_values(state.learner.critics.target, features, action, key)
+        return ahead.reward + ahead.discount * q.min(axis=0)
 
-    def actor_loss(self, actor: PyTree, critics: PyTree, features: Array) -> Array:
+    def actor_loss(self, actor: PyTree, critics: PyTree, features: Features, key: Array) -> Array:
         """The deterministic policy gradient loss: -mean Q(s, pi(s)), under the first critic."""
         first_critic = jax.tree.map(lambda x: x[:1], critics)
-        return -jnp.mean(self.critics.q_values(first_critic, features, self.pi(actor, features)))
+        return -jnp.mean(self.q_values(first_critic, features, self.pi(actor, features), key))
 
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
     ) -> tuple[State, Metrics, Array]:
         """Updates the critics, and every `policy_delay` calls the actor and the targets too."""
-        config, (encoder, actor), learner = self.config, state.policy, state.learner
-        smoothing_key, fit_key = jax.random.split(key)
-        next_value = partial(self.next_value, learner, smoothing_key)
-        fit = self.critics.fit(encoder, learner.critics, batch, next_value, fit_key)
+        config, actor, learner = self.config, state.policy.actor, state.learner
+        fit = self.fit(state, batch, *jax.random.split(key))
         learner = learner._replace(
             critics=fit.critics, phase=(learner.phase + 1) % config.policy_delay
         )
 
         def improve(before: tuple[PyTree, Learner]) -> tuple[PyTree, Learner]:
             actor, learner = before
-            gradient = jax.grad(self.actor_loss)(actor, learner.critics.params, fit.features)
+            gradient = jax.grad(self.actor_loss)(actor, learner.critics.params, fit.features, key)
             direction, optimiser = config.optimiser.update(gradient, learner.optimiser)
             actor = descend(actor, direction, config.actor_rate)
             target = optax.incremental_update(actor, learner.target_actor, config.target_rate)
-            return actor, Learner(
-                self.critics.track(learner.critics), target, optimiser, learner.phase
-            )
+            return actor, Learner(self.track(learner.critics), target, optimiser, learner.phase)
 
         due = config.policy_delay == 1 or learner.phase == 0
         actor, learner = update_if(due, improve, (actor, learner))

@@ -29,9 +29,10 @@ from jaxrl.maths.optimisation import (
 )
 from jaxrl.maths.returns import generalised_advantages, transitions
 from jaxrl.maths.statistics import masked_mean, standardise
-from jaxrl.networks.actor_critic import ActorCritic, Critic, Output, Sequences, as_samples
-from jaxrl.networks.inputs import to_floats
+from jaxrl.networks.actor_critic import Critic, Output, Sequences, as_samples
+from jaxrl.networks.inputs import Prepare, to_floats
 from jaxrl.networks.linear_baseline import LinearBaseline
+from jaxrl.spaces import select
 
 MAX_LINEAR_INPUTS = 2000
 
@@ -86,7 +87,11 @@ class TRPOConfig(OnPolicyConfig):
                 f"The linear baseline takes observations of up to {MAX_LINEAR_INPUTS:,} numbers, "
                 f"not {size:,}. Use --agent.baseline neural.",
             )
-        return Normalised(partial(TRPO, spec, config=self), self.normalise, spec, self.discount)
+        return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
+
+    def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:
+        """Builds the agent that the normaliser wraps. Override it to use a subclass of `TRPO`."""
+        return TRPO(spec, prepare, self)
 
 
 class Sample(NamedTuple):
@@ -99,7 +104,7 @@ class Sample(NamedTuple):
 
 
 def _inputs(spec: Spec) -> int:
-    return sum(space.size for space in jax.tree.leaves(spec.obs))
+    return sum(space.size for space in jax.tree.leaves(select(spec.obs, spec.critic_keys)))
 
 
 def _split(params: PyTree) -> tuple[PyTree, PyTree]:
@@ -120,11 +125,9 @@ class TRPO(OnPolicy):
         return Plan(self.config.rollout_length, tolerates_lag=False)
 
     @property
-    def network(self) -> ActorCritic:
-        """The policy network, with a separate critic unless the baseline is linear."""
-        config = self.config
-        critic: Critic = "none" if config.baseline == "linear" else "separate"
-        return ActorCritic(config.network, self.spec.action, critic, config.initial_log_std)
+    def value_head(self) -> Critic:
+        """The network has a separate critic, unless the baseline is linear."""
+        return "none" if self.config.baseline == "linear" else "separate"
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
@@ -144,8 +147,11 @@ class TRPO(OnPolicy):
         output = super().forward(params, seen)
         if self.config.baseline == "neural":
             return output
-        value = params["params"]["value"].predict(to_floats(self.spec, seen.obs), seen.first.shape)
+        value = params["params"]["value"].predict(self._baseline_inputs(seen), seen.first.shape)
         return output._replace(value=value)
+
+    def _baseline_inputs(self, seen: Sequences) -> PyTree:
+        return select(to_floats(self.spec, seen.obs), self.spec.critic_keys)
 
     def improve(
         self, params: PyTree, sample: Sample, max_kl: Array, key: Array
@@ -201,7 +207,7 @@ class TRPO(OnPolicy):
             scale = scale.update(target, sample.valid)
         target = scale.normalise(target)
         if config.baseline == "linear":
-            line = LinearBaseline.fit(to_floats(self.spec, sample.seen.obs), target, sample.valid)
+            line = LinearBaseline.fit(self._baseline_inputs(sample.seen), target, sample.valid)
             return state._replace(policy=Policy({"params": actor | {"value": line}}, scale))
         samples = (sample.seen, target), sample.valid
 

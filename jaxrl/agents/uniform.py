@@ -40,8 +40,8 @@ class RandomAgent:
     def act(
         self, policy: PyTree, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
-        """Samples uniformly random actions, whether exploring or not."""
-        return random_actions(self.action, len(step.reward), key), carry, ()
+        """Samples uniformly random legal actions, whether exploring or not."""
+        return random_actions(self.action, len(step.reward), key, step.action_mask), carry, ()
 
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array

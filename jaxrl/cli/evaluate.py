@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tyro
 
-from jaxrl.cli.running import parse
+from jaxrl.cli.running import parse, take_repeated
 from jaxrl.evaluation.evaluator import evaluate
 from jaxrl.evaluation.options import EvaluationOptions
 from jaxrl.evaluation.result import EvaluationResult
@@ -28,10 +28,11 @@ class EvaluateFlags(EvaluationOptions):
 
 def run(args: Sequence[str]) -> None:
     """Evaluates the run that `args` name, and prints the result."""
+    repeated, args = take_repeated(args, "env_option", "env_param")
     options = parse(EvaluateFlags, args, prog="jaxrl evaluate")
     if options.chosen_device == "cpu":
         open_only_the_cpu()
-    flags = asdict(options)
+    flags = asdict(options) | repeated
     as_json = flags.pop("json")
     with redirect_stdout(sys.stderr):  # whatever an environment prints
         result = evaluate(**flags)

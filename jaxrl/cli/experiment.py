@@ -10,15 +10,15 @@ from dataclasses import asdict, replace
 from typing import Any, NoReturn, TypeVar
 
 from jaxrl.cli.deadline import deadline_after_signals
-from jaxrl.cli.running import exit_with, parse, take_env_options, whole_number
+from jaxrl.cli.running import exit_with, parse, take_repeated, whole_number
 from jaxrl.config import Config, config_type
 from jaxrl.console import say
 from jaxrl.core import AgentConfig
 from jaxrl.errors import InputError, require
 from jaxrl.parallel.runtime import open_only_the_cpu
 from jaxrl.runner import train_with
-from jaxrl.runs.agent_names import name_of_main
 from jaxrl.runs.command import Command
+from jaxrl.user_names import name_of_main
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ def _run(
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--env")
     parser.add_argument("--seed", nargs="+", default=[])
-    env_option, args = take_env_options(args)
+    added, args = take_repeated(args, "env_option", "env_param", "log_info")
     early, args = parser.parse_known_args(args)
     try:
         seeds = [whole_number(seed) for seed in early.seed]
@@ -85,7 +85,7 @@ def _run(
     def apply_flags(default: Config[Any]) -> Config[Any]:
         prog, shape = f"python -m {name_of_main()}", config_type(type(agent))
         config = parse(shape, args, default=default, prog=prog, description=description)
-        return replace(config, env_option=(*config.env_option, *env_option))
+        return replace(config, **{k: (*getattr(config, k), *x) for k, x in added.items()})
 
     bases = defaults, *presets.values()
     command = Command(

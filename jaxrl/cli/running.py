@@ -44,12 +44,14 @@ def parse(shape: Any, args: Sequence[str], **options: Any) -> Any:
     return tyro.cli(shape, args=args, registry=_RULES, **options)
 
 
-def take_env_options(args: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
-    """Splits `args` into all --env-option values and the rest. tyro would keep only the last."""
+def take_repeated(args: Sequence[str], *fields: str) -> tuple[dict[str, Any], list[str]]:
+    """Splits `args` into all values of these fields' flags, and the rest. tyro keeps the last."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
-    parser.add_argument("--env-option", "--env_option", action="extend", nargs="+", default=[])
+    for field in fields:
+        flags = dict.fromkeys([f"--{field.replace('_', '-')}", f"--{field}"])
+        parser.add_argument(*flags, action="extend", nargs="+", default=[])
     found, others = parser.parse_known_args(args)
-    return tuple(found.env_option), others
+    return {field: tuple(values) for field, values in vars(found).items()}, others
 
 
 def exit_with(command: Callable[[], int]) -> NoReturn:

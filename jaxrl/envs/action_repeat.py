@@ -12,7 +12,8 @@ from jaxrl.envs.pool import EnvStep, Pool
 class ActionRepeat:
     """A pool that plays each action several times.
 
-    Rewards are summed. An environment whose game ends or starts sits out the other repeats.
+    Rewards are summed. An environment whose game ends or starts sits out the other repeats,
+    and so does one whose mask now forbids the action.
     """
 
     def __init__(self, pool: Pool, repeat: int) -> None:
@@ -33,13 +34,14 @@ class ActionRepeat:
         envs = np.arange(len(action)) if envs is None else envs
         total: EnvStep = jax.tree.map(np.array, self._pool.step(action, envs))
         for _ in range(self._repeat - 1):
-            going = np.flatnonzero(~(self._over[envs] | total.terminated | total.truncated))
+            stops = self._over[envs] | total.terminated | total.truncated
+            if total.action_mask is not None:
+                stops |= ~self._pool.actions.allows(total.action_mask, action)
+            going = np.flatnonzero(~stops)
             if not len(going):
                 break
-            part = self._pool.step(action[going], envs[going])
-            part = part._replace(
-                reward=part.reward + total.reward[going], score=part.score + total.score[going]
-            )
+            so_far = jax.tree.map(lambda x, going=going: x[going], total._replace(obs=None))
+            part = self._pool.step(action[going], envs[going]).added_to(so_far)
             for column, rows in zip(*map(jax.tree.leaves, (total, part)), strict=True):
                 column[going] = rows
         self._over[envs] = total.terminated | total.truncated

@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxrl.core import Discrete, PyTree
+from jaxrl.core import PyTree
 from jaxrl.envs import ids
 from jaxrl.envs.backends.envpool_options import opening, pool_arguments
+from jaxrl.envs.backends.envpool_pool import actions_of
 from jaxrl.envs.backends.jax_suites import SUITES
 from jaxrl.envs.make import find_spec
+from jaxrl.envs.observations import Observations
 from jaxrl.envs.registry import families, import_envpool
-from jaxrl.envs.spaces import Actions, Observations
 from jaxrl.envs.task import Task
 from jaxrl.envs.tasks import ant_maze
 from jaxrl.errors import InputError, near_matches, require
@@ -64,12 +65,12 @@ def _spaces(env: str) -> tuple[PyTree, PyTree]:
     with opening(env), warnings.catch_warnings(action="ignore"):
         native = import_envpool().make_spec(env, **pool_arguments(task))
         observed, action = native.gymnasium_observation_space, native.gymnasium_action_space
-        return Observations(observed).space, Actions(action).space
+        return Observations(observed).space, actions_of(task, observed, action, native).space
 
 
 def _described(space: PyTree) -> str:
     if isinstance(space, dict):
         return "{" + ", ".join(f"{key}: {_described(x)}" for key, x in space.items()) + "}"
-    if isinstance(space, Discrete):
-        return f"Discrete({space.size})"
+    if space.sizes:
+        return f"{type(space).__name__}({', '.join(map(str, space.sizes))})"
     return f"{space.dtype}[{'x'.join(map(str, space.shape))}]"

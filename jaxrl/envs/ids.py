@@ -30,6 +30,13 @@ def resolve(task: AnyTask) -> AnyTask:
     wants_gymnasium = task.wrapper is not None or task.backend == "gymnasium"
     pooled = None if ":" in typed else find_in_envpool(typed)
     found = typed if ":" in typed else _find(typed, gymnasium_ids())
+    if task.env_param and pooled and families().get(pooled) != "mujoco.gym":
+        require(
+            has_parameters_on_gymnasium(pooled) and task.backend != "envpool",
+            f"EnvPool's {pooled} takes no parameters. --env-param is for Gym's MuJoCo tasks, JAX "
+            "environments, and the Gymnasium back end.",
+        )
+        wants_gymnasium = True
     require(
         not (task.wrapper and task.backend == "envpool" and (found or is_atari(pooled or ""))),
         "A Gymnasium wrapper cannot wrap EnvPool's C++ environments. Drop --backend envpool.",
@@ -67,7 +74,7 @@ def resolve(task: AnyTask) -> AnyTask:
     raise InputError(
         f"Unknown environment {typed!r}.{near_matches(bare, sorted(known))} "
         "`jaxrl envs` lists EnvPool's. JAX environments start with gymnax/ or playground/. Name "
-        "one of your own as module:Name-v0."
+        "one of your own as module:Name-v0 or module:factory."
     )
 
 
@@ -92,6 +99,12 @@ def _resolve_jax(task: AnyTask, typed: str) -> AnyTask:
     return replace(task, env=f"{suite}/{found}", backend="jax")
 
 
+def has_parameters_on_gymnasium(env_id: str) -> bool:
+    """Whether Gymnasium has this EnvPool task too, where it can be given parameters."""
+    simple = families().get(env_id) in ("classic_control", "box2d", "toy_text")
+    return simple and env_id in gymnasium_ids()
+
+
 def short_name(env_id: str) -> str:
     """Drops the version from the id of an Atari game, which has only one."""
     return _VERSION.sub("", env_id) if is_atari(env_id) else env_id
@@ -114,7 +127,7 @@ def describe(task: Task) -> str:
         parts.append(transform)
     if task.max_episode_steps:
         parts.append(f"at most {task.max_episode_steps} steps an episode")
-    return "; ".join([*parts, *task.env_option])
+    return "; ".join([*parts, *task.env_option, *task.env_param])
 
 
 def find_in_envpool(typed: str) -> str | None:

@@ -7,20 +7,26 @@ from typing import Any, NamedTuple, cast
 
 import jax
 
-from jaxrl.core import Box, Discrete, PyTree, Space, Spec
+from jaxrl.core import Box, PyTree, Space, Spec
 from jaxrl.envs.action_repeat import ActionRepeat
+from jaxrl.envs.actions import Actions
 from jaxrl.envs.backends import mujoco_models
 from jaxrl.envs.backends.envpool_options import caveat, limit_to_impose
 from jaxrl.envs.backends.envpool_pool import EnvPool
 from jaxrl.envs.backends.envpool_time_limit import TimeLimit
-from jaxrl.envs.backends.gymnasium_pool import GymnasiumPool, arguments_of
+from jaxrl.envs.backends.gymnasium_make import arguments_of
+from jaxrl.envs.backends.gymnasium_workers import open_gymnasium
 from jaxrl.envs.backends.jax_pool import JaxPool, option_names
+from jaxrl.envs.observations import Observations
 from jaxrl.envs.pool import Pool, PoolSettings
 from jaxrl.envs.registry import is_atari
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
 from jaxrl.envs.tasks import ant_maze
 from jaxrl.envs.transforms import Transform
-from jaxrl.spaces import placeholders
+from jaxrl.errors import near_matches, require
+from jaxrl.spaces import is_under, placeholders
+
+PRIVILEGED = "privileged_state"  # Playground's name for what a real robot cannot sense
 
 
 class Backend(NamedTuple):
@@ -41,7 +47,7 @@ def _open_envpool(task: Task, seeds: Sequence[int], settings: PoolSettings) -> P
 
 BACKENDS = {
     "envpool": Backend("EnvPool", _open_envpool, lambda _: mujoco_models.PARAMETERS),
-    "gymnasium": Backend("Gymnasium", GymnasiumPool, arguments_of),
+    "gymnasium": Backend("Gymnasium", open_gymnasium, arguments_of),
     "jax": Backend("JAX", JaxPool, option_names, is_pure=True),
 }
 
@@ -58,13 +64,14 @@ def make_pool(task: Task, seeds: Sequence[int], **fields: Any) -> Pool:
         task = replace(
             task, max_episode_steps=min(task.max_episode_steps * repeat, MAX_EPISODE_STEPS)
         )
+    fields["parameters"] = task.parameters | dict(fields.get("parameters", {}))
     pool = backend.open(task, seeds, PoolSettings(**fields))
     pool.actions = pool.actions.within(task.transform.action_low, task.transform.action_high)
     return pool if repeat == 1 or backend.is_pure else cast(Pool, ActionRepeat(pool, repeat))
 
 
-def warnings_about(task: Task, pool: Pool) -> list[str]:
-    """Lists what may surprise someone who trains on this pool."""
+def remarks_on(task: Task, pool: Pool) -> list[str]:
+    """Lists what someone who trains on this pool should know, or may be surprised by."""
     found = [
         f"no checkpoint holds the statistics of {wrapper}, so a resume and an evaluation start "
         "without them. Use --agent.normalise.observations or --agent.normalise.rewards instead."
@@ -77,33 +84,66 @@ def warnings_about(task: Task, pool: Pool) -> list[str]:
         )
     if task.backend == "envpool" and (text := caveat(task)):
         found.append(text)
-    return [f"Warning: {text}" for text in found]
+    note = [f"Action mask: {pool.actions.mask}"] if pool.actions.mask else []
+    return note + [f"Warning: {text}" for text in found]
 
 
-def raw_spaces(task: Task) -> PyTree:
-    """Returns the spaces of the observations, before any transform."""
+class Interface(NamedTuple):
+    """What a task's environments show and take, before any transform of their observations."""
+
+    observations: Observations
+    actions: Actions
+    time_limit: int | None
+    most_at_once: int | None  # episodes, if a vector has a fixed size
+    shares_seed: bool  # its environments draw from one generator
+
+
+def interface_of(task: Task) -> Interface:
+    """Opens one environment of a resolved task, to see its spaces."""
     with closing(make_pool(task, [0])) as pool:
-        return pool.observations.space
+        vector = getattr(pool, "most_at_once", None), getattr(pool, "shares_seed", False)
+        return Interface(pool.observations, pool.actions, pool.time_limit, *vector)
 
 
 def find_spec(task: Task, num_envs: int) -> Spec:
     """Finds what an agent sees of the task, after the transforms."""
-    with closing(make_pool(task, [0])) as pool:
-        raw, action = pool.observations.space, pool.actions.space
+    observations, actions, time_limit, *_ = interface_of(task)
+    raw = observations.space
     seen = jax.eval_shape(Transform(task.transform).first_observation, placeholders(raw, 1))
     obs = jax.tree.map(
-        lambda space, x: space if isinstance(space, Discrete) else Box(x.shape[1:], space.dtype),
-        raw,
-        seen,
+        lambda space, x: space if space.sizes else Box(x.shape[1:], space.dtype), raw, seen
     )
-    return Spec(obs, action, num_envs, pool.time_limit)
+    public = [key for key in (obs if isinstance(obs, dict) else ()) if key != PRIVILEGED]
+    return Spec(
+        obs,
+        actions.space,
+        num_envs,
+        time_limit,
+        masked=bool(actions.mask),
+        info_keys=task.log_info,
+        actor_keys=_entries_named(task.actor_keys or public, obs, "--actor-keys"),
+        critic_keys=_entries_named(task.critic_keys, obs, "--critic-keys"),
+    )
+
+
+def _entries_named(names: Sequence[str], obs: PyTree, flag: str) -> tuple[str, ...] | None:
+    """The keys that these names stand for, in order. None if that is all, or none is named."""
+    keys = sorted(obs) if isinstance(obs, dict) else []
+    for name in names:
+        require(
+            any(is_under(key, name) for key in keys),
+            f"{flag}: the observation has no entry {name!r}.{near_matches(name, keys)} "
+            + (f"It has {', '.join(keys)}." if keys else "It is one array, and not a Dict."),
+        )
+    chosen = tuple(key for key in keys if any(is_under(key, name) for name in names))
+    return chosen if 0 < len(chosen) < len(keys) else None
 
 
 def stack_depths(task: Task, spec: Spec) -> PyTree:
     """Counts the consecutive frames along the first axis of each entry of an observation."""
 
     def depth(space: Space) -> int:
-        if isinstance(space, Discrete):
+        if space.sizes:
             return 1
         frames = task.atari.frame_stack
         screens = (

@@ -1,14 +1,17 @@
 """The interface that every back end implements."""
 
 import math
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
 from jaxrl.core import Array, PyTree
-from jaxrl.envs.spaces import Actions, Observations
+from jaxrl.envs.actions import Actions
+from jaxrl.envs.observations import Observations
+from jaxrl.errors import InputError
 
 
 class EnvStep(NamedTuple):
@@ -22,6 +25,14 @@ class EnvStep(NamedTuple):
     lives: Any  # 0 outside Atari
     success: Any  # int8: 1 at the goal and 0 elsewhere, or NO_GOAL
     info: Any = None  # if asked for: an array of dicts, with the entries that are numbers
+    action_mask: Any = None  # in the agent's form, if the environment has one
+    logged: Any = None  # with --log-info: a dict of those entries of the info
+
+    def added_to(self, earlier: "EnvStep") -> "EnvStep":
+        """This step, with the rewards and logged numbers of an earlier one added to its own."""
+        own, others = ((x.reward, x.score, x.logged) for x in (self, earlier))
+        reward, score, logged = jax.tree.map(operator.add, own, others)
+        return self._replace(reward=reward, score=score, logged=logged)
 
 
 class PoolSettings(NamedTuple):
@@ -32,6 +43,7 @@ class PoolSettings(NamedTuple):
     render: Literal["fast", "full"] | None = None
     info: bool = False
     parameters: Mapping[str, Any] = {}  # of the environment, such as its gravity
+    workers: int = 0  # processes that step Gymnasium's environments
 
 
 NO_GOAL = -1
@@ -55,6 +67,32 @@ def read_success(info: Mapping[str, Any], shape: tuple[int, ...]) -> Any:
         if flag.dtype.kind in "biuf" and flag.size == math.prod(shape):
             return (flag > 0).astype(np.int8).reshape(shape)
     return np.full(shape, NO_GOAL, np.int8)
+
+
+def read_logged(
+    info: Mapping[str, Any], keys: Sequence[str], shape: tuple[int, ...], xp: Any = np
+) -> dict[str, Any] | None:
+    """Reads the entries of --log-info as floats. One that this step lacks counts as 0."""
+    logged = {}
+    for key in keys:
+        x = info.get(key)
+        x = np.zeros(shape) if x is None else x if isinstance(x, jax.Array) else np.asarray(x)
+        if x.dtype.kind not in "biuf" or x.size != math.prod(shape):
+            raise InputError(
+                f"--log-info takes entries that are one number, and {key} is {x.dtype} of shape "
+                f"{x.shape[len(shape) :]}."
+            )
+        logged[key] = xp.asarray(x).astype(np.float32).reshape(shape)
+    return logged or None
+
+
+def unknown_info(keys: Sequence[str], known: Collection[str], env: str) -> str:
+    """A sentence on the first key of --log-info that is not a known one, or an empty string."""
+    for key in keys:
+        if key not in known:
+            others = ", ".join(sorted(map(str, known))) or "no entries"
+            return f"--log-info: the info of {env} has no {key!r}. It has {others}."
+    return ""
 
 
 class TracedEnv(NamedTuple):

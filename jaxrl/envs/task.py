@@ -1,17 +1,13 @@
 """Which environment, and under which protocol."""
 
-import ast
-import json
-import re
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
-from jaxrl.errors import InputError, require, require_range
+from jaxrl import user_names
+from jaxrl.errors import require, require_range
+from jaxrl.user_values import as_options, read_options
 
 MAX_EPISODE_STEPS = 2**31 - 1  # EnvPool counts in 32 bits
-_NOT_FINITE = re.compile(r"(?:(?:math|numpy|j?np)\.|float\(')?(-?inf|-?infinity|nan)(?:'\))?", re.I)
 
 
 @dataclass(frozen=True)
@@ -109,7 +105,7 @@ class Task:
     """An environment, with its options and the protocol under which it is played."""
 
     env: str = ""
-    """Such as Pong, HalfCheetah, dm.cheetah.run, gymnax/CartPole-v1 or module:Name-v0."""
+    """Such as Pong, HalfCheetah, dm.cheetah.run, gymnax/CartPole-v1 or module:factory."""
     max_episode_steps: int | None = None
     """Cut episodes after this many agent steps; None keeps the environment's own limit."""
     env_option: tuple[str, ...] = ()
@@ -118,15 +114,33 @@ class Task:
     """module:function that takes a Gymnasium environment and returns one."""
     backend: Literal["auto", "envpool", "gymnasium", "jax"] = "auto"
     """Auto is EnvPool if it has the environment and no wrapper is given. A JAX class needs jax."""
+    env_param: tuple[str, ...] = ()
+    """KEY=VALUE for the physics, such as gravity=5: the parameters of evaluate --env-params."""
+    action_masks: Literal["auto", "off"] = "auto"
+    """Auto plays only the actions that the environment's mask allows, if it has one."""
+    actor_keys: tuple[str, ...] = ()
+    """The entries of a Dict observation that the actor reads. Empty is all but privileged_state."""
+    critic_keys: tuple[str, ...] = ()
+    """Those that the critic reads. Empty is all."""
+    log_info: tuple[str, ...] = ()
+    """Numbers in the environment's info, such as a cost, whose sum is logged for each episode."""
     atari: AtariProtocol = AtariProtocol()
     transform: TransformConfig = TransformConfig()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "env_option", _as_options(self.env_option))
+        object.__setattr__(self, "env", user_names.name_of(self.env))
         object.__setattr__(self, "wrapper", _as_name(self.wrapper))
+        for name in "env_option", "env_param":
+            object.__setattr__(self, name, as_options(getattr(self, name), name))
+        for name in "actor_keys", "critic_keys", "log_info":
+            keys = getattr(self, name)
+            keys = [keys] if isinstance(keys, str) else keys
+            object.__setattr__(self, name, tuple(dict.fromkeys(keys)))
+            require(
+                all(isinstance(key, str) and key and key.isprintable() for key in keys),
+                f"--{name.replace('_', '-')} takes keys as one line of text each, not {keys}.",
+            )
         require_range(self, "max_episode_steps", 1, MAX_EPISODE_STEPS)
-        for option in self.env_option:
-            require("=" in option[1:], f"--env-option takes KEY=VALUE, not {option!r}.")
         require(
             self.wrapper is None or ":" in self.wrapper[1:-1],
             f"--wrapper takes module:function, not {self.wrapper!r}.",
@@ -135,20 +149,17 @@ class Task:
     @property
     def options(self) -> dict[str, Any]:
         """The `env_option` pairs as a dict of values."""
-        pairs = (option.split("=", 1) for option in self.env_option)
-        return {key.strip(): read_value(text.strip()) for key, text in pairs}
+        return read_options(self.env_option)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The `env_param` pairs as a dict of values."""
+        return read_options(self.env_param)
 
 
-def _as_options(given: Any) -> Any:
-    """A program may give a dict, or one KEY=VALUE."""
-    if not isinstance(given, Mapping):
-        return (given,) if isinstance(given, str) else given
-    try:
-        return tuple(f"{key}={_written(_plain(x))}" for key, x in given.items())
-    except AttributeError:
-        raise InputError(
-            f"env_option takes numbers, text and lists, which a run folder can hold, not {given}."
-        ) from None
+def task_of(config: Task) -> Task:
+    """The task alone, without the other fields of a config."""
+    return Task(**{field.name: getattr(config, field.name) for field in fields(Task)})
 
 
 def _as_name(wrapper: Any) -> Any:
@@ -162,44 +173,3 @@ def _as_name(wrapper: Any) -> Any:
         'def at the top level of a module, and give it or wrapper="module:function".',
     )
     return f"{module}:{name}"
-
-
-def read_value(text: str) -> Any:
-    """Reads a value as JSON or Python writes it, or else as text. A tuple becomes a list."""
-    with suppress(json.JSONDecodeError):
-        return json.loads(text)
-    with suppress(ValueError, SyntaxError, TypeError, AttributeError):
-        return _plain(ast.literal_eval(_Constants().visit(ast.parse(text.strip(), mode="eval"))))
-    return text
-
-
-class _Constants(ast.NodeTransformer):
-    """Makes literals of inf and nan, as Python prints and writes them, and of JSON's words."""
-
-    def visit(self, node: ast.AST) -> Any:
-        """Replaces the node if it is one of them, and else looks inside it."""
-        source = ast.unparse(node) if isinstance(node, ast.Name | ast.Attribute | ast.Call) else ""
-        if number := _NOT_FINITE.fullmatch(source):
-            return ast.Constant(float(number[1]))
-        if source in ("true", "false", "null"):
-            return ast.Constant(json.loads(source))
-        return self.generic_visit(node)
-
-
-def _plain(value: Any) -> Any:
-    """Converts a value to JSON's types, except that a dict's keys may stay numbers."""
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if not isinstance(value, dict):
-        return json.loads(json.dumps(value, default=lambda x: x.tolist()))
-    require(
-        all(isinstance(key, str | int | float) and not isinstance(key, bool) for key in value),
-        f"A dict's keys must be text or numbers, which a run folder can hold, unlike in {value}.",
-    )
-    return {_plain(key): _plain(x) for key, x in value.items()}
-
-
-def _written(value: Any) -> str:
-    """Writes a plain value as JSON, or as Python where JSON would change it."""
-    text = json.dumps(value)
-    return text if json.loads(text) == value else repr(value)

@@ -45,7 +45,8 @@ class Transform:
     def start(self, outcome: EnvStep) -> TransformState:
         """Returns the state after a pool's reset."""
         no = jnp.zeros(len(outcome.reward), bool)
-        step = TimeStep(self.first_observation(outcome.obs), outcome.reward, ~no, no, no)
+        obs = self.first_observation(outcome.obs)
+        step = TimeStep(obs, outcome.reward, ~no, no, no, outcome.action_mask, outcome.logged)
         return TransformState(step, outcome.lives, no)
 
     def first_observation(self, obs: PyTree) -> PyTree:
@@ -86,6 +87,8 @@ class Transform:
             first=position.step.last,
             last=terminal | outcome.truncated,
             terminal=terminal,
+            action_mask=outcome.action_mask,
+            info=outcome.logged,
         )
         return TransformState(step, outcome.lives, outcome.terminated | outcome.truncated)
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxrl.core import PyTree
-from jaxrl.envs.make import make_pool, raw_spaces
+from jaxrl.envs.make import Interface, interface_of, make_pool
 from jaxrl.envs.pool import NO_GOAL, EnvStep
 from jaxrl.envs.seeds import Stream, derive_seed
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
@@ -30,6 +30,7 @@ class Details(NamedTuple):
 
     obs: PyTree  # [L + 1], before any transform
     info: dict[str, np.ndarray]  # [L], after each step; NaN where a step lacks an entry
+    action_mask: np.ndarray | None  # [L + 1], in the agent's form
 
 
 @dataclass(frozen=True)
@@ -71,17 +72,24 @@ class EpisodeRunner:
         cap = cap or task.max_episode_steps or DEFAULT_CAP
         if task.max_episode_steps:  # the cap takes its place, and counts what it stops
             task = replace(task, max_episode_steps=min(cap + 1, MAX_EPISODE_STEPS))
-        task = replace(task, env_option=task.env_option + ant_maze.for_evaluation(task))
+        options = task.env_option + ant_maze.for_evaluation(task)
+        task = replace(task, env_option=options, log_info=())
         return EpisodeRunner(task, cap, **settings)
 
     @cached_property
+    def interface(self) -> Interface:
+        """The task's spaces."""
+        return interface_of(self.task)
+
+    @cached_property
     def _together(self) -> int:
+        most = self.num_envs
+        if self.task.backend == "gymnasium":
+            most = min(self.interface.most_at_once or most, most)
         if not self.details:
-            return self.num_envs
-        obs = jax.tree.leaves(placeholders(raw_spaces(self.task), self.cap))
-        return max(
-            min(self.num_envs, DETAIL_BYTES // sum(x.size * x.dtype.itemsize for x in obs)), 1
-        )
+            return most
+        obs = jax.tree.leaves(placeholders(self.interface.observations.space, self.cap))
+        return max(min(most, DETAIL_BYTES // sum(x.size * x.dtype.itemsize for x in obs)), 1)
 
     def play(self, player: EpisodePlayer, numbers: Sequence[int]) -> Iterator[Episode]:
         """Runs and yields the episodes with these numbers, grouped by their row of parameters.
@@ -116,12 +124,12 @@ class EpisodeRunner:
         with closing(pool):
             player.begin(pool, numbers)
             rows, outcome = np.arange(len(seeds)), pool.reset()
-            first = outcome.obs
+            first = outcome.obs, outcome.action_mask
             log: list[PyTree] = []
             for time in range(self.cap):
                 action, extras = player.act(rows, outcome)
                 outcome = pool.step(action, rows)
-                kept = outcome if self.details else outcome._replace(obs=None)
+                kept = outcome if self.details else outcome._replace(obs=None, action_mask=None)
                 log.append((rows, action, extras, kept))
                 if time % CHUNK == CHUNK - 1:  # many small arrays cost far more than their content
                     log[-CHUNK:] = [_joined(log[-CHUNK:])]
@@ -154,7 +162,8 @@ def _joined(trees: Sequence[PyTree]) -> PyTree:
 
 
 def _details(first: PyTree, steps: EnvStep) -> Details:
-    return Details(_joined([first, steps.obs]), _stack_entries(steps.info))
+    obs, mask = _joined([first, (steps.obs, steps.action_mask)])
+    return Details(obs, _stack_entries(steps.info), mask)
 
 
 def _stack_entries(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -26,9 +26,10 @@ from jaxrl.evaluation.recording import Recorder
 from jaxrl.evaluation.result import CurvePoint, EvaluationResult, summarise
 from jaxrl.evaluation.saved import at_step, open_inference_policy
 from jaxrl.evaluation.trajectories import save_trajectory
+from jaxrl.evaluation.transfer import changed_task, moved
 from jaxrl.parallel.runtime import arithmetic, describe_device, find_device, use_compilation_cache
 from jaxrl.runs import stored
-from jaxrl.runs.checkpoints import Checkpoints
+from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
 from jaxrl.runs.folder import as_json, is_training, read_manifest
 
 POLL_SECONDS, START_SECONDS = 1, 120
@@ -53,7 +54,7 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
     use_compilation_cache()
     with jax.default_device(device), arithmetic(device, options.cpu_kernel):
         first = "latest" if options.checkpoint == "all" else options.checkpoint
-        inference = open_inference_policy(source, first, options.actions, options.trust)
+        inference = _open(source, first, options)
         scorer = _Scorer(inference, options)
         say(f"Device: {describe_device(device)}")
         shown = replace(scorer.runner.task, max_episode_steps=scorer.runner.cap)
@@ -64,6 +65,14 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
             else:
                 result = scorer.score(inference, out)
     return replace(result, videos=[str(out / name) for name in result.videos], out=str(out))
+
+
+def _open(source: Path, checkpoint: CheckpointName, options: EvaluationOptions) -> InferencePolicy:
+    inference = open_inference_policy(source, checkpoint, options.actions, options.trust)
+    if not options.changes_task:
+        return inference
+    pairs = {"env_option": options.env_option, "env_param": options.env_param}
+    return moved(inference, changed_task(inference.task, options.env, options.backend, **pairs))
 
 
 class _Scorer:
@@ -105,7 +114,7 @@ class _Scorer:
         self._other = None
         if options.beside:
             other = Path(options.beside).expanduser()
-            self._other = open_inference_policy(other, "latest", options.actions, options.trust)
+            self._other = _open(other, "latest", options)
             self._other_runner = self._runner(self._other)
             fps = frame_rate(self._other_runner.task, options.quality)
             require(
@@ -144,7 +153,9 @@ class _Scorer:
         options, task, rows = self._options, inference.task, self._rows
         if options.env_params:
             task, rows = parameters.task_for(task, rows, Path(options.env_params))
-        settings = {"seed": options.seed, "num_envs": options.num_envs, "parameters": rows}
+        # A video replays its episode alone, from its seed.
+        together = 1 if options.draws and inference.interface.shares_seed else options.num_envs
+        settings = {"seed": options.seed, "num_envs": together, "parameters": rows}
         return EpisodeRunner.of(task, options.max_episode_steps, **settings)
 
     def _keep(self, episode: Episode, out: Path) -> Episode:

@@ -12,17 +12,18 @@ import numpy as np
 
 from jaxrl.core import PyTree
 from jaxrl.envs import ids
-from jaxrl.envs.make import find_spec, raw_spaces
+from jaxrl.envs.make import find_spec, interface_of
+from jaxrl.envs.nesting import parts_of
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError
 from jaxrl.evaluation.inference import InferencePolicy
 from jaxrl.ops.switch import without_kernel
 from jaxrl.parallel.runtime import jax_option
 from jaxrl.runs import folder, stored
-from jaxrl.runs.migrations import keep_tables_as_images
-from jaxrl.spaces import placeholders
+from jaxrl.runs.migrations import upgrade_task
+from jaxrl.spaces import placeholders, select
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ABOUT, PROGRAM = "about.json", "policy.jaxexport"
 
 
@@ -36,27 +37,32 @@ class About:
     step: int
     actions: str
     memory_size: int
+    needed_keys: tuple[str, ...] | None = None  # the entries that the program takes; None is all
     versions: dict[str, str]
 
 
 def write_export(inference: InferencePolicy, path: Path) -> None:
     """Writes a policy and its weights as a zip file, for the CPU and any batch size."""
     (batch,) = jax.export.symbolic_shape("batch")
-    obs = placeholders(inference.observations, batch)
+    observations, actions, *_ = inference.interface
+    obs = select(placeholders(observations.space, batch), inference.needed_keys)
+    masks = [jax.ShapeDtypeStruct((batch, *actions.mask.shape), bool)] if actions.mask else []
     memory = jax.ShapeDtypeStruct((batch, inference.memory_size), np.uint32)
 
-    def policy(obs: PyTree, memory: Any) -> PyTree:
-        return inference.function(inference.policy, obs, memory)
+    def policy(obs: PyTree, memory: Any, mask: Any = None) -> PyTree:
+        action, *rest = inference.function(inference.policy, obs, memory, mask)
+        return actions.as_native(action) if parts_of(actions.native) else action, *rest
 
     # A lowered program otherwise names the file and the line of each operation.
     with jax_option("jax_traceback_in_locations_limit", 0), without_kernel("of an export"):
-        program = jax.export.export(jax.jit(policy), platforms=["cpu"])(obs, memory)
+        program = jax.export.export(jax.jit(policy), platforms=["cpu"])(obs, memory, *masks)
     about = About(
         task=inference.task,
         spec=stored.spec_as_json(find_spec(inference.task, 1)),
         step=inference.step,
         actions=inference.actions,
         memory_size=inference.memory_size,
+        needed_keys=inference.needed_keys,
         versions=folder.package_versions(),
     )
     content = io.BytesIO()
@@ -71,7 +77,8 @@ def read_export(path: Path, trust: bool) -> InferencePolicy:
     try:
         with zipfile.ZipFile(path) as archive:
             values = json.loads(archive.read(ABOUT))
-            keep_tables_as_images(values.get("task", {}), values.get("spec", {}))
+            if values.get("format_version") == 1:
+                upgrade_task(values.get("task", {}), values.get("spec", {}))
             about = folder.decode_versioned(json.dumps(values), About, FORMAT_VERSION, path)
             program = jax.export.deserialize(bytearray(archive.read(PROGRAM)))
     except InputError:
@@ -85,12 +92,15 @@ def read_export(path: Path, trust: bool) -> InferencePolicy:
     stored.require_trust(path, trust, about.task.env, about.task.wrapper, *programs)
     task = ids.resolve(about.task)
     stored.require_spaces(path, about.spec, find_spec(task, 1))
-    call, cpu = jax.jit(program.call), jax.devices("cpu")[0]
+    call, cpu, interface = jax.jit(program.call), jax.devices("cpu")[0], interface_of(task)
+    actions, keys = interface.actions, about.needed_keys
 
-    def function(_: None, obs: PyTree, memory: Any) -> PyTree:
+    def function(_: None, obs: PyTree, memory: Any, mask: Any) -> PyTree:
+        masks = [mask.reshape(len(mask), *actions.mask.shape)] if actions.mask else []
         with jax.default_device(cpu):
-            return call(obs, memory)
+            action, *rest = call(select(obs, keys), memory, *masks)
+        return actions.from_native(action, len(memory)).astype(actions.dtype), *rest
 
     return InferencePolicy(
-        task, about.step, about.actions, raw_spaces(task), about.memory_size, function, None
+        task, about.step, about.actions, interface, keys, about.memory_size, function, None
     )

@@ -1,12 +1,12 @@
-"""A policy as one pure function of arrays: (observations, memory) -> (actions, memory, extras).
+"""A policy as one pure function of arrays: (obs, memory, mask) -> (actions, memory, extras).
 
 It holds the transforms, the agent and the scaling of actions. Scores, the viewer, `jaxrl.load` and
 exported files all call it. Each row is one episode, independent of the others.
 """
 
 from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Array, Player, PyTree, TimeStep
-from jaxrl.envs.make import make_pool
+from jaxrl.envs.actions import Actions
+from jaxrl.envs.make import Interface, interface_of
 from jaxrl.envs.registry import is_atari
-from jaxrl.envs.spaces import Actions
-from jaxrl.envs.task import Task
+from jaxrl.envs.task import Task, task_of
 from jaxrl.envs.transforms import Transform
 from jaxrl.ops.loops import update_if
 from jaxrl.spaces import placeholders, sometimes_random
@@ -36,46 +36,64 @@ class InferencePolicy:
     task: Task
     step: int
     actions: str  # deterministic, sampled or epsilon-greedy
-    observations: PyTree  # the spaces, before any transform
+    interface: Interface
+    needed_keys: tuple[str, ...] | None  # the entries of an observation that actions depend on
     memory_size: int
-    function: Callable[[PyTree, PyTree, Any], tuple[Array, Array, dict[str, Array]]]
+    function: Callable[[PyTree, PyTree, Any, Any], tuple[Array, Array, dict[str, Array]]]
     policy: PyTree  # the function's first argument
+    # Of the same arguments: the carry and the step that the agent would be given. Not in a file.
+    agent_inputs: Callable[[PyTree, PyTree, Any, Any], tuple[PyTree, TimeStep]] | None = None
 
 
 def make_inference_policy(
     config: Task, agent: Player, policy: PyTree, step: int, actions: ActionChoice
 ) -> InferencePolicy:
     """Joins the task's transforms, the agent's `act` and action scaling in one jitted function."""
-    task = Task(**{field.name: getattr(config, field.name) for field in fields(Task)})
+    task, interface = task_of(config), interface_of(config)
     epsilon = agent.plan.evaluation_epsilon if actions == "auto" else None
     # On Atari, a fixed policy can loop forever.
     explore = is_atari(task.env) and epsilon is None if actions == "auto" else actions == "sampled"
-    with closing(make_pool(task, [0])) as pool:
-        spaces = pool.observations.space
-        single = _SingleEnvPolicy(
-            agent, Transform.for_training(task), pool.actions, explore, epsilon or 0.0
-        )
-    blank = jax.eval_shape(single.start, policy, placeholders(spaces), np.zeros(2, np.uint32))
+    transform, shapes = Transform.for_training(task), placeholders(interface.observations.space)
+    single = _SingleEnvPolicy(agent, transform, interface.actions, explore, epsilon or 0.0)
+    blank = jax.eval_shape(single.start, policy, shapes, np.zeros(2, np.uint32))
 
-    def function(policy: PyTree, obs: PyTree, memory: Array) -> PyTree:
+    def for_each_row(method: Any, policy: PyTree, obs: PyTree, memory: Array, mask: Any) -> PyTree:
+        def whole(obs: PyTree) -> PyTree:
+            return jax.tree.map(jnp.zeros_like, shapes) | obs if isinstance(obs, dict) else obs
+
         def started(obs: PyTree, row: Array) -> Array:
-            fresh = _pack(single.start(policy, obs, row[KEY]), NEW_EPISODE)
+            fresh = _pack(single.start(policy, whole(obs), row[KEY]), NEW_EPISODE)
             return jnp.where(row[STATUS] == NEW_EPISODE, fresh, row)
 
-        def play(obs: PyTree, row: Array) -> PyTree:
+        def call(obs: PyTree, row: Array, mask: Any) -> PyTree:
             reward = jax.lax.bitcast_convert_type(row[REWARD], jnp.float32)
-            action, state, extras = single.act(
-                policy, obs, _unpack(row, blank), row[STATUS], reward
-            )
-            return action, _pack(state, PLAYING), extras
+            state = _unpack(row, blank)
+            return method(policy, state, single.step(state, whole(obs), row[STATUS], reward, mask))
 
         starting = jnp.any(memory[:, STATUS] == NEW_EPISODE)
         memory = update_if(starting, lambda rows: jax.vmap(started)(obs, rows), memory)
-        return jax.vmap(play)(obs, memory)
+        return jax.vmap(call)(obs, memory, mask)
 
-    size = jax.eval_shape(lambda state: _pack(state, NEW_EPISODE), blank).size
-    name = "sampled" if explore else "epsilon-greedy" if epsilon else "deterministic"
-    return InferencePolicy(task, step, name, spaces, size, jax.jit(function), policy)
+    def function(policy: PyTree, obs: PyTree, memory: Array, mask: Any) -> PyTree:
+        action, memory, extras = for_each_row(single.act, policy, obs, memory, mask)
+        if isinstance(obs, dict) and len(obs) < len(shapes):  # the critic lacked its entries
+            extras.pop("value", None)
+        return action, memory, extras
+
+    def inputs(_: PyTree, state: _State, step: TimeStep) -> PyTree:
+        return jax.tree.map(lambda x: x[0], (state.carry, step))
+
+    return InferencePolicy(
+        task,
+        step,
+        "sampled" if explore else "epsilon-greedy" if epsilon else "deterministic",
+        interface,
+        getattr(agent, "needed_keys", None),
+        jax.eval_shape(lambda state: _pack(state, NEW_EPISODE), blank).size,
+        jax.jit(function),
+        policy,
+        jax.jit(partial(for_each_row, inputs)),
+    )
 
 
 class _State(NamedTuple):
@@ -100,24 +118,28 @@ class _SingleEnvPolicy:
         seen = self.transform.first_observation(jax.tree.map(lambda x: x[None], obs))
         return self._state(key, seen, carry)
 
-    def act(
-        self, policy: PyTree, obs: PyTree, state: _State, status: Array, reward: Array
-    ) -> PyTree:
-        obs, status, reward = jax.tree.map(lambda x: x[None], (obs, status, reward))
+    def step(self, state: _State, obs: PyTree, status: Array, reward: Array, mask: Any) -> TimeStep:
+        obs, status, reward, mask = jax.tree.map(lambda x: x[None], (obs, status, reward, mask))
         new_episode, no = status == NEW_EPISODE, jnp.zeros(1, bool)
         seen = self.transform.next_observation(state.stack, obs, new_episode)
-        step = TimeStep(seen, self.transform.reward(reward, new_episode), status != PLAYING, no, no)
+        mask = None if mask is None else self.actions.read_masks(mask)
+        reward = self.transform.reward(reward, new_episode)
+        return TimeStep(seen, reward, status != PLAYING, no, no, mask)
+
+    def act(self, policy: PyTree, state: _State, step: TimeStep) -> PyTree:
         key, act_key = jax.random.split(jax.random.wrap_key_data(state.key))
         action, carry, extras = self.agent.act(
             policy, state.carry, step, act_key, explore=self.explore
         )
         if self.epsilon:
             key, random_key = jax.random.split(key)
-            action = sometimes_random(action, self.actions.space, self.epsilon, random_key)
-        legal = self.actions.legalise(action)
+            action = sometimes_random(
+                action, self.actions.space, self.epsilon, random_key, step.action_mask
+            )
+        legal = self.actions.legalise(action, step.action_mask)
         if jnp.issubdtype(legal.dtype, jnp.floating):  # NaN is a fault to report, not to hide
             legal = jnp.where(jnp.isfinite(action).all(), legal, jnp.nan)
-        return legal[0], self._state(key, seen, carry), _named(extras)
+        return legal[0], _pack(self._state(key, step.obs, carry), PLAYING), _named(extras)
 
     def _state(self, key: Array, seen: PyTree, carry: PyTree) -> _State:
         stack = seen if self.transform.config.frame_stack > 1 else None

@@ -1,23 +1,25 @@
 """`jaxrl.load`: a saved policy to call from the user's own loop."""
 
-from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl.core import Discrete
-from jaxrl.envs.make import make_pool
+from jaxrl.core import PyTree, State
+from jaxrl.envs import masks
 from jaxrl.errors import InputError, require
-from jaxrl.evaluation.inference import ActionChoice, InferencePolicy
+from jaxrl.evaluation.inference import ActionChoice, InferencePolicy, make_inference_policy
 from jaxrl.evaluation.options import PolicyOptions
 from jaxrl.evaluation.players import PolicyPlayer, take
-from jaxrl.evaluation.saved import open_inference_policy
+from jaxrl.evaluation.saved import SavedPolicy, load_policy, open_inference_policy
 from jaxrl.parallel.runtime import find_device
 from jaxrl.runs import stored
-from jaxrl.runs.checkpoints import CheckpointName
-from jaxrl.spaces import placeholders
+from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
+from jaxrl.runs.trees import flatten
+from jaxrl.space_types import in_range
+from jaxrl.spaces import placeholders, select
 
 
 class Policy:
@@ -28,21 +30,32 @@ class Policy:
     It stacks frames, repeats actions and remembers as it did in training.
     """
 
-    def __init__(self, inference: InferencePolicy, seed: int) -> None:
+    def __init__(
+        self, inference: InferencePolicy, seed: int, source: Path, saved: SavedPolicy | None
+    ) -> None:
+        """`saved` is None for an exported file."""
         self.inference, self.step, self.env = inference, inference.step, inference.task.env
         self.extras: dict[str, np.ndarray] = {}  # of the latest decisions, such as "value"
         self._player, self._episodes = PolicyPlayer(inference, seed), 0
-        with closing(make_pool(inference.task, [0])) as pool:
-            self._observations, self._dtype = pool.observations, pool.actions.dtype
+        self._observations, self._actions, *_ = inference.interface
+        self._source, self._saved_if_any = source, saved
         self.reset()
 
     def reset(self) -> None:
         """Makes the next call start an episode in every environment."""
         self._age = np.zeros(0, int)
 
-    def __call__(self, obs: Any, first: Any = False, *, reward: Any = 0.0, lives: Any = 0) -> Any:
+    def __call__(
+        self,
+        obs: Any,
+        first: Any = False,
+        *,
+        reward: Any = 0.0,
+        lives: Any = 0,
+        action_mask: Any = None,
+    ) -> Any:
         """Returns the action for `obs`. `first` marks the observations that start an episode."""
-        obs, single = self._as_batch(obs)
+        obs, mask, single = self._as_batch(obs, action_mask)
         count = len(jax.tree.leaves(obs)[0])
         if fresh := count != len(self._age):
             self._player.resize(count)
@@ -52,33 +65,107 @@ class Policy:
             self._player.restart(starting, self._episodes + np.arange(len(starting)))
             self._episodes, self._age[starting] = self._episodes + len(starting), 0
         self._paid += reward
+        if fresh:
+            self._held = np.zeros((count, *self._actions.shape), self._actions.dtype)
+            self._extras: dict[str, np.ndarray] = {}
+        elif mask is not None:  # an action is not repeated once it is illegal
+            self._age *= self._actions.allows(mask, self._held)
         due = np.flatnonzero(self._age % self.inference.task.transform.action_repeat == 0)
         if len(due):
-            seen = take(obs, due)
-            action, extras = self._player.decide(due, seen, self._paid[due], lives[due])
-            if fresh:
-                self._held = np.array(action, self._dtype), extras
-            for column, rows in zip(
-                *map(jax.tree.leaves, (self._held, (action, extras))), strict=True
-            ):
-                column[due] = rows
+            self._held[due], extras = self._player.decide(
+                due, take(obs, due), self._paid[due], lives[due], take(mask, due)
+            )
+            self._extras = {
+                name: self._extras.get(name, np.zeros((count, *x.shape[1:]), x.dtype))
+                for name, x in extras.items()
+            }
+            for name, x in extras.items():
+                self._extras[name][due] = x
             self._paid[due] = 0
         self._age += 1
-        action, self.extras = jax.tree.map(lambda x: (x[0] if single else x).copy(), self._held)
-        return action
+        action, self.extras = _unbatched((self._held, self._extras), single)
+        return self._actions.as_native(action)
 
-    def _as_batch(self, obs: Any) -> tuple[Any, bool]:
-        shapes = jax.tree.map(lambda x: x.shape, placeholders(self.inference.observations))
+    @property
+    def params(self) -> dict[str, np.ndarray]:
+        """The policy's weights and statistics, by their dotted paths."""
+        return flatten(self._saved.policy)
+
+    def distribution(self, obs: Any, first: Any = False, *, action_mask: Any = None) -> Any:
+        """The distribution of the action for `obs`, in the agent's units. No memory changes."""
+        obs, mask, single = self._as_batch(obs, action_mask)
+        method, policy, *inputs = self._of_agent("action_distribution", obs, first, mask)
+        return _unbatched(method(policy, *inputs), single)
+
+    def values(
+        self, obs: Any, action: Any = None, first: Any = False, *, action_mask: Any = None
+    ) -> np.ndarray:
+        """The critic's values: of `obs`, of each discrete action, or of a continuous `action`."""
+        obs, mask, single = self._as_batch(obs, action_mask, whole=True)
+        method, policy, carry, step = self._of_agent("estimate", obs, first, mask)
+        if action is None:
+            chosen = method.__self__.act(policy, carry, step, jax.random.key(0), explore=False)[0]
+        else:
+            count = len(step.first)
+            try:
+                chosen = self._actions.as_agent(self._actions.from_native(action, count))
+            except (LookupError, TypeError, ValueError) as error:
+                raise InputError(
+                    f"values needs an action of {self._actions.native} for each of the {count} "
+                    f"observations: {error}."
+                ) from error
+        values = method(State(policy, self._learner), carry, step, chosen)
+        values = np.where(mask, values, -np.inf) if values.ndim > 1 and mask is not None else values
+        return _unbatched(values, single)
+
+    @property
+    def _saved(self) -> SavedPolicy:
+        if not self._saved_if_any:
+            raise InputError(f"{self._source} only acts. For this, load the run's folder.")
+        return self._saved_if_any
+
+    @cached_property
+    def _learner(self) -> PyTree:
+        """The learner's state, if the critics are there and not in the policy."""
+        agent, checkpoints = self._saved.agent, Checkpoints(self._source)
+        if not (agent.plan.replay and self._actions.space.continuous):
+            return None
+        require(
+            self.step in checkpoints.steps() and checkpoints.names(self.step, "learner"),
+            f"Step {self.step} of {self._source} no longer holds its critics. Load the latest.",
+        )
+        template = jax.eval_shape(agent.init, jax.random.key(0))
+        return checkpoints.load(self.step, "learner", template.learner)
+
+    def _of_agent(self, name: str, obs: PyTree, first: Any, mask: Any) -> tuple[Any, ...]:
+        """A method of the agent, with the policy, the carry and the step that it would get."""
+        (config, agent, policy, _), count = self._saved, len(jax.tree.leaves(obs)[0])
+        memory = np.zeros((count, self.inference.memory_size), np.uint32)
+        if count == len(self._age):
+            memory = self._player.memory * ~np.broadcast_to(first, count).astype(bool)[:, None]
+        assert self.inference.agent_inputs
+        carry, step = self.inference.agent_inputs(policy, obs, memory, mask)
+        if unwrapped := getattr(agent, "unwrapped", None):
+            agent, policy, carry = unwrapped(policy, carry)
+        require(
+            hasattr(agent, name),
+            f"The agent of {type(config.agent).__name__} has no method {name}, which this needs.",
+        )
+        return getattr(agent, name), policy, carry, step
+
+    def _as_batch(self, given: Any, mask: Any, whole: bool = False) -> tuple[Any, Any, bool]:
+        """Checked observations and masks as batches, and whether they were one environment's."""
+        spaces, needed = self._observations.space, None if whole else self.inference.needed_keys
+        shapes = jax.tree.map(lambda x: x.shape, placeholders(select(spaces, needed)))
         wanted = f"This policy takes observations of {self.env}, of shape {shapes}, or a batch."
         try:
-            obs = jax.tree.map(np.asarray, self._observations.convert(obs))
+            obs = jax.tree.map(np.asarray, self._observations.convert(given, needed))
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise InputError(f"{wanted} It cannot read this one: {error!r}.") from error
-        spaces = self.inference.observations
+        spaces = select(spaces, obs if needed else None)
+        shapes = jax.tree.map(lambda x: x.shape, placeholders(spaces))
         obs = jax.tree.map(
-            lambda space, x: x[None] if not x.ndim and getattr(space, "shape", ()) == (1,) else x,
-            spaces,
-            obs,
+            lambda space, x: x[None] if not x.ndim and space.shape == (1,) else x, spaces, obs
         )
         found = jax.tree.map(np.shape, obs)
         if single := found == shapes:
@@ -91,12 +178,25 @@ class Policy:
         )
         require(all(np.isfinite(x).all() for x in leaves), "The observation holds NaN or infinity.")
         for space, x in zip(jax.tree.leaves(spaces), leaves, strict=True):
-            if isinstance(space, Discrete):
-                require(
-                    ((x >= 0) & (x < space.size)).all(),
-                    f"{wanted} It got a discrete value outside the {space.size} that there are.",
-                )
-        return obs, single
+            require(
+                not space.sizes or in_range(space, x),
+                f"{wanted} It got a discrete value outside the {space.size} that there are.",
+            )
+        return obs, self._masks(given, mask, single, len(leaves[0])), single
+
+    def _masks(self, obs: Any, given: Any, single: bool, count: int) -> Any:
+        if not (mask := self._actions.mask):
+            require(given is None, "This policy was trained without masks. Leave out action_mask.")
+            return None
+        given = obs.get(masks.KEY) if given is None and mask.source == "obs" else given
+        require(given is not None, f"This policy needs the mask of {mask}, as action_mask.")
+        rows = [masks.as_array(self._actions.native, x) for x in ([given] if single else given)]
+        require(len(rows) == count, f"{count} observations need {count} masks, not {len(rows)}.")
+        return self._actions.read_masks(np.stack(rows))
+
+
+def _unbatched(tree: PyTree, single: bool) -> PyTree:
+    return jax.tree.map(lambda x: np.array(x[0] if single else x)[()], tree)
 
 
 def load(
@@ -112,4 +212,8 @@ def load(
     options = stored.checked(options, PolicyOptions)
     source = Path(run_dir).expanduser()
     find_device("auto", shares_gpu=True)
-    return Policy(open_inference_policy(source, options.checkpoint, actions, trust), options.seed)
+    if source.is_file():
+        exported = open_inference_policy(source, options.checkpoint, actions, trust)
+        return Policy(exported, options.seed, source, None)
+    saved = load_policy(source, options.checkpoint, trust)
+    return Policy(make_inference_policy(*saved, actions), options.seed, source, saved)

@@ -7,6 +7,8 @@ from jaxrl.config import MAX_ENVS, MAX_EPISODES, DeviceName
 from jaxrl.errors import require, require_range
 from jaxrl.evaluation.inference import ActionChoice
 from jaxrl.runs.checkpoints import CheckpointName
+from jaxrl.user_names import name_of
+from jaxrl.user_values import as_options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +73,14 @@ class EvaluationOptions(VideoOptions, PolicyOptions):
     """Score each new checkpoint of a run in progress, until it stops."""
     max_episode_steps: int | None = None
     """Stop an episode here. None is the run's own --max-episode-steps, or else 27,000."""
+    env: str | None = None
+    """Play another environment that has the same spaces."""
+    backend: Literal["auto", "envpool", "gymnasium", "jax"] = "auto"
+    """As in training. Auto keeps the run's, or picks one for --env."""
+    env_option: tuple[str, ...] = ()
+    """KEY=VALUE for the environment's constructor, over the run's own."""
+    env_param: tuple[str, ...] = ()
+    """KEY=VALUE for the physics of all episodes, such as gravity=5."""
     env_params: str | None = None
     """A CSV or JSON file with a row of environment parameters for each episode."""
     num_envs: int = 100
@@ -92,6 +102,9 @@ class EvaluationOptions(VideoOptions, PolicyOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "env", name_of(self.env))
+        for name in "env_option", "env_param":
+            object.__setattr__(self, name, as_options(getattr(self, name), name))
         require_range(self, "episodes", 1, MAX_EPISODES)
         require_range(self, "max_episode_steps", 1, 2**31 - 1)
         require_range(self, "steps", 1)
@@ -113,6 +126,11 @@ class EvaluationOptions(VideoOptions, PolicyOptions):
             not self.grid or (self.video_of == "all" and not self.beside),
             "--grid shows all episodes of one run. Leave out --video-of and --beside.",
         )
+
+    @property
+    def changes_task(self) -> bool:
+        """Whether the policy plays another task than its run's."""
+        return bool(self.env or self.env_option or self.env_param or self.backend != "auto")
 
     @property
     def chosen_device(self) -> DeviceName:

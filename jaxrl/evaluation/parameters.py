@@ -10,16 +10,17 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from jaxrl.console import say
+from jaxrl.envs import ids
 from jaxrl.envs.backends import mujoco_models
-from jaxrl.envs.make import backend_of, make_pool, raw_spaces
+from jaxrl.envs.make import backend_of, interface_of, make_pool
 from jaxrl.envs.registry import families
-from jaxrl.envs.task import Task, read_value
+from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
 from jaxrl.user_tables import Line, Row, read_rows, read_text
+from jaxrl.user_values import read_value
 
 _NOT_TEXT = "true", "false", "nan", "inf"
 _WORDS = *_NOT_TEXT, "none", "null"  # values that look like names
@@ -143,14 +144,16 @@ def task_for(
     family = families().get(task.env) if task.backend == "envpool" else None
     if task.backend == "envpool" and family != "mujoco.gym":
         require(
-            family in ("classic_control", "box2d", "toy_text") and task.env in gymnasium.registry,
+            ids.has_parameters_on_gymnasium(task.env),
             f"{task.env} takes no parameters. --env-params is for Gym's MuJoCo tasks, and for "
             "environments that Gymnasium has.",
         )
         say(f"EnvPool's {task.env} takes no parameters, so Gymnasium's plays instead.")
-        own, task = task, replace(task, backend="gymnasium")
+        # The policy has seen no mask, where only Gymnasium's has one.
+        own, task = task, replace(task, backend="gymnasium", action_masks="off")
         require(
-            raw_spaces(task) == raw_spaces(own), f"Gymnasium's {task.env} has other observations."
+            interface_of(task).observations.space == interface_of(own).observations.space,
+            f"Gymnasium's {task.env} has other observations.",
         )
     rows = _in_its_spelling(task, rows)
     for number, row in enumerate(rows, 1):

@@ -56,11 +56,16 @@ class PolicyPlayer:
             jax.random.key_data(jax.random.fold_in(self._key, episode)) for episode in episodes
         ]
 
-    def act(self, rows: np.ndarray, outcome: EnvStep) -> Choice:
-        """Calls `decide` with the step's observations, rewards and lives."""
-        return self.decide(rows, outcome.obs, outcome.reward, outcome.lives)
+    @property
+    def memory(self) -> np.ndarray:
+        """A copy of each environment's memory."""
+        return self._memory.copy()
 
-    def decide(self, rows: np.ndarray, obs: PyTree, reward: Any, lives: Any) -> Choice:
+    def act(self, rows: np.ndarray, outcome: EnvStep) -> Choice:
+        """Calls `decide` with the step's observations, rewards, lives and masks."""
+        return self.decide(rows, outcome.obs, outcome.reward, outcome.lives, outcome.action_mask)
+
+    def decide(self, rows: np.ndarray, obs: PyTree, reward: Any, lives: Any, mask: Any) -> Choice:
         """Runs the policy for the environments `rows`, and updates their memory."""
         self._memory[rows, REWARD] = np.asarray(reward, np.float32).view(np.uint32)
         lanes = self._lanes[rows]
@@ -69,7 +74,7 @@ class PolicyPlayer:
         seats[blocks, lanes] = range(len(rows))
         function, policy = self.inference.function, self.inference.policy
         results = [
-            function(policy, take(obs, seated), self._memory[rows[seated]]) for seated in seats
+            function(policy, take(obs, x), self._memory[rows[x]], take(mask, x)) for x in seats
         ]
         action, self._memory[rows], extras = jax.tree.map(
             lambda *parts: np.stack(parts)[blocks, lanes], *results

@@ -1,13 +1,12 @@
 """Records episodes as demonstrations, with observations and actions as an agent sees them."""
 
-from contextlib import closing
 from pathlib import Path
 from typing import Literal
 
 import jax
 import numpy as np
 
-from jaxrl.envs.make import make_pool
+from jaxrl.envs.make import interface_of
 from jaxrl.envs.task import Task
 from jaxrl.envs.transforms import Transform
 from jaxrl.evaluation.episodes import Episode
@@ -26,8 +25,7 @@ class Recorder:
         demonstrations.open_for_recording(self._root, about_demonstrations(task))
         self._observe = jax.jit(Transform(task.transform).next_observation)
         self._first = jax.jit(Transform(task.transform).first_observation)
-        with closing(make_pool(task, [0])) as pool:
-            self._actions = pool.actions
+        self._actions = interface_of(task).actions
         self._kept = self._repeats = self._offered = 0
 
     def add(self, episode: Episode) -> None:
@@ -50,6 +48,8 @@ class Recorder:
             "terminated": episode.terminated,
             "player": self._player,
         }
+        if episode.details.action_mask is not None:
+            arrays["action_masks"] = episode.details.action_mask[:-1]
         is_new = demonstrations.write_episode(self._root, arrays)
         self._kept, self._repeats = self._kept + is_new, self._repeats + (not is_new)
 

@@ -13,13 +13,15 @@ from jaxrl.config import MAX_EPISODES
 from jaxrl.core import PyTree
 from jaxrl.envs import ids
 from jaxrl.envs.task import Task
-from jaxrl.errors import require, require_range
+from jaxrl.errors import require_range
 from jaxrl.evaluation.episodes import Episode, EpisodeRunner
 from jaxrl.evaluation.loaded import Policy, load
 from jaxrl.evaluation.players import EpisodePlayer, FunctionPlayer, PolicyPlayer
+from jaxrl.evaluation.transfer import changed_task, moved
 from jaxrl.runs import stored
 from jaxrl.runs.folder import RESULT_VERSION
 from jaxrl.runs.trees import by_name
+from jaxrl.user_names import name_of
 
 MAX_COLUMNS = 1024  # of one entry in a CSV file
 
@@ -62,7 +64,7 @@ class _Request:
 
 def rollout(
     policy: Policy | Callable[[Any], Any] | str | Path,
-    env: str | Task | None = None,
+    env: str | Task | Callable[..., Any] | None = None,
     *,
     episodes: int = 1,
     seed: int = 0,
@@ -72,25 +74,21 @@ def rollout(
 ) -> Episodes:
     """Collects whole episodes of a run, a loaded policy or an observation-to-action function.
 
-    A function needs `env`, and plays one episode after another. A policy plays in its run's
-    environment, and its episodes are those that `evaluate` scores with this seed.
+    A function needs `env`, and plays one episode after another. A policy plays its run's
+    environment or another with the same spaces, in the episodes that `evaluate` scores.
     """
     asked = stored.checked(_Request(episodes, seed, max_episode_steps, discount), _Request)
     policy = load(policy) if isinstance(policy, str | Path) else policy
-    task = Task(env=env) if isinstance(env, str) else env
     player: EpisodePlayer
     if isinstance(policy, Policy):
-        require(
-            task is None or (isinstance(env, str) and ids.resolve(task).env == policy.env),
-            f"This policy plays {policy.env} as its run did. Leave out env.",
-        )
-        task, player, together = (
-            policy.inference.task,
-            PolicyPlayer(policy.inference, asked.seed),
-            50,
-        )
+        inference = policy.inference
+        if env is not None:
+            task = env if isinstance(env, Task) else changed_task(inference.task, name_of(env))
+            inference = moved(inference, task)
+        task, player, together = inference.task, PolicyPlayer(inference, asked.seed), 50
     else:
-        task, player, together = ids.resolve(task or Task()), FunctionPlayer(policy), 1
+        task = ids.resolve(env if isinstance(env, Task) else Task(env=name_of(env) or ""))
+        player, together = FunctionPlayer(policy), 1
     runner = EpisodeRunner.of(
         task, asked.max_episode_steps, seed=asked.seed, num_envs=together, details=True
     )

@@ -62,7 +62,10 @@ class _Keyboard:
         self._window.tapped.clear()
         if action is not None:
             self._last = np.asarray(self._actions.legalise(np.asarray(action)[None]))[0]  # type: ignore[arg-type]
-        return self._last[None], {}
+        legal = self._last[None]
+        if outcome.action_mask is not None:
+            legal = self._actions.legalise(self._actions.as_agent(legal), outcome.action_mask)  # type: ignore[arg-type,assignment]
+        return np.asarray(legal), {}
 
 
 def play(options: PlayOptions) -> None:

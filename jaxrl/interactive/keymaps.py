@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl.core import Discrete
+from jaxrl.envs.actions import Actions
 from jaxrl.envs.registry import is_atari
-from jaxrl.envs.spaces import Actions
 from jaxrl.envs.task import Task
+from jaxrl.errors import require
 
 # The console's 18 actions, in its own order.
 _STICK = "up", "right", "left", "down", "up right", "up left", "down right", "down left"
@@ -43,7 +43,11 @@ class Keymap(NamedTuple):
 def keymap(task: Task, actions: Actions) -> Keymap:
     """Returns the task's keymap. Unknown tasks get digits, or a pair of keys for each dimension."""
     size = actions.space.size
-    if not isinstance(actions.space, Discrete):
+    require(
+        not (actions.space.sizes and actions.space.shape),
+        f"Keys play one choice or a Box of actions, and {task.env} has {actions.native}.",
+    )
+    if actions.space.continuous:
         return _by_axis(_for(task, _CONTINUOUS, _AXES)[:size], size)
     if is_atari(task.env):
         return _by_chord([_ATARI[action] for action in atari_actions(task)])

@@ -6,14 +6,20 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array
+from jaxrl.core import Array, Space
 from jaxrl.ops.fusion import computed_once
+from jaxrl.spaces import by_part, masked
 
 
 class Categorical(NamedTuple):
     """A distribution over discrete actions, with probabilities softmax(logits)."""
 
     logits: Array
+
+    @property
+    def probs(self) -> Array:
+        """The probability of each action."""
+        return jax.nn.softmax(self.logits)
 
     def sample(self, key: Array) -> Array:
         """Samples an action."""
@@ -37,6 +43,32 @@ class Categorical(NamedTuple):
         """The divergence KL(self || other), where `other` is also a `Categorical`."""
         log_p, log_q = jax.nn.log_softmax(self.logits), jax.nn.log_softmax(other.logits)
         return jnp.sum(jnp.exp(log_p) * (log_p - log_q), axis=-1)
+
+
+class MultiCategorical(NamedTuple):
+    """Independent discrete choices. `each` is [..., parts, choices], padded with illegal ones."""
+
+    each: Categorical
+
+    def sample(self, key: Array) -> Array:
+        """Samples a choice for each part."""
+        return self.each.sample(key)
+
+    def mode(self) -> Array:
+        """The most probable choices."""
+        return self.each.mode()
+
+    def log_prob(self, action: Array) -> Array:
+        """The log-probability of all of `action`'s choices."""
+        return self.each.log_prob(action).sum(axis=-1)
+
+    def entropy(self) -> Array:
+        """The sum of the parts' entropies."""
+        return self.each.entropy().sum(axis=-1)
+
+    def kl(self, other: Any) -> Array:
+        """The sum of the parts' divergences from those of `other`."""
+        return self.each.kl(other.each).sum(axis=-1)
 
 
 class Gaussian(NamedTuple):
@@ -69,11 +101,49 @@ class Gaussian(NamedTuple):
         return jnp.sum(0.5 * (jnp.expm1(2 * log_ratio) + z**2) - log_ratio, axis=-1)
 
 
+class Joint(NamedTuple):
+    """Discrete choices and continuous values that are independent, for a `Hybrid` space."""
+
+    discrete: MultiCategorical
+    continuous: Gaussian
+
+    def sample(self, key: Array) -> Array:
+        """Samples both kinds."""
+        one, other = jax.random.split(key)
+        return jnp.concatenate([self.discrete.sample(one), self.continuous.sample(other)], axis=-1)
+
+    def mode(self) -> Array:
+        """The most probable action."""
+        return jnp.concatenate([self.discrete.mode(), self.continuous.mode()], axis=-1)
+
+    def split(self, action: Array) -> tuple[Array, Array]:
+        """An action's choices, as integers, and its continuous values."""
+        choices, values = jnp.split(action, [self.discrete.each.logits.shape[-2]], axis=-1)
+        return choices.astype(jnp.int32), values
+
+    def log_prob(self, action: Array) -> Array:
+        """The log-probability of the choices plus the log-density of the values."""
+        choices, values = self.split(action)
+        return self.discrete.log_prob(choices) + self.continuous.log_prob(values)
+
+    def entropy(self) -> Array:
+        """The sum of both entropies."""
+        return self.discrete.entropy() + self.continuous.entropy()
+
+    def kl(self, other: Any) -> Array:
+        """The sum of both divergences from those of `other`."""
+        return self.discrete.kl(other.discrete) + self.continuous.kl(other.continuous)
+
+
 class SquashedGaussian(NamedTuple):
     """The distribution of tanh(x), where x is a diagonal Gaussian."""
 
     mean: Array
     log_std: Array
+
+    def sample(self, key: Array) -> Array:
+        """Samples an action."""
+        return self.sample_with_log_prob(key)[0]
 
     def sample_with_log_prob(self, key: Array) -> tuple[Array, Array]:
         """Samples an action, and returns it with its log-density.
@@ -91,4 +161,16 @@ class SquashedGaussian(NamedTuple):
         return jnp.tanh(self.mean)
 
 
-Distribution: TypeAlias = Categorical | Gaussian
+Distribution: TypeAlias = Categorical | MultiCategorical | Gaussian | Joint
+
+
+def distribution(space: Space, outputs: Array, log_std: Any, mask: Array | None) -> Distribution:
+    """The policy over `space` whose logits and means are a network's outputs [..., size]."""
+    logits, mean = outputs[..., : sum(space.sizes)], outputs[..., sum(space.sizes) :]
+    if not space.shape:
+        return Categorical(masked(logits, mask))
+    gaussian = Gaussian(mean, jnp.broadcast_to(log_std, mean.shape))
+    if not space.sizes:
+        return gaussian
+    choices = MultiCategorical(Categorical(by_part(masked(logits, mask), space.sizes)))
+    return Joint(choices, gaussian) if space.continuous else choices

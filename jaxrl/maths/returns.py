@@ -92,6 +92,7 @@ class Lookahead(NamedTuple):
     reward: Array
     discount: Array
     obs: PyTree
+    action_mask: Array | None  # that came with obs
 
 
 def n_step_lookahead(steps: TimeStep, discount: float) -> Lookahead:
@@ -105,8 +106,5 @@ def n_step_lookahead(steps: TimeStep, discount: float) -> Lookahead:
     weights = jnp.vstack([jnp.ones_like(discounts[:1]), discounts[:-1]])
     # Mapped over the batch, so that devices need not exchange their observations.
     at_end = jax.vmap(operator.getitem, in_axes=(1, 0))
-    return Lookahead(
-        reward=jnp.sum(weights * moves.reward, axis=0, where=taken),
-        discount=discounts[-1],
-        obs=jax.tree.map(lambda x: at_end(x, jnp.sum(taken, axis=0)), steps.obs),
-    )
+    seen = jax.tree.map(lambda x: at_end(x, jnp.sum(taken, axis=0)), (steps.obs, steps.action_mask))
+    return Lookahead(jnp.sum(weights * moves.reward, axis=0, where=taken), discounts[-1], *seen)

@@ -9,15 +9,16 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array, Discrete, PyTree, Space, Spec, TimeStep
-from jaxrl.maths.distributions import Categorical, Distribution, Gaussian
+from jaxrl.core import Array, PyTree, Space, Spec, TimeStep
+from jaxrl.maths.distributions import Distribution, distribution
 from jaxrl.networks.inputs import Prepare, example_inputs
 from jaxrl.networks.layers import Dense
-from jaxrl.networks.memory import LSTM, Cell
+from jaxrl.networks.memory import recurrent_layer
 from jaxrl.networks.torsos import NetworkConfig, Torso
+from jaxrl.spaces import select
 
 Critic: TypeAlias = Literal["shared", "separate", "none"]
-Memory: TypeAlias = dict[str, Cell]  # a cell for each torso, or nothing
+Memory: TypeAlias = dict[str, PyTree]  # a cell's state for each torso, or nothing
 
 
 class Sequences(NamedTuple):
@@ -26,22 +27,26 @@ class Sequences(NamedTuple):
     obs: PyTree  # [N, L, ...]
     first: Array  # [N, L]
     memory: Memory  # [N], before the first step
+    action_mask: Array | None = None  # [N, L, choices]
 
     @classmethod
     def of_step(cls, step: TimeStep, memory: Memory) -> Self:
         """Makes a sequence of length 1 from each environment's time step."""
-        return cls(jax.tree.map(lambda x: x[:, None], step.obs), step.first[:, None], memory)
+        return cls._of(jax.tree.map(lambda x: x[:, None], step), memory)
 
     @classmethod
     def of_rollout(cls, steps: TimeStep, memory: Memory) -> Self:
         """Makes a sequence from all T + 1 steps of each environment."""
-        return cls(by_environment(steps.obs), steps.first.T, memory)
+        return cls._of(by_environment(steps), memory)
 
     @classmethod
     def of_moves(cls, steps: TimeStep, memory: Memory) -> Self:
         """Makes sequences from the T steps that were acted on, laid out as `as_samples` does."""
-        obs, first = as_samples(jax.tree.map(lambda x: x[:-1], (steps.obs, steps.first)), memory)
-        return cls(obs, first, memory)
+        return cls._of(as_samples(jax.tree.map(lambda x: x[:-1], steps), memory), memory)
+
+    @classmethod
+    def _of(cls, steps: TimeStep, memory: Memory) -> Self:
+        return cls(steps.obs, steps.first, memory, steps.action_mask)
 
 
 def by_environment(tree: PyTree) -> PyTree:
@@ -78,13 +83,17 @@ class ActorCritic(nn.Module):
     action: Space
     critic: Critic
     initial_log_std: float
+    actor_keys: tuple[str, ...] | None = None  # as in `Spec`. A shared torso reads the actor's
+    critic_keys: tuple[str, ...] | None = None
 
     @nn.nowrap
     def blank_memory(self, count: int) -> Memory:
-        """Returns zeroed memory for `count` sequences; an empty dict if the network has none."""
-        zeros = jnp.zeros((count, self.config.memory_size))
+        """Returns blank memory for `count` sequences; an empty dict if the network has none."""
+        if self.config.memory == "none":
+            return {}
+        blank = recurrent_layer(self.config, parent=None).blank(count)
         prefixes = ["", "value_"] if self.critic == "separate" else [""]
-        return {f"{p}memory": Cell(zeros, zeros) for p in prefixes if self.config.memory != "none"}
+        return {f"{p}memory": blank for p in prefixes}
 
     @nn.nowrap
     def initial_params(self, spec: Spec, key: Array) -> PyTree:
@@ -115,27 +124,24 @@ class ActorCritic(nn.Module):
         config, shape, memory = self.config, seen.first.shape, dict(seen.memory)
         inputs = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), seen.obs)
 
-        def features(prefix: str) -> Array:
-            x, name = Torso(config, name=f"{prefix}torso")(inputs), f"{prefix}memory"
+        def features(prefix: str, keys: tuple[str, ...] | None) -> Array:
+            x, name = Torso(config, name=f"{prefix}torso")(select(inputs, keys)), f"{prefix}memory"
             if not memory:
                 return x
-            cell = LSTM(config.memory_size, config.memory == "layer-norm-lstm", name=name)
+            cell = recurrent_layer(config, name=name)
             x, memory[name] = cell(x.reshape(*shape, -1), seen.first, memory[name])
             return jax.lax.collapse(x, 0, 2)
 
-        x = features("")
+        x = features("", self.actor_keys)
         # A small gain starts the policy near uniform, or near the middle of the bounds.
         output = Dense(self.action.size, 0.01, name="policy")(x).reshape(*shape, -1)
         value = jnp.zeros(shape)
         if self.critic != "none":
-            value_x = features("value_") if self.critic == "separate" else x
+            value_x = features("value_", self.critic_keys) if self.critic == "separate" else x
             value = Dense(1, 1.0, name="value")(value_x).reshape(shape)
-        return Output(self._distribution(output), value, memory), x.reshape(*shape, -1)
-
-    @nn.nowrap
-    def _distribution(self, output: Array) -> Distribution:
-        if isinstance(self.action, Discrete):
-            return Categorical(output)
-        initialiser = nn.initializers.constant(self.initial_log_std)
-        log_std = self.param("log_std", initialiser, (self.action.size,), jnp.float32)
-        return Gaussian(output, jnp.broadcast_to(log_std, output.shape))
+        log_std: Array | float = 0.0
+        if size := self.action.continuous:
+            initialiser = nn.initializers.constant(self.initial_log_std)
+            log_std = self.param("log_std", initialiser, (size,), jnp.float32)
+        pi = distribution(self.action, output, log_std, seen.action_mask)
+        return Output(pi, value, memory), x.reshape(*shape, -1)

@@ -1,15 +1,24 @@
 """Networks for off-policy continuous control: a shared encoder, an actor and critics."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
 
 from jaxrl.core import Array, PyTree
+from jaxrl.errors import require
 from jaxrl.networks.layers import Dense
 from jaxrl.networks.torsos import NetworkConfig, Torso
+from jaxrl.spaces import select
 
 IMAGE_FEATURES = 64
+
+
+class Features(NamedTuple):
+    """Encoded observations, [B, F]. They are one array unless the two read other entries."""
+
+    actor: Array
+    critic: Array
 
 
 class Encoder(nn.Module):
@@ -19,14 +28,28 @@ class Encoder(nn.Module):
     """
 
     config: NetworkConfig
+    actor_keys: tuple[str, ...] | None = None  # as in `Spec`
+    critic_keys: tuple[str, ...] | None = None
 
     @nn.compact
-    def __call__(self, inputs: PyTree) -> Array:
-        """Maps prepared observations to features [B, F]."""
-        features = Torso(self.config.split()[0], name="torso")(inputs)
-        if self.config.torso == "mlp":
-            return features
-        return nn.tanh(nn.LayerNorm()(Dense(IMAGE_FEATURES, 1.0)(features)))
+    def __call__(self, inputs: PyTree) -> Features:
+        """Maps prepared observations to features."""
+        config, own = self.config, select(inputs, self.actor_keys)
+        features = Torso(config.split()[0], name="torso")(own)
+        if config.torso != "mlp" and not config.has_own_torso:
+            features = nn.tanh(nn.LayerNorm()(Dense(IMAGE_FEATURES, 1.0)(features)))
+        if self.actor_keys == self.critic_keys:
+            return Features(features, features)
+        read, flat = select(inputs, self.critic_keys), Torso(NetworkConfig(hidden_sizes=()))
+        if config.torso == "mlp":
+            return Features(features, flat(read))
+        require(
+            own.keys() <= read.keys(),
+            f"The critic's loss trains the {config.torso} torso, so --critic-keys must hold all "
+            "of --actor-keys.",
+        )
+        others = {key: x for key, x in read.items() if key not in own}
+        return Features(features, jnp.hstack([features, flat(others)]))
 
 
 class Head(nn.Module):
@@ -43,16 +66,14 @@ class Head(nn.Module):
 
 
 class QEnsemble(nn.Module):
-    """An ensemble of independent Q-functions, with stacked parameters."""
+    """An ensemble of independent copies of the critic `q`, with stacked parameters."""
 
-    config: NetworkConfig
+    q: nn.Module
     size: int
 
-    @nn.compact
     def __call__(self, features: Array, action: Array) -> Array:
-        """Maps features [B, F] and actions [B, A] to Q-values [critics, B]."""
-        axes: dict[str, Any] = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
-        heads = nn.vmap(Head, **axes)
+        """Maps features [B, F] and actions [B, A] to outputs [critics, B, K]."""
+        apart: Any = {"params": True, "dropout": True}
+        each: Any = nn.vmap(lambda q, x: q(x), variable_axes={"params": 0}, split_rngs=apart)
         # With one input for all, the first layer's result would have to be transposed.
-        inputs = jnp.stack([jnp.hstack([features, action])] * self.size)
-        return heads(self.config, 1, 1.0, name="q")(inputs)[..., 0]
+        return each(self.q, jnp.stack([jnp.hstack([features, action])] * self.size))

@@ -6,37 +6,23 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array, Box, Discrete, PyTree, Space, Spec
-from jaxrl.spaces import image_axes
+from jaxrl.core import Array, PyTree, Spec
+from jaxrl.spaces import image_axes, placeholders
 
 # Raw observations -> float32 arrays in the same tree. Agents call it on each minibatch, so
 # that rollouts keep their pixels as bytes.
 Prepare: TypeAlias = Callable[[PyTree], PyTree]
 
 
-def input_scale(space: Box) -> float:
-    """Returns the factor that `to_floats` multiplies by: 1/255 for bytes, else 1."""
-    return 1 / 255 if space.dtype == "uint8" else 1.0
-
-
 def to_floats(spec: Spec, obs: PyTree) -> PyTree:
     """Converts observations to floats: discrete values to one-hot vectors, bytes to [0, 1]."""
-
-    def convert(space: Space, x: Array) -> Array:
-        if isinstance(space, Discrete):
-            return jax.nn.one_hot(x, space.size)
-        return x.astype(jnp.float32) * input_scale(space)
-
-    return jax.tree.map(convert, spec.obs, obs)
+    return jax.tree.map(lambda space, x: space.to_floats(x), spec.obs, obs)
 
 
 def example_inputs(spec: Spec) -> PyTree:
     """Returns a batch of one all-zero observation, shaped as `to_floats` shapes it."""
-
-    def zeros(space: Space) -> Array:
-        return jnp.zeros((1, space.size) if isinstance(space, Discrete) else (1, *space.shape))
-
-    return jax.tree.map(zeros, spec.obs)
+    shapes = jax.eval_shape(lambda obs: to_floats(spec, obs), placeholders(spec.obs, 1))
+    return jax.tree.map(jnp.zeros_like, shapes)
 
 
 def random_shift(x: Array, distance: int, key: Array) -> Array:

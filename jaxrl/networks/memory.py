@@ -1,13 +1,16 @@
-"""An LSTM whose state is reset when an episode starts."""
+"""Recurrent layers whose state is reset when an episode starts."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 
-from jaxrl.core import Array
+from jaxrl.core import Array, PyTree
 from jaxrl.networks.layers import Dense
+from jaxrl.networks.torsos import NetworkConfig
+from jaxrl.networks.user_modules import user_cell
 
 
 class Cell(NamedTuple):
@@ -29,6 +32,12 @@ class LSTM(nn.Module):
 
     size: int
     layer_norm: bool
+
+    @nn.nowrap
+    def blank(self, count: int) -> Cell:
+        """The state at the start of an episode, for `count` sequences."""
+        zeros = jnp.zeros((count, self.size))
+        return Cell(zeros, zeros)
 
     @nn.compact
     def __call__(self, x: Array, first: Array, cell: Cell) -> tuple[Array, Cell]:
@@ -61,3 +70,41 @@ class LSTM(nn.Module):
         rows = drive.reshape(*first.shape, width).swapaxes(0, 1), first.T
         cell, outputs = jax.lax.scan(step, cell, rows)
         return outputs.swapaxes(0, 1), cell
+
+
+class Unrolled(nn.Module):
+    """Any Flax cell as a layer like `LSTM`. `inputs` is the width that its first state is told."""
+
+    cell: str  # module:Name
+    size: int
+    inputs: int
+
+    @nn.nowrap
+    def blank(self, count: int) -> PyTree:
+        """The state at the start of an episode, for `count` sequences."""
+        cell = user_cell(self.cell, self.size, parent=None)
+        return cell.initialize_carry(jax.random.key(0), (count, self.inputs))
+
+    @nn.compact
+    def __call__(self, x: Array, first: Array, state: PyTree) -> tuple[Array, PyTree]:
+        """Unrolls over `x` [B, T, features], and returns the outputs and the final state."""
+        # One for all, since a cell's first state may be random, and must not depend on the batch.
+        blank = jax.tree.map(lambda part: part[0], self.blank(1))
+        restart = jax.vmap(optax.tree.where, (0, None, 0))
+
+        def step(cell: nn.RNNCellBase, state: PyTree, x: Array, first: Array) -> PyTree:
+            return cell(restart(first, blank, state), x)
+
+        unroll = nn.scan(
+            step, variable_broadcast="params", split_rngs={"params": False}, in_axes=1, out_axes=1
+        )
+        state, outputs = unroll(user_cell(self.cell, self.size, name="cell"), state, x, first)
+        return outputs, state
+
+
+def recurrent_layer(config: NetworkConfig, **settings: Any) -> LSTM | Unrolled:
+    """The layer that `config.memory` names. `settings` are those of any Flax module."""
+    if config.memory in ("lstm", "layer-norm-lstm"):
+        return LSTM(config.memory_size, config.memory != "lstm", **settings)
+    cell = "flax.linen:GRUCell" if config.memory == "gru" else config.memory
+    return Unrolled(cell, config.memory_size, (1, *config.hidden_sizes)[-1], **settings)

@@ -1,11 +1,14 @@
 """Q-networks, which give a value for each discrete action."""
 
+import math
+
 import flax.linen as nn
 import jax.numpy as jnp
 
 from jaxrl.core import Array, PyTree
 from jaxrl.networks.layers import Dense
 from jaxrl.networks.torsos import NetworkConfig, Torso
+from jaxrl.spaces import select
 
 
 class QHead(nn.Module):
@@ -13,16 +16,22 @@ class QHead(nn.Module):
 
     config: NetworkConfig
     num_actions: int
-    dueling: bool
+    dueling: bool = False
+    shape: tuple[int, ...] = ()  # of each action's output, such as its quantiles
 
     @nn.compact
     def __call__(self, features: Array) -> Array:
-        """Maps features [B, F] to Q-values [B, actions]."""
-        features = Torso(self.config, name="torso")(features)
-        # A small gain keeps the first targets free of the maximum of random values.
-        q = Dense(self.num_actions, 0.1, name="q")(features)
+        """Maps features [B, F] to outputs [B, actions, *shape]."""
+        features = Torso(self.config.split()[1], name="torso")(features)
+
+        def outputs(count: int, name: str) -> Array:
+            # A small gain keeps the first targets free of the maximum of random values.
+            x = Dense(count * math.prod(self.shape), 0.1, name=name)(features)
+            return x.reshape(len(x), count, *self.shape)
+
+        q = outputs(self.num_actions, "q")
         if self.dueling:  # Wang et al. 2016, eq. 9
-            q += Dense(1, 0.1, name="value")(features) - jnp.mean(q, axis=-1, keepdims=True)
+            q += outputs(1, "value") - jnp.mean(q, axis=1, keepdims=True)
         return q
 
 
@@ -30,28 +39,27 @@ class QNetwork(nn.Module):
     """A Q-network in two parts: the convolutions under "encoder", the dense layers under "head"."""
 
     config: NetworkConfig
-    num_actions: int
-    dueling: bool = False
+    head: nn.Module
+    keys: tuple[str, ...] | None = None  # the entries of an observation that it reads
 
     def setup(self) -> None:
-        """Builds the encoder and the head."""
-        convolutions, dense_layers = self.config.split()
-        self.encoder = Torso(convolutions)
-        self.head = QHead(dense_layers, self.num_actions, self.dueling)
+        """Builds the encoder."""
+        self.encoder = Torso(self.config.split()[0])
 
     def __call__(self, inputs: PyTree) -> Array:
-        """Maps prepared observations to Q-values [B, actions]."""
-        return self.q_values(self.features(inputs))
+        """Maps prepared observations to the head's outputs [B, actions, ...]."""
+        return self.outputs(self.features(inputs))
 
     def features(self, inputs: PyTree) -> Array:
         """Applies the encoder alone: prepared observations to features [B, F]."""
-        return self.encoder(inputs)
+        return self.encoder(select(inputs, self.keys))
 
-    def q_values(self, features: Array) -> Array:
-        """Applies the head alone: features [B, F] to Q-values [B, actions]."""
+    def outputs(self, features: Array) -> Array:
+        """Applies the head alone."""
         return self.head(features)
 
 
-def chosen(q: Array, action: Array) -> Array:
-    """Selects the Q-value of each row's action: [B, actions] and [B] -> [B]."""
-    return jnp.sum(q, axis=-1, where=nn.one_hot(action, q.shape[-1], dtype=bool))
+def chosen(outputs: Array, action: Array) -> Array:
+    """Selects the output of each row's action: [B, actions, ...] and [B] -> [B, ...]."""
+    is_chosen = nn.one_hot(action, outputs.shape[1], dtype=bool)
+    return jnp.sum(outputs, axis=1, where=jnp.expand_dims(is_chosen, range(2, outputs.ndim)))

@@ -11,20 +11,24 @@ import jax.numpy as jnp
 from jaxrl.core import Array, PyTree
 from jaxrl.errors import require, require_range
 from jaxrl.networks.layers import Convolution, Dense
+from jaxrl.networks.user_modules import user_features
 from jaxrl.ops.layers import ACTIVATIONS
 from jaxrl.ops.pooling import max_pool
 from jaxrl.ops.sharding import spread
 from jaxrl.spaces import as_image, is_planar
+from jaxrl.user_names import name_of
+from jaxrl.user_values import as_options
 
 MAX_WIDTH = 16_384  # orthogonal weights for a wider layer take a CPU hours to draw
+MEMORIES = "none", "lstm", "layer-norm-lstm", "gru"
 
 
 @dataclass(frozen=True)
 class NetworkConfig:
     """The shape of the network."""
 
-    torso: Literal["mlp", "nature", "impala", "minatar"] = "mlp"
-    """What images pass through first: nothing, the Nature CNN, the IMPALA ResNet or one layer."""
+    torso: str = "mlp"
+    """Before the dense layers: mlp (nothing), nature, impala, minatar, or a Flax module:Name."""
     hidden_sizes: tuple[int, ...] = (64, 64)
     """Widths of the dense layers."""
     activation: Literal["tanh", "relu", "elu"] = "tanh"
@@ -33,21 +37,39 @@ class NetworkConfig:
     """The torso's arithmetic; bfloat16 is for accelerators. Parameters and heads stay float32."""
     norm: Literal["none", "layer", "batch"] = "none"
     """Normalisation before every activation. Batch is for DQN only."""
-    memory: Literal["none", "lstm", "layer-norm-lstm"] = "none"
-    """A recurrent cell after the dense layers, for PPO, TRPO, A2C and IMPALA."""
+    memory: str = "none"
+    """After them, for PPO, TRPO, A2C, IMPALA: none, lstm, layer-norm-lstm, gru or module:Cell."""
     memory_size: int = 64
     """Its width."""
+    torso_option: tuple[str, ...] = ()
+    """KEY=VALUE for the constructor of a torso that is named as module:Name."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "torso_option", as_options(self.torso_option, "torso_option"))
+        for field, known in ("torso", ["mlp", *ENCODERS]), ("memory", MEMORIES):
+            object.__setattr__(self, field, name := name_of(getattr(self, field)))
+            require(
+                name in known or ":" in str(name)[1:-1],
+                f"{field} takes {', '.join(known)} or module:Name, not {name!r}.",
+            )
+        require(
+            self.has_own_torso or not self.torso_option,
+            f"torso-option is for a torso that is named as module:Name, not for {self.torso}.",
+        )
         require_range(self, "memory_size", 1, MAX_WIDTH)
         require(
             all(1 <= size <= MAX_WIDTH for size in self.hidden_sizes),
             f"hidden-sizes must each be between 1 and {MAX_WIDTH}, not {self.hidden_sizes}.",
         )
 
+    @property
+    def has_own_torso(self) -> bool:
+        """Whether the torso is a user's module."""
+        return ":" in self.torso
+
     def split(self) -> tuple["NetworkConfig", "NetworkConfig"]:
         """Two torsos that make this one: the convolutions, and the dense layers."""
-        return replace(self, hidden_sizes=()), replace(self, torso="mlp")
+        return replace(self, hidden_sizes=()), replace(self, torso="mlp", torso_option=())
 
     def require_support(self, *, batch_norm: bool = False, memory: bool = False) -> None:
         """Refuses what is asked for, but which the agent does not say that it has."""
@@ -134,16 +156,21 @@ ENCODERS = {"nature": NatureCNN, "impala": ImpalaResNet, "minatar": MinAtarCNN}
 
 
 class Torso(nn.Module):
-    """Convolves each image, joins all entries in the order of their keys, then applies an MLP."""
+    """Convolves each image, joins all entries in the order of their keys, then applies an MLP.
+
+    A user's module takes the place of the first two.
+    """
 
     config: NetworkConfig
 
     @nn.compact
     def __call__(self, inputs: PyTree) -> Array:
         """A batch of observations -> features [B, F]."""
-        config = self.config
-        parts = jax.tree.leaves(spread(inputs))
-        if config.torso != "mlp":
+        config, inputs = self.config, spread(inputs)
+        parts = jax.tree.leaves(inputs)
+        if config.has_own_torso:
+            parts = [user_features(config.torso, config.torso_option, inputs)]
+        elif config.torso != "mlp":
             images = [as_image(part) for part in parts]
             require(
                 any(image is not None for image in images),

@@ -47,6 +47,8 @@ class Command:
         earlier = stored.config_from(run_dir, now | then, agent)
         if stored.program_options(earlier.env_option):
             earlier = replace(earlier, env_option=self.defaults.env_option)
+        if not set(stored.network_modules(asdict(earlier))) <= set(stored.network_modules(now)):
+            return self  # only the user names code to import
         name = manifest.defaults.name
         same = name == self.name if name else self._is_nearest_to(earlier)
         return replace(self, defaults=earlier) if same else self

@@ -2,8 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +10,8 @@ import jax
 import numpy as np
 
 from jaxrl.config import Config
-from jaxrl.core import Agent, Discrete, PyTree, ReplayConfig, Spec, TimeStep, Trajectory
-from jaxrl.envs.make import find_spec, make_pool, stack_depths
+from jaxrl.core import Agent, PyTree, ReplayConfig, Spec, TimeStep, Trajectory
+from jaxrl.envs.make import find_spec, interface_of, stack_depths
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError
 from jaxrl.machine import require_fits
@@ -20,6 +19,7 @@ from jaxrl.replay.buffer import Cursor, ReplayState, require_rebuilt
 from jaxrl.replay.host import HostReplay
 from jaxrl.runs import demonstrations, stored
 from jaxrl.runs.trees import by_path
+from jaxrl.space_types import in_range, split
 from jaxrl.spaces import example_rollout
 
 # These change only rewards and where episodes start and end.
@@ -32,13 +32,14 @@ def about_demonstrations(task: Task) -> demonstrations.About:
         "env": task.env,
         "wrapper": task.wrapper,
         "env_option": sorted(task.options.items()),
+        "env_param": sorted(task.parameters.items()),
     }
     flags = stored.by_flag(
         settings | {"atari": asdict(task.atari), "transform": asdict(task.transform)}
     )
     return demonstrations.About(
         task={flag: value for flag, value in flags.items() if not flag.endswith(_IRRELEVANT)},
-        spec=stored.spec_as_json(find_spec(task, 1)),
+        spec=stored.spaces_alone(stored.spec_as_json(find_spec(task, 1))),
     )
 
 
@@ -69,9 +70,8 @@ class Dataset:
         files = demonstrations.episode_files(root)
         self.fingerprint = f"{zlib.crc32(' '.join(path.name for path in files).encode()):08x}"
         self._spec, self._depths = spec, stack_depths(config, spec)
-        self._example = example_rollout(agent, policy, Spec(spec.obs, spec.action, 1))
-        with closing(make_pool(config, [0])) as pool:
-            self._bounded = pool.actions.bounded
+        self._example = example_rollout(agent, policy, replace(spec, num_envs=1, info_keys=()))
+        self._bounded = interface_of(config).actions.bounded
         held = min(int(np.ceil(cloning.held_out * len(files))), len(files) - 1)
         self.training = self._load(files[held:])
         self.held_out = self._load(files[:held]) if held else None
@@ -106,17 +106,16 @@ class Dataset:
                 )
         action, *obs = (x[:, None] for x in arrays)
         space = self._spec.action
-        if isinstance(space, Discrete) and not ((action >= 0) & (action < space.size)).all():
-            raise demonstrations.damaged_episode(path, f"actions must be below {space.size}")
-        if not isinstance(space, Discrete) and self._bounded and np.abs(action).max() > 1 + 1e-3:
+        for name, x, kind in zip(
+            names[2:], arrays, [space, *jax.tree.leaves(self._spec.obs)], strict=True
+        ):
+            if kind.sizes and not in_range(kind, x):
+                limits = ", ".join(map(str, kind.sizes))
+                raise demonstrations.damaged_episode(path, f"{name} must be below {limits}")
+        if self._bounded and (np.abs(split(space, arrays[0])[1]) > 1 + 1e-3).any():
             raise demonstrations.damaged_episode(
                 path, "actions must lie in [-1, 1], which spans the environment's bounds"
             )
-        for x, seen in zip(obs, jax.tree.leaves(self._spec.obs), strict=True):
-            if isinstance(seen, Discrete) and not ((x >= 0) & (x < seen.size)).all():
-                raise demonstrations.damaged_episode(
-                    path, f"observations must be below {seen.size}"
-                )
         time = np.arange(length + 1)[:, None]
         steps = TimeStep(
             jax.tree.unflatten(jax.tree.structure(example.steps.obs), obs),
@@ -124,6 +123,23 @@ class Dataset:
             time == 0,
             time == length,
             (time == length) & bool(terminated.any()),
+            self._masks(path, arrays[0]),
         )
         extras = jax.tree.map(lambda x: np.zeros((length, *x.shape[1:]), x.dtype), example.extras)
         return Trajectory(steps, action, extras, None, np.ones(1))  # type: ignore[arg-type]
+
+    def _masks(self, path: Path, actions: np.ndarray) -> np.ndarray | None:
+        """The recorded masks [L + 1, 1, choices]. Without any, every action was legal."""
+        if not self._spec.masked:
+            return None
+        space = self._spec.action
+        masks = np.ones((len(actions) + 1, sum(space.sizes)), bool)
+        for recorded in demonstrations.read_episode(path, ["action_masks"], optional=True):
+            if recorded.shape != masks[1:].shape:
+                cause = f"action_masks must have the shape {masks[1:].shape}"
+                raise demonstrations.damaged_episode(path, cause)
+            masks[:-1] = recorded
+        # Whatever was played counts as legal, or its loss would be huge.
+        places = split(space, actions)[0].astype(int) + np.cumsum(space.sizes) - space.sizes
+        np.put_along_axis(masks[:-1], places, True, axis=1)
+        return masks[:, None]

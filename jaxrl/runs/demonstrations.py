@@ -87,11 +87,11 @@ def episode_files(root: Path) -> list[Path]:
     return files
 
 
-def read_episode(path: Path, names: list[str]) -> list[np.ndarray]:
-    """Reads the named arrays from an episode's file."""
+def read_episode(path: Path, names: list[str], optional: bool = False) -> list[np.ndarray]:
+    """Reads the named arrays from an episode's file. If `optional`, only those that it has."""
     try:
         with np.load(path, allow_pickle=False) as arrays:
-            return [arrays[name] for name in names]
+            return [arrays[name] for name in names if name in arrays or not optional]
     except Exception as error:  # zipfile and NumPy raise many kinds
         raise damaged_episode(path, error) from error
 

@@ -16,7 +16,7 @@ import msgspec
 
 from jaxrl.config import ReplayPlace
 from jaxrl.errors import InputError, require
-from jaxrl.runs.migrations import keep_tables_as_images
+from jaxrl.runs.migrations import upgrade_task
 
 T = TypeVar("T")
 
@@ -90,7 +90,7 @@ def read_manifest(run_dir: Path) -> Manifest:
     except (msgspec.DecodeError, UnicodeError, OSError) as error:
         raise damaged(path, error) from error
     if manifest.format_version == 1:
-        keep_tables_as_images(manifest.config, manifest.spec)
+        upgrade_task(manifest.config, manifest.spec)
         return replace(manifest, defaults=Defaults(None, manifest.config))  # it names no preset
     return manifest
 

@@ -1,9 +1,11 @@
 """A run's logs: episodes.csv, metrics.jsonl and evaluations.jsonl."""
 
 import csv
+import io
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -22,15 +24,16 @@ class Episodes(NamedTuple):
     env: np.ndarray
     score: np.ndarray
     length: np.ndarray
+    info: dict[str, np.ndarray]  # the sums of the keys of --log-info
 
 
 def has_rows(run_dir: Path) -> bool:
     """Whether any training was logged."""
-    sizes = {"episodes.csv": len(EPISODES_HEADER), "metrics.jsonl": 0}
-    return any(
-        (run_dir / name).exists() and (run_dir / name).stat().st_size > empty
-        for name, empty in sizes.items()
-    )
+    for name, headers in ("episodes.csv", 1), ("metrics.jsonl", 0):
+        with suppress(FileNotFoundError, NotADirectoryError), (run_dir / name).open("rb") as log:
+            if any(islice(log, headers, None)):
+                return True
+    return False
 
 
 def read_episodes(run_dir: Path) -> np.ndarray:
@@ -38,10 +41,10 @@ def read_episodes(run_dir: Path) -> np.ndarray:
     path, columns = run_dir / "episodes.csv", EPISODES_HEADER.strip().split(",")
     try:
         with path.open(encoding="utf-8-sig") as file:
-            if file.readline().strip().replace('"', "").split(",") != columns:
+            if file.readline().strip().replace('"', "").split(",")[: len(columns)] != columns:
                 raise ValueError(f"its first line is not {EPISODES_HEADER.strip()}")
             rows = csv.reader(line for line in file if line.endswith("\n"))
-            records = (tuple(map(float, row)) for row in rows if any(row))
+            records = (tuple(map(float, row[: len(columns)])) for row in rows if any(row))
             return np.fromiter(records, [(name, float) for name in columns])
     except (OSError, ValueError, csv.Error) as error:
         raise damaged(path, error) from error
@@ -53,10 +56,12 @@ class Logs:
     Opening them drops what was written after `step`, the checkpoint that is resumed.
     """
 
-    def __init__(self, run_dir: Path, step: int) -> None:
+    def __init__(self, run_dir: Path, step: int, info_keys: Sequence[str] = ()) -> None:
         episodes, metrics = run_dir / "episodes.csv", run_dir / "metrics.jsonl"
+        columns = [*EPISODES_HEADER.strip().split(","), *(f"info/{key}" for key in info_keys)]
+        csv.writer(header := io.StringIO(), lineterminator="\n").writerow(columns)
         self.episodes_kept = _cut_back(
-            episodes, EPISODES_HEADER, lambda line: int(line.split(",")[0]), step
+            episodes, header.getvalue(), lambda line: int(line.split(",")[0]), step
         )
         _cut_back(metrics, "", _step_in_json, step)
         self._evaluations = run_dir / "evaluations.jsonl"
@@ -66,9 +71,10 @@ class Logs:
 
     def write_episodes(self, episodes: Episodes, seconds: float) -> None:
         """Appends a row for each episode."""
-        row = f"%d,%d,%.10g,%d,{seconds:.2f}\n"
+        row = f"%d,%d,%.10g,%d,{seconds:.2f}{',%.10g' * len(episodes.info)}\n"
+        columns = *episodes[:-1], *episodes.info.values()
         self._episodes.writelines(
-            map(row.__mod__, zip(*(x.tolist() for x in episodes), strict=True))
+            map(row.__mod__, zip(*(x.tolist() for x in columns), strict=True))
         )
         self._episodes.flush()
 

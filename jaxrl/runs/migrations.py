@@ -10,15 +10,18 @@ from jaxrl.spaces import image_axes
 _MOMENTS = {"mu", "nu"}  # the fields of optax's states that have the parameters' shape
 
 
-def keep_tables_as_images(task: dict[str, Any], spec: Mapping[str, Any]) -> None:
-    """Sets `tables_as_images` in a version 1 task that needs it to behave as before.
-
-    Version 1 took each entry of a Dict for an image if it had the shape of one.
-    """
-    entries = [x for x in spec.get("obs", {}).values() if isinstance(x, dict)]
-    images = [x for x in entries if image_axes(tuple(x.get("shape", ())))]
+def upgrade_task(task: dict[str, Any], spec: Mapping[str, Any]) -> None:
+    """Sets the fields that a version 1 task needs to behave as it did."""
+    entries = {key: x for key, x in spec.get("obs", {}).items() if isinstance(x, dict)}
+    # It took each entry of a Dict for an image if it had the shape of one.
+    images = [x for x in entries.values() if image_axes(tuple(x.get("shape", ())))]
     if len(images) > 1 and isinstance(task.get("transform"), dict):
         task["transform"].setdefault("tables_as_images", True)
+    # It knew no masks, and its actor read everything.
+    if "action_mask" in entries or task.get("backend") == "gymnasium":
+        task.setdefault("action_masks", "off")
+    if "privileged_state" in entries:
+        task.setdefault("actor_keys", sorted(entries))
 
 
 def split_optimiser_vectors(stored: Mapping[str, Any], needed: Mapping[str, Any]) -> dict[str, Any]:

@@ -73,6 +73,14 @@ def continued(
     return config
 
 
+def seeing_as_before(run_dir: Path, config: Config[Any]) -> Config[Any]:
+    """Where a config leaves masks and the actor's keys open, takes those of the folder's run."""
+    before = folder.read_manifest(run_dir).config
+    masks = "off" if before.get("action_masks") == "off" else config.action_masks
+    keys = config.actor_keys or before.get("actor_keys", ())
+    return replace(config, action_masks=masks, actor_keys=keys)
+
+
 def write_config(
     run_dir: Path,
     config: Config[Any],
@@ -102,7 +110,9 @@ def write_config(
 
 def shared_flags(config: Config[Any]) -> dict[str, Any]:
     """Returns the flags that must be the same on every host of a run."""
-    return by_flag(asdict(replace(_portable(config), xla_threads=None, env_threads=None)))
+    return by_flag(
+        asdict(replace(_portable(config), xla_threads=None, env_threads=None, env_workers=0))
+    )
 
 
 def _portable(config: Config[Any]) -> Config[Any]:
@@ -124,7 +134,14 @@ def needs_trust(run_dir: Path) -> bool:
 def _named_code(manifest: folder.Manifest) -> tuple[object, ...]:
     fork = manifest.agent if manifest.agent not in agent_names.BUILT_IN else None
     programs = program_options(manifest.config.get("env_option"))
-    return manifest.config.get("env"), manifest.config.get("wrapper"), fork, *programs
+    modules = network_modules(manifest.config)
+    return manifest.config.get("env"), manifest.config.get("wrapper"), fork, *programs, *modules
+
+
+def network_modules(config: dict[str, Any]) -> list[str]:
+    """Returns the users' torsos and cells that a config names, in any of its networks."""
+    named = (x for flag, x in by_flag(config).items() if flag.endswith(("torso", "memory")))
+    return [x for x in named if isinstance(x, str) and ":" in x]
 
 
 def program_options(options: object) -> list[str]:
@@ -164,12 +181,20 @@ def require_spaces(source: Path, before: dict[str, Any], spec: Spec) -> None:
 
 
 def spec_as_json(spec: Spec) -> dict[str, Any]:
-    """Returns the observation and action spaces as JSON values."""
+    """Returns the spaces as JSON values, with any mask and any choice of keys."""
     spaces = jax.tree.map(
         lambda space: {"type": type(space).__name__} | asdict(space),
         {"obs": spec.obs, "action": spec.action},
     )
-    return dict(msgspec.json.decode(msgspec.json.encode(spaces)))
+    uses = {
+        x: getattr(spec, x) for x in ("masked", "actor_keys", "critic_keys") if getattr(spec, x)
+    }
+    return dict(msgspec.json.decode(msgspec.json.encode(spaces | uses)))
+
+
+def spaces_alone(spec: dict[str, Any]) -> dict[str, Any]:
+    """The observations and actions of a stored spec, whoever reads them and with any mask."""
+    return {name: spec.get(name) for name in ("obs", "action")}
 
 
 def config_from(run_dir: Path, values: dict[str, Any], agent_class: type) -> Config[Any]:
@@ -208,6 +233,7 @@ def learning_fields(config: dict[str, Any]) -> dict[str, Any]:
 def _learning_flags(config: Config[Any]) -> dict[str, Any]:
     learning = learning_fields(asdict(config))
     learning["env_option"] = sorted(config.options.items())
+    learning["env_param"] = sorted(config.parameters.items())
     return by_flag(learning)
 
 

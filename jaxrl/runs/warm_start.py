@@ -1,32 +1,42 @@
-"""--init-from: starts a run from the latest policy of another run."""
+"""--init-from: starts a run from the latest checkpoint of another run."""
 
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from jaxrl.config import Config
-from jaxrl.core import Plan, PyTree, Spec
+from jaxrl.core import Plan, Spec, State
 from jaxrl.errors import require
+from jaxrl.ops.packing import unpack
 from jaxrl.runs import folder, stored
 from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.runs.trees import by_path
 
 # With other values, the same weights would compute something else.
-_MUST_MATCH = "agent.network.", "agent.normalise.", "agent.shared-torso", "transform."
+_MUST_MATCH = (
+    ".network.",
+    "agent.normalise.",
+    "agent.shared-torso",
+    "agent.num-critics",
+    "transform.",
+)
 
 
-def initial_policy(
-    config: Config[Any], plan: Plan, spec: Spec, template: PyTree
-) -> tuple[PyTree, str]:
-    """Loads the latest policy of the --init-from run, and returns it with its fingerprint.
+def initial_state(
+    config: Config[Any], plan: Plan, spec: Spec, template: State
+) -> tuple[State, str]:
+    """Loads the latest state of the --init-from run, and returns it with its fingerprint.
 
+    Only a replay agent gets the learner, which holds its critics and targets.
     Raises if that run's spaces, network or preprocessing differ from this one's.
     """
     source = Path(config.init_from or "").expanduser()
     require(
-        plan.replay is None and not plan.restarts,
-        "--init-from is for agents that keep no targets, critics or covariance beside their "
-        "policy, such as PPO.",
+        not plan.restarts,
+        "--init-from is for agents that learn by gradients, such as PPO or SAC, and not for a "
+        "population.",
     )
     require(
         source.exists(),
@@ -35,24 +45,27 @@ def initial_policy(
     )
     manifest, checkpoints = folder.read_manifest(source), Checkpoints(source)
     require(
-        manifest.spec == stored.spec_as_json(spec),
+        manifest.spec | {"masked": None} == stored.spec_as_json(spec) | {"masked": None},
         f"{source} played {manifest.config.get('env')}, whose spaces differ from this run's. "
-        "Give its --env and --transform flags.",
+        "Give its --env, --transform, --actor-keys and --critic-keys flags.",
     )
     theirs, ours = stored.by_flag(manifest.config), stored.by_flag(asdict(config))
     changes = [
         f"\n  --{flag}: {theirs[flag]} there, {value} here"
         for flag, value in ours.items()
-        if flag.startswith(_MUST_MATCH)
+        if any(part in flag for part in _MUST_MATCH)
         and "reward" not in flag
         and theirs.get(flag, value) != value
     ]
     require(not changes, f"{source} has other settings:{''.join(changes)}\nGive both the same.")
     step = checkpoints.choose("latest")
-    needed = by_path(template).keys()
-    require(
-        needed and needed == checkpoints.names(step, "policy"),
-        f"The policy of {source} ({manifest.agent}) is not of this agent's kind. Start from a "
-        "run of experiments.bc, or of this agent.",
-    )
-    return checkpoints.load(step, "policy", template), checkpoints.fingerprint(step, "policy")
+    given = {}
+    for item in ["policy", "learner"] if plan.replay else ["policy"]:
+        needed = by_path(jax.eval_shape(unpack, own := getattr(template, item))).keys()
+        require(
+            needed and needed == checkpoints.names(step, item),
+            f"The {item} of {source} ({manifest.agent}) is not of this agent's kind. Start from a "
+            "run of this agent with the same options, or for PPO from one of experiments.bc.",
+        )
+        given[item] = checkpoints.load(step, item, own)
+    return State(given["policy"], given.get("learner")), checkpoints.fingerprint(step, "policy")

@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxrl.core import Array, Player, PyTree, Trajectory
 from jaxrl.envs.half_pools import HalfPools, deal
-from jaxrl.envs.make import make_pool, warnings_about
+from jaxrl.envs.make import make_pool, remarks_on
 from jaxrl.envs.pool import Pool
 from jaxrl.envs.seeds import Stream, derive_key, derive_seed
 from jaxrl.envs.transforms import Transform
@@ -138,7 +138,9 @@ class Actor:
             policy, self.state, self.state.key, False
         )
         step = self.state.position.step
-        return Trajectory(step, action, extras, carry, legal), RolloutInfo(*[legal] * 5)
+        return Trajectory(step, action, extras, carry, legal), RolloutInfo(*[legal] * 5)._replace(
+            logged=step.info
+        )
 
     def _reset(self, policy: PyTree, key: Array) -> ActorState:
         env = self.acting.env
@@ -186,13 +188,14 @@ class ActorGroup:
     def describe(self) -> str:
         """How rollouts are played, for the run's first lines."""
         way = "one compiled call" if self.actors[0].acting.env else "stepped from Python"
+        way += f", in {count} workers" if (count := self._config.env_workers) else ""
         way += ", on half-pools" if self._setup.pools_per_actor > 1 else ""
         config = self._config
         return way + (f"; actors {config.actors}, lag {config.lag}" if self.threads else "")
 
-    def warnings(self) -> list[str]:
+    def remarks(self) -> list[str]:
         """What a user should know about the environments."""
-        return warnings_about(self._config, self.actors[0].pool)
+        return remarks_on(self._config, self.actors[0].pool)
 
     def collect(self, policy: PyTree) -> Collected:
         """The next rollout of this host's environments. The caller may then consume `policy`."""
@@ -254,7 +257,13 @@ class ActorGroup:
             derive_seed(x, Stream.TRAINING_ENVS, step, env) for x in self._seeds for env in envs
         ]
         # Halves take turns, so each gets all of the actor's threads.
-        open_pool = partial(make_pool, config, threads=config.env_threads, pools=config.actors)
+        open_pool = partial(
+            make_pool,
+            config,
+            threads=config.env_threads,
+            pools=config.actors,
+            workers=config.env_workers,
+        )
         pools = [
             stack.enter_context(closing(open_pool(own.tolist())))
             for own in deal(np.array(seeds), self._setup.pools_per_actor)
@@ -287,7 +296,7 @@ class ActorGroup:
 
     def _next_is_warm_up(self) -> bool:
         step, self._next_step = self._next_step, self._next_step + self._setup.rollout_steps
-        return self._setup.is_warm_up(step)
+        return self._setup.acts_at_random(step)
 
     def _close(self, failure: type[BaseException] | None, *_: object) -> None:
         for actor in self.actors:

@@ -127,7 +127,10 @@ class Fused:
         count, inputs, totals = len(steps), [], []
         for x in steps:
             inputs.append(
-                (np.bool_(setup.is_warm_up(x)), self._source.schedule(min(x / self._horizon, 1.0)))
+                (
+                    np.bool_(setup.acts_at_random(x)),
+                    self._source.schedule(min(x / self._horizon, 1.0)),
+                )
             )
             totals.append(self._source.totals)
         padded = jax.tree.map(lambda *x: np.resize(np.array(x), self._longest), *inputs)
@@ -151,9 +154,7 @@ class Fused:
                 metrics = [
                     read_summary(rows[i], names, setup.config.num_envs, seed, i) for i in part
                 ]
-                info = RolloutInfo(
-                    *(x[part.start : part.stop].reshape(-1, *x.shape[2:]) for x in infos)
-                )
+                info = jax.tree.map(partial(_joined_rollouts, part), infos)
                 require_finite_scores(info, seed, part.start)
                 updates = [x for x, i in zip(metrics, part, strict=True) if learned[i]]
                 own.append(
@@ -166,6 +167,10 @@ class Fused:
         every = 1 if self._setup.plan.restarts else self._setup.config.log_every
         stops = [i for i, x in enumerate(steps[:-1], 1) if crossed(x, x + steps.step, every)]
         return list(map(range, [0, *stops], [*stops, len(steps)]))
+
+
+def _joined_rollouts(part: range, rollouts: np.ndarray) -> np.ndarray:
+    return rollouts[part.start : part.stop].reshape(-1, *rollouts.shape[2:])
 
 
 def _with_actor(state: TrainState, reshape: Any) -> TrainState:

@@ -30,7 +30,7 @@ def loop(
     config, hosts, axis = runs[0].config, setup.hosts, SeedAxis(len(runs))
     horizon = config.schedule_steps or 1
     iterations = make_iterations(setup, parts.actors, parts.source, axis, horizon)
-    for line in f"Rollout: {iterations.describe()}", *parts.actors.warnings():
+    for line in f"Rollout: {iterations.describe()}", *parts.actors.remarks():
         runs[0].say(line)
     actions = parts.actors.actors[0].pool.actions
     loggers = [Logger(run.log_folder, run.config, actions, run.record, stack) for run in runs]

@@ -13,9 +13,9 @@ import numpy as np
 
 from jaxrl.config import Config
 from jaxrl.console import say
-from jaxrl.core import Discrete, PyTree, Space
+from jaxrl.core import PyTree
+from jaxrl.envs.actions import Actions
 from jaxrl.envs.pool import NO_GOAL
-from jaxrl.envs.spaces import Actions
 from jaxrl.replay.buffer import require_rebuilt
 from jaxrl.runs.checkpoints import Record
 from jaxrl.runs.logs import Episodes, Logs
@@ -99,11 +99,13 @@ def crossed(before: int, now: int, interval: int | None) -> bool:
 class EpisodeTally:
     """Finds the whole episodes in rollouts, and carries the unfinished ones to the next."""
 
-    def __init__(self, num_envs: int, restarts: bool = False, seeds: int = 1) -> None:
+    def __init__(
+        self, num_envs: int, restarts: bool = False, seeds: int = 1, keys: Sequence[str] = ()
+    ) -> None:
         """Nothing is carried if each rollout `restarts` the environments."""
-        self._restarts = restarts
-        # Each seed's scores and lengths so far.
-        self._open = [(np.zeros(num_envs), np.zeros(num_envs, np.int64))] * seeds
+        self._restarts, self._keys, zeros = restarts, keys, np.zeros(num_envs)
+        # Each seed's scores, lengths and sums of these keys of the info so far.
+        self._open = [(zeros, zeros.astype(np.int64), *[zeros] * len(keys))] * seeds
 
     def add(self, info: RolloutInfo, first_step: int, seed: int = 0) -> Episodes:
         """The episodes that ended, in order. Steps count along each row of environments."""
@@ -113,15 +115,20 @@ class EpisodeTally:
         numbers = (earlier - info.game_over) * width + np.arange(width)
         every, count = np.append(np.arange(width), numbers), (earlier[-1].max() + 1) * width
         # bincount adds in order, so a sum does not depend on where rollouts were joined.
-        scores, lengths = (
+        logged = (np.where(played, info.logged[key], 0) for key in self._keys)
+        sums = [
             np.bincount(every, np.append(so_far, new), count).astype(so_far.dtype)
-            for so_far, new in zip(self._open[seed], (info.score * played, played), strict=True)
-        )
+            for so_far, new in zip(
+                self._open[seed], (info.score * played, played, *logged), strict=True
+            )
+        ]
         if not self._restarts:
             unfinished = earlier[-1] * width + np.arange(width)
-            self._open[seed] = scores[unfinished], lengths[unfinished]
+            self._open[seed] = tuple(x[unfinished] for x in sums)
         ends, ended = np.flatnonzero(info.game_over), numbers[info.game_over]
-        return Episodes(first_step + ends + 1, ends % width, scores[ended], lengths[ended])
+        scores, lengths, *totals = (x[ended] for x in sums)
+        by_key = dict(zip(self._keys, totals, strict=True))
+        return Episodes(first_step + ends + 1, ends % width, scores, lengths, by_key)
 
     def state_dict(self, seed: int) -> dict[str, PyTree]:
         """The unfinished episodes of the seed at this index."""
@@ -135,13 +142,17 @@ class EpisodeTally:
 class MetricTally:
     """Averages the agent's metrics and its actions between two log points."""
 
-    def __init__(self, action: Space, first_action: int) -> None:
-        self._space, self._first_action = action, first_action
+    def __init__(self, actions: Actions) -> None:
+        self._actions, self._counts_choices = actions, not actions.space.shape
+        self._size = actions.space.size if self._counts_choices else math.prod(actions.shape)
         self._metrics: dict[str, list[float]] = defaultdict(list)
-        self._count, self._sums = 0, np.zeros((2, action.size))
+        self._count, self._sums = 0, np.zeros((2, self._size))
 
-    def add(self, metrics: list[dict[str, float]], info: RolloutInfo) -> None:
-        """Counts the metrics of some updates, and the actions and successes of their rollouts."""
+    def add(self, metrics: list[dict[str, float]], info: RolloutInfo, episodes: Episodes) -> None:
+        """Counts the metrics of some updates, and the actions and episodes of their rollouts."""
+        for key, sums in episodes.info.items():
+            if finite := sums[np.isfinite(sums)].tolist():
+                self._metrics[f"info/{key}"] += finite
         for update in metrics:
             for name, value in update.items():
                 self._metrics[name].append(value)
@@ -149,17 +160,17 @@ class MetricTally:
             self._metrics["success_rate"] += judged.tolist()
         actions = info.action[~info.reset]
         self._count += len(actions)
-        if isinstance(self._space, Discrete):
-            self._sums[0] += np.bincount(actions - self._first_action, minlength=self._space.size)
+        if self._counts_choices:
+            self._sums[0] += np.bincount(self._actions.choices(actions)[:, 0], minlength=self._size)
         else:
-            actions = actions.reshape(len(actions), self._space.size).astype(np.float64)
+            actions = actions.reshape(len(actions), self._size).astype(np.float64)
             self._sums += actions.sum(axis=0), (actions**2).sum(axis=0)
 
     def take(self) -> dict[str, float]:
         """The means since the last call."""
         means = {name: sum(values) / len(values) for name, values in self._metrics.items()}
         mean, square = self._sums[:, :MAX_ACTION_ROWS] / max(self._count, 1)
-        if isinstance(self._space, Discrete):
+        if self._counts_choices:
             columns = {"frequency": mean}
         else:
             columns = {"mean": mean, "std": np.sqrt(np.maximum(square - mean**2, 0))}
@@ -190,8 +201,10 @@ class Logger:
         self._totals: dict[str, float] = {}
         self._recent = deque(record.recent_returns, maxlen=RECENT_EPISODES)
         self.latest_metrics: dict[str, float] = {}
-        self._metrics = MetricTally(actions.space, actions.first)
-        self._logs = run_dir and stack.enter_context(closing(Logs(run_dir, record.step)))
+        self._metrics = MetricTally(actions)
+        self._logs = run_dir and stack.enter_context(
+            closing(Logs(run_dir, record.step, config.log_info))
+        )
         if self._logs and (lost := record.episodes - self._logs.episodes_kept) > 0:
             say(f"Warning: {run_dir}/episodes.csv has lost {lost:,} rows. Restore it from a copy.")
         self._trackers: list[Tracker] = []
@@ -220,7 +233,7 @@ class Logger:
         # The first one compiles.
         self._slow = self.record.step > self._start and seconds - self.record.seconds > SLOW_SECONDS
         self._recent.extend(episodes.score[-RECENT_EPISODES:].tolist())
-        self._metrics.add(result.metrics, result.info)
+        self._metrics.add(result.metrics, result.info, episodes)
         self.record = Record(
             step=self.record.step + result.info.score.size,
             episodes=self.record.episodes + len(episodes.score),

@@ -50,7 +50,9 @@ class Stages:
             own = ActorState(None, position, carry, key)
             decision = self._decide(policy, own, keys[0], warming_up)
             reward, flag = position.step.reward, position.game_over  # only for their types
-            info = RolloutInfo(decision.env_action, reward, flag, flag, flag.astype(jnp.int8))
+            info = RolloutInfo(
+                decision.env_action, reward, flag, flag, flag.astype(jnp.int8), position.step.info
+            )
             row = Row(decision.action, decision.extras, position.step, info)
             blank = partial(_blank_column, len(keys))
             parts.append(Playing(own, decision, jnp.int32(0), keys, jax.tree.map(blank, row)))
@@ -150,12 +152,14 @@ def _after(sent: PyTree, state: PyTree) -> PyTree:
 
 
 def _pack(step: EnvStep) -> tuple[PyTree, np.ndarray]:
-    """The observation, and all else as one array, since each array is a transfer of its own."""
+    """What the agent sees, and all else as one array, since each is a transfer of its own."""
     rest = step.reward, step.score, step.terminated, step.truncated, step.lives, step.success
-    return step.obs, np.array(rest, np.float32)
+    return (step.obs, step.action_mask, step.logged), np.array(rest, np.float32)
 
 
 def _unpack(packed: tuple[PyTree, Array]) -> EnvStep:
-    obs, (reward, score, terminated, truncated, lives, success) = packed
+    (obs, mask, logged), (reward, score, terminated, truncated, lives, success) = packed
     lives, success = lives.astype(jnp.int32), success.astype(jnp.int8)
-    return EnvStep(obs, reward, score, terminated > 0, truncated > 0, lives, success)
+    return EnvStep(
+        obs, reward, score, terminated > 0, truncated > 0, lives, success, None, mask, logged
+    )

@@ -97,7 +97,9 @@ def restore(
     for run, agent in zip(runs, agents, strict=True):
         run.begin(agent, replay_on="device" if replay else "host")
     agent = setup.mesh.replicate(axis.stack(agents))
-    episodes = EpisodeTally(setup.config.num_envs, setup.plan.restarts, len(runs))
+    episodes = EpisodeTally(
+        setup.config.num_envs, setup.plan.restarts, len(runs), setup.spec.info_keys
+    )
     keys = [jax.random.key_data(derive_key(x.config.seed, Stream.LEARNING, step)) for x in runs]
 
     actors, saved, obstacle = _restore_actors(setup, runs, agent.policy, stop, stack)

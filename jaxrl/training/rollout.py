@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Array, Player, PyTree, TimeStep, Trajectory
+from jaxrl.envs.actions import Actions
 from jaxrl.envs.pool import EnvStep, TracedEnv
-from jaxrl.envs.spaces import Actions
 from jaxrl.envs.transforms import Transform, TransformState
 from jaxrl.parallel.seed_axis import SeedAxis
 from jaxrl.spaces import sometimes_random
@@ -44,6 +44,7 @@ class RolloutInfo(NamedTuple):
     game_over: Any
     reset: Any  # this step only started a new game
     success: Any
+    logged: Any = None  # with --log-info: a dict of those entries of the info
 
 
 class Decision(NamedTuple):
@@ -117,12 +118,15 @@ def decide(
         action, carry, extras = agent.act(policy, carry, step, key, explore=True)
         if agent.plan.replay:
             key = jax.random.fold_in(key, _WARM_UP)
-            action = sometimes_random(action, acting.actions.space, warming_up, key)
+            action = sometimes_random(
+                action, acting.actions.space, warming_up, key, step.action_mask
+            )
         return action, carry, extras
 
     seen = axis.split((actor.carry, actor.position.step))
     action, carry, extras = axis.merge(axis.map(for_one_seed)(policy, *seen, key))
-    return Decision(action, acting.actions.legalise(action), extras, carry)
+    legal = acting.actions.legalise(action, actor.position.step.action_mask)
+    return Decision(action, legal, extras, carry)
 
 
 def observe(
@@ -131,7 +135,12 @@ def observe(
     """Passes what the environments gave through the transforms."""
     position, reset = acting.transform.advance(actor.position, env_step), actor.position.game_over
     info = RolloutInfo(
-        decision.env_action, env_step.score, position.game_over, reset, env_step.success
+        decision.env_action,
+        env_step.score,
+        position.game_over,
+        reset,
+        env_step.success,
+        env_step.logged,
     )
     row = Row(decision.action, decision.extras, position.step, info)
     return actor._replace(position=position, carry=decision.carry), row

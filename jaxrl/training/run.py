@@ -110,6 +110,11 @@ class Run:
         unscored = self.config.evaluate_every and self.record.evaluation is None  # by a signal
         return is_finished(self.config, self.record) and not unscored
 
+    @property
+    def started_trained(self) -> bool:
+        """Whether the run began with --init-from, which a resume may leave out."""
+        return "init-from" in self._inputs
+
     @cached_property
     def actions_are_intact(self) -> bool:
         """Whether the action log matches the latest checkpoint's checksum."""

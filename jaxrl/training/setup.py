@@ -19,7 +19,7 @@ from jaxrl.replay.buffer import ReplayBuffer
 from jaxrl.replay.device import DeviceReplay
 from jaxrl.replay.host import HostReplay
 from jaxrl.runs.dataset import Dataset
-from jaxrl.runs.warm_start import initial_policy
+from jaxrl.runs.warm_start import initial_state
 from jaxrl.spaces import example_rollout, placeholders
 
 SAMPLE = 32  # environments that are opened to measure their size
@@ -70,13 +70,15 @@ class Setup:
         self.replay_buffer()
         self.inputs: dict[str, str] = {}  # fingerprints of the files that it reads
         self.dataset: Dataset | None = None
-        self._given_policy: PyTree = None
+        self._given = State(None, None)
+        self.starts_trained = False  # the runs in training began with --init-from
         if plan.cloning or config.demonstrations:
             self.dataset = Dataset(config, self.agent, policy, self.spec)
             self.inputs["demonstrations"] = self.dataset.fingerprint
         if config.init_from:
-            given, self.inputs["init-from"] = initial_policy(config, plan, self.spec, policy)
-            self._given_policy = given
+            self._given, self.inputs["init-from"] = initial_state(
+                config, plan, self.spec, self.template
+            )
 
     @property
     def rollout_steps(self) -> int:
@@ -102,15 +104,18 @@ class Setup:
         return []
 
     def is_warm_up(self, step: int) -> bool:
-        """Whether the rollout that starts at this step fills replay with random actions."""
+        """Whether the rollout that starts at this step only fills replay."""
         return self.plan.replay is not None and step < self.plan.replay.warm_up_steps
+
+    def acts_at_random(self, step: int) -> bool:
+        """Whether that rollout has random actions. A trained policy fills replay with its own."""
+        return self.is_warm_up(step) and not self.starts_trained
 
     def initial_state(self, seed: int) -> State:
         """The agent's state at the start of the run with this seed."""
         state: State = self._init(derive_key(seed, Stream.PARAMETERS))
-        return state._replace(
-            policy=jax.tree.map(jax.numpy.copy, self._given_policy) or state.policy
-        )
+        given = jax.tree.map(jax.numpy.copy, self._given)
+        return State(given.policy or state.policy, given.learner or state.learner)
 
     def replay_buffer(self, earlier: ReplayPlace = "auto") -> ReplayBuffer | None:
         """One seed's replay: where the config says, or else where it was, or where it fits."""
@@ -180,6 +185,11 @@ class Setup:
             not plan.restarts or config.actors == self.hosts.count == 1,
             "This agent's population plays in one rollout. Use one host, --actors 1, and "
             "--env-threads.",
+        )
+        require(
+            not config.env_workers or config.backend == "gymnasium",
+            f"--env-workers is for the Gymnasium back end, and {config.env} runs on "
+            f"{backend_of(config).title}, which steps its environments together. Leave it out.",
         )
         pools = self.hosts.count * config.actors * 2
         require(

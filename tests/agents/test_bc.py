@@ -3,6 +3,8 @@ import shutil
 from dataclasses import replace
 
 import chex
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -13,13 +15,13 @@ from jaxrl.agents.dqn import DQNConfig
 from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.ppo import PPOConfig
 from jaxrl.agents.uniform import RandomConfig
-from jaxrl.core import CloningConfig
+from jaxrl.core import Box, CloningConfig, Discrete, Hybrid, Spec
 from jaxrl.envs import ids
 from jaxrl.evaluation.episodes import EpisodeRunner
 from jaxrl.evaluation.players import FunctionPlayer
 from jaxrl.evaluation.recording import Recorder
 from jaxrl.evaluation.saved import load_policy
-from jaxrl.maths.distributions import Categorical, Gaussian
+from jaxrl.maths.distributions import Categorical, Gaussian, Joint, MultiCategorical
 from jaxrl.networks.actor_critic import Output
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.testing import probe
@@ -46,11 +48,20 @@ def test_the_losses_by_hand():
         def forward(self, pi, seen):
             return Output(pi, None, {})
 
-    loss = Tabular(None, None, CLONER).loss
-    found, metrics = loss(Categorical(np.log([[0.25, 0.75]] * 2)), (None, np.array([0, 1])))
+    def loss(space, pi, action):
+        sequences = jax.tree.map(lambda x: jnp.array(x)[:, None], (pi, np.array(action)))
+        agent = Tabular(Spec(None, space, 1), None, CLONER)
+        found, metrics = agent.loss(sequences[0], (None, sequences[1]))
+        return found[:, 0], metrics
+
+    choice, values = Categorical(np.log([[0.25, 0.75]] * 2)), Gaussian(*np.zeros((2, 2, 2)))
+    found, metrics = loss(Discrete(2), choice, [0, 1])
     np.testing.assert_allclose(found, -np.log([0.25, 0.75]), rtol=1e-6)
-    assert metrics["accuracy"].tolist() == [False, True]
-    assert loss(Gaussian(np.zeros(2), np.ones(2)), (None, np.array([1.0, 3])))[0] == 5
+    assert metrics["accuracy"].tolist() == [[False], [True]]
+    assert loss(Box((2,)), values, [[1.0, 3], [0, 2]])[0].tolist() == [5, 2]
+    both = Joint(MultiCategorical(Categorical(choice.logits[:, None])), values)
+    found, _ = loss(Hybrid((2,), 2), both, [[0.0, 1, 3], [1, 0, 2]])
+    np.testing.assert_allclose(found, [5, 2] - np.log([0.25, 0.75]), rtol=1e-6)
 
 
 def test_a_rule_holds_in_every_row_is_cloned_exactly_and_starts_ppo(run, tmp_path):

@@ -66,6 +66,24 @@ def test_errors_and_loss_equal_a_numpy_loop(plain, double, dueling, n_steps, los
     np.testing.assert_allclose(metrics["q_loss"], np.mean(batch.weight * losses), rtol=1e-5)
 
 
+@pytest.mark.parametrize("double", [False, True])
+def test_a_target_takes_the_best_legal_action_where_it_bootstraps(plain, double):
+    agent, (policy, _) = start(double=double)
+    online, target = (plain.scrambled(policy.network, seed) for seed in (1, 2))
+    batch = plain.windows(SPEC, 3, size=40)
+    obs = np.array(batch.steps.obs)
+    masks = np.concatenate([obs > 0, (obs <= 0).all(-1, keepdims=True)], axis=-1)
+
+    def next_value(obs, _):
+        q, chooser = (np.array(agent.q_values(x, obs[None])[0]) for x in (target, online))
+        legal = np.flatnonzero([*(obs > 0), (obs <= 0).all()])
+        return q[legal[(chooser if double else q)[legal].argmax()]]
+
+    found = agent.targets(online, target, batch.steps._replace(action_mask=masks))
+    np.testing.assert_allclose(found, plain.targets(batch, 0.9, next_value), atol=1e-5)
+    assert np.abs(found - agent.targets(online, target, batch.steps)).max() > 0.1
+
+
 def test_hard_copies_fall_on_the_period_with_no_drift(plain):
     agent, state = start(target_period=501)
     states, _ = learn_many(agent, state, plain.windows(SPEC, 3), 560)

@@ -10,9 +10,9 @@ from gymnasium import spaces
 import jaxrl
 from jaxrl import InputError, Task
 from jaxrl.agents.uniform import RandomConfig
+from jaxrl.envs.actions import Actions
 from jaxrl.envs.backends.gymnasium_checks import checked_frame
 from jaxrl.envs.make import make_pool
-from jaxrl.envs.spaces import Actions
 
 VECTOR, PIXELS = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (2, 2), np.uint8)
 NAME, FLATTEN = "Scripted-v0", "gymnasium.wrappers:FlattenObservation"
@@ -133,7 +133,11 @@ def test_the_old_gym_s_methods_are_named(scripted):
 
 @pytest.mark.parametrize(
     ("name", "advice"),
-    [("Pure", "--backend jax"), ("Plain", r"gymnasium\.register"), ("Loose-v0", "must inherit")],
+    [
+        ("Pure", "--backend jax"),
+        ("Plain", "set its observation_space"),
+        ("Loose-v0", "must inherit"),
+    ],
 )
 def test_a_class_in_place_of_an_id_is_told_its_way(user_module, monkeypatch, name, advice):
     module = user_module("import gymnasium\nclass Pure: ...\nclass Plain(gymnasium.Env): ...")

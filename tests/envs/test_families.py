@@ -21,9 +21,9 @@ from jaxrl.envs.backends import vizdoom
 from jaxrl.envs.backends.envpool_options import caveat, pool_arguments
 from jaxrl.envs.catalogue import entries
 from jaxrl.envs.make import make_pool
+from jaxrl.envs.observations import Observations
 from jaxrl.envs.registry import families, import_envpool
 from jaxrl.envs.sketch import sketch
-from jaxrl.envs.spaces import Observations
 from jaxrl.envs.task import Task
 from jaxrl.evaluation.video import encode
 from jaxrl.machine import available_cpus, thread_ids

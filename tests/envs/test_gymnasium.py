@@ -66,10 +66,10 @@ def test_a_wrapper_can_state_the_score(run, user_module):
     }
 
 
-def test_one_seat_of_a_two_player_game(run, user_module):
+def test_one_seat_of_a_two_player_game(run, user_module, tmp_path):
     module = user_module(SOURCE)
-    with pytest.raises(InputError, match="space Tuple is not supported"):
-        run(env=f"{module}:{module}-v0")
+    with pytest.raises(InputError, match="Pick one player's with a --wrapper"):
+        run(env=f"{module}:{module}-v0", run_dir=tmp_path / "both")
     assert logged_returns(run(env=f"{module}:{module}-v0", wrapper=f"{module}:SecondSeat")) == {3}
 
 

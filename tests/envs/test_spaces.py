@@ -1,3 +1,4 @@
+import chex
 import jax
 import numpy as np
 import pytest
@@ -6,8 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl import InputError
-from jaxrl.core import Box, Discrete
-from jaxrl.envs.spaces import Actions, Observations
+from jaxrl.agents.dqn import DQNConfig
+from jaxrl.agents.sac import SACConfig
+from jaxrl.core import Box, Discrete, Hybrid, MultiDiscrete, Spec
+from jaxrl.envs.actions import Actions
+from jaxrl.envs.observations import Observations
 
 
 @pytest.mark.parametrize(
@@ -45,14 +49,57 @@ def test_nested_observations_become_flat_and_32_bit():
 
 
 @pytest.mark.parametrize("adapter", [Observations, Actions])
+def test_other_spaces_are_refused_by_name_and_place(adapter):
+    with pytest.raises(InputError, match=r"space Text \(at 1/name\) is not supported"):
+        adapter(spaces.Tuple([spaces.Discrete(2), spaces.Dict(name=spaces.Text(3))]))
+
+
+def test_tuples_and_several_choices_are_observed_from_0_and_become_one_hot():
+    grid = spaces.MultiDiscrete([[2, 3], [1, 2]], start=[[5, 0], [-1, 0]])
+    observations = Observations(spaces.Tuple([grid, spaces.Dict(on=spaces.MultiBinary(2))]))
+    assert observations.space == {"0": MultiDiscrete((2, 3, 1, 2)), "1/on": Box((2,))}
+    seen = observations.checked(([[6, 2], [-1, 0]], {"on": [1, 0]}), "It")
+    assert jax.tree.map(np.ndarray.tolist, seen) == {"0": [1, 2, 0, 0], "1/on": [1, 0]}
+    assert observations.space["0"].to_floats(seen["0"]).tolist() == [0, 1, 0, 0, 1, 1, 1, 0]
+    with pytest.raises(InputError, match=r"declares observations of MultiDiscrete.* at 0"):
+        observations.checked(([[6, 3], [-1, 0]], {"on": [1, 0]}), "It")
+
+
+MIXED = spaces.Dict(
+    aim=spaces.Box(2, 6, (2, 1)),
+    gear=spaces.Discrete(3, start=-1),
+    rest=spaces.Tuple([spaces.MultiBinary((1, 2)), spaces.Box(0, 9, (), np.int64)]),
+)
+
+
 @pytest.mark.parametrize(
-    "space",
-    [spaces.MultiDiscrete([2, 2]), spaces.MultiBinary(2), spaces.Tuple([spaces.Discrete(2)])],
+    ("space", "seen"),
+    [
+        (spaces.MultiDiscrete([[2, 3]], start=[[1, -4]]), MultiDiscrete((2, 3))),
+        (spaces.MultiBinary(3), MultiDiscrete((2, 2, 2))),
+        (spaces.Tuple([spaces.Discrete(4)]), Discrete(4)),
+        (spaces.Dict(a=spaces.Box(0, 1, (2,)), b=spaces.Box(-3, 3, ())), Box((3,))),
+        (MIXED, Hybrid((3, 2, 2), 3)),
+    ],
     ids=str,
 )
-def test_other_spaces_are_refused_by_name(adapter, space):
-    with pytest.raises(InputError, match=f"space {type(space).__name__} is not supported"):
-        adapter(space)
+def test_structured_actions_are_legal_and_survive_the_round_trip(space, seen):
+    actions = Actions(space)
+    assert actions.space == seen
+    space.seed(0)
+    for native in [space.sample() for _ in range(10)]:
+        again = actions.legalise(actions.as_agent(actions.checked(native)[None]))
+        chex.assert_trees_all_close(actions.as_native(np.asarray(again)[0]), native, atol=1e-6)
+    for wild in np.nan, 1e9, -1e9:
+        legal = actions.legalise(np.full((1, *seen.shape), wild))
+        assert space.contains(actions.as_native(np.asarray(legal)[0]))
+
+
+@pytest.mark.parametrize(("agent", "fits"), [(DQNConfig, "discrete"), (SACConfig, "continuous")])
+@pytest.mark.parametrize("space", [MultiDiscrete((2, 3)), Hybrid((2,), 1)], ids=str)
+def test_an_agent_that_cannot_take_them_names_one_that_can(agent, fits, space):
+    with pytest.raises(InputError, match=f"needs {fits} actions.* Use experiments.ppo_control"):
+        agent().build(Spec(Box((1,)), space, 1))
 
 
 def test_an_unbounded_action_is_noticed_until_it_is_given_bounds():

@@ -1,3 +1,6 @@
+from functools import partial
+
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -10,7 +13,7 @@ from jaxrl.agents.ppo import PPOConfig
 from jaxrl.agents.sac import SACConfig
 from jaxrl.agents.trpo import TRPOConfig
 from jaxrl.core import Box, Discrete, Spec
-from jaxrl.networks.memory import LSTM, Cell
+from jaxrl.networks.memory import LSTM, Cell, Unrolled
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.testing import probe
 from jaxrl.testing.trial import logged_metrics
@@ -49,6 +52,23 @@ def test_the_cell_equals_a_plain_loop_that_forgets_at_each_start(layer_norm):
         np.testing.assert_allclose((end.state[env], end.output[env]), (c, h), atol=1e-4)
 
 
+def test_a_flax_cell_is_unrolled_like_a_plain_loop_from_its_own_first_state():
+    rng = np.random.default_rng(0)
+    x, first = rng.normal(size=(2, 6, 2)).astype("f"), rng.random((2, 6)) < 0.4
+    start, layer = (
+        tuple(rng.normal(size=(2, 2, 5)).astype("f")),
+        Unrolled("flax.linen:LSTMCell", 5, 2),
+    )
+    (outputs, end), params = jax.jit(layer.init_with_output)(jax.random.key(0), x, first, start)
+    step = jax.jit(partial(nn.LSTMCell(5).apply, {"params": params["params"]["cell"]}))
+    for env in range(2):
+        state = start[0][env], start[1][env]
+        for t in range(6):
+            state, output = step((np.zeros(5),) * 2 if first[env, t] else state, x[env, t])
+            np.testing.assert_allclose(outputs[env, t], output, atol=1e-5)
+        np.testing.assert_allclose(np.array(end)[:, env], state, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("agent", "memory", "score"),
     [
@@ -56,6 +76,7 @@ def test_the_cell_equals_a_plain_loop_that_forgets_at_each_start(layer_norm):
         (PPOConfig, "lstm", (0.95, 1)),
         (PPOConfig, "layer-norm-lstm", (0.95, 1)),
         (TRPOConfig, "lstm", (0.95, 1)),
+        (PPOConfig, "gru", (0.95, 1)),
     ],
 )
 def test_the_memory_probe(run, agent, memory, score):

@@ -20,28 +20,32 @@ from jaxrl.cli.main import VERBS, main
 NAMES = {
     "jaxrl": "AtariProtocol Config HostsConfig InputError RunError Task TransformConfig "
     "WandbConfig evaluate load rollout run_experiment train train_seeds",
-    "jaxrl.core": "Agent AgentConfig Array Box CloningConfig Discrete Metrics Plan PyTree "
-    "ReplayConfig Spec State TimeStep Trajectory Agent.act Agent.init Agent.init_carry "
-    "Agent.learn Agent.plan AgentConfig.build",
-    "jaxrl.agents.a2c": "A2CConfig IMPALAConfig",
+    "jaxrl.core": "Agent AgentConfig Array Box CloningConfig Discrete Hybrid Metrics "
+    "MultiDiscrete Plan PyTree ReplayConfig Spec State TimeStep Trajectory Agent.act Agent.init "
+    "Agent.init_carry Agent.learn Agent.plan AgentConfig.build",
+    "jaxrl.agents.a2c": "A2C A2CConfig IMPALAConfig",
     "jaxrl.agents.bc": "BCConfig",
     "jaxrl.agents.cem": "CEMConfig",
     "jaxrl.agents.cma_es": "CMAESConfig",
     "jaxrl.agents.ddpg": "DDPGConfig",
-    "jaxrl.agents.dqn": "DQNConfig",
+    "jaxrl.agents.dqn": "DQN DQNConfig DQNConfig.make_agent DQN.head DQN.expected DQN.backup "
+    "DQN.td_loss DQN.targets DQN.outputs DQN.q_values",
     "jaxrl.agents.epsilon": "EpsilonConfig",
     "jaxrl.agents.hiro": "HIROConfig LevelConfig",
     "jaxrl.agents.normalise": "NormaliseConfig",
     "jaxrl.agents.ppo": "PPO PPOConfig Sample PPOConfig.make_agent PPO.initial_params "
-    "PPO.added_to_samples PPO.loss PPO.clipped_loss PPO.forward_with_features PPO.feature_size",
-    "jaxrl.agents.pqn": "PQNConfig",
-    "jaxrl.agents.sac": "SACConfig",
-    "jaxrl.agents.td3": "TD3Config",
-    "jaxrl.agents.trpo": "TRPOConfig",
+    "PPO.added_to_samples PPO.loss PPO.clipped_loss PPO.forward_with_features PPO.feature_size "
+    "PPO.initial_auxiliary PPO.update_auxiliary PPO.intrinsic_reward",
+    "jaxrl.agents.pqn": "PQN PQNConfig",
+    "jaxrl.agents.sac": "SAC SACConfig SACConfig.make_agent SAC.critic SAC.expected SAC.targets "
+    "SAC.critic_loss SAC.actor_loss SAC.outputs SAC.pi",
+    "jaxrl.agents.td3": "TD3 TD3Config",
+    "jaxrl.agents.trpo": "TRPO TRPOConfig",
     "jaxrl.agents.uniform": "RandomConfig",
     "jaxrl.maths.returns": "transitions",
     "jaxrl.networks.actor_critic": "Output",
     "jaxrl.networks.inputs": "Prepare",
+    "jaxrl.networks.q_network": "QHead",
     "jaxrl.networks.torsos": "NetworkConfig",
     "jaxrl.testing": "Candidate Trial checks_for probe",
 }
@@ -80,7 +84,7 @@ def names() -> Iterator[str]:
             x.name for x in dataclasses.fields(shape) if x.repr
         ]
         yield from (f"{label} has {name}" for name in shown)
-    for method in "__call__", "reset":
+    for method in "__call__", "reset", "distribution", "values":
         yield from _parameters(f"jaxrl.load().{method}", pkgutil.resolve_name(f"{POLICY}.{method}"))
 
 

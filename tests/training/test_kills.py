@@ -48,6 +48,9 @@ CONFIGS = {
         num_envs=2,
     ),
     "cma-es": small(cma_es_control, {"rollout_length": 100}, env="CartPole"),
+    "ppo-workers": small(
+        ppo_control, {"rollout_length": 20}, env="Taxi", backend="gymnasium", env_workers=2
+    ),
     "ppo-jax": small(ppo_control, {"rollout_length": 70}, env="gymnax/CartPole-v1", num_envs=4),
     "dqn-prioritised-jax": small(
         dqn_control,

@@ -12,15 +12,25 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxrl.core import Array, PyTree
+from jaxrl.envs import masks
+from jaxrl.envs.actions import Actions
 from jaxrl.envs.backends import mujoco_models, vizdoom
 from jaxrl.envs.backends.envpool_frame_rates import envpool_frame_rate
 from jaxrl.envs.backends.envpool_options import default_options, opening, pool_arguments
-from jaxrl.envs.pool import EnvStep, PoolSettings, TracedEnv, numbers_in, read_success
+from jaxrl.envs.observations import Observations
+from jaxrl.envs.pool import (
+    EnvStep,
+    PoolSettings,
+    TracedEnv,
+    numbers_in,
+    read_logged,
+    read_success,
+    unknown_info,
+)
 from jaxrl.envs.registry import GL_ADVICE, families, import_envpool, is_atari
 from jaxrl.envs.sketch import sketch
-from jaxrl.envs.spaces import Actions, Observations
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, require
 from jaxrl.machine import available_cpus, thread_ids
 from jaxrl.ops import switch
 
@@ -63,7 +73,9 @@ class EnvPool:
         self.observations = Observations(
             spaces.Box(0, 255, (128,), np.uint8) if self._ram else observed
         )
-        self.actions = Actions(action)
+        self.actions = actions_of(task, observed, action, self._pool.spec)
+        self._logged = task.log_info
+        require(not (typo := unknown_info(task.log_info, _info(self._pool.spec), task.env)), typo)
 
     def reset(self, envs: np.ndarray | None = None) -> EnvStep:
         """Starts a new game everywhere, or in `envs`."""
@@ -155,6 +167,9 @@ class EnvPool:
     def _outcome(
         self, obs: PyTree, reward: Any, terminated: Any, truncated: Any, info: dict[str, Any]
     ) -> EnvStep:
+        mask = self.actions.mask and self.actions.read_masks(
+            (obs if self.actions.mask.source == "obs" else info)[masks.KEY]
+        )
         obs = self.observations.convert(info["ram"] if self._ram else obs)
         reward = reward.astype(np.float32).reshape(len(terminated))
         lives = info["lives"] if self._atari else np.zeros(len(reward), np.int32)
@@ -163,4 +178,22 @@ class EnvPool:
         if self._keeps_info:
             columns = {key: x for key, x in numbers_in(info).items() if key != "env_id"}
             infos = np.array([{k: x[i] for k, x in columns.items()} for i in range(len(reward))])
-        return EnvStep(obs, reward, reward, terminated, truncated, lives, success, infos)
+        logged = read_logged(info, self._logged, reward.shape, reward.__array_namespace__())
+        flags = terminated, truncated
+        return EnvStep(obs, reward, reward, *flags, lives, success, infos, mask, logged)
+
+
+def actions_of(task: Task, observed: Any, action: Any, spec: Any) -> Actions:
+    """The actions of an EnvPool task with these spaces and this spec, with any mask."""
+    info = _info(spec)
+    wanted = task.action_masks == "auto" and masks.is_maskable(action)
+    if not (wanted and (source := masks.source_of(observed, info, False))):
+        return Actions(action)
+    shape = observed[masks.KEY].shape if source == "obs" else info[masks.KEY].shape
+    return Actions(action, masks.Mask(source, tuple(size for size in shape if size != -1)))
+
+
+def _info(spec: Any) -> dict[str, Any]:
+    """The spec of each entry of the info."""
+    arrays = spec.state_array_spec.items()
+    return {key[5:]: x for key, x in arrays if key.startswith("info:") and "env_id" not in key}

@@ -10,7 +10,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from jaxrl.envs.spaces import Observations
+from jaxrl.envs.nesting import ARRAYS, parts_of
+from jaxrl.envs.observations import Observations
 from jaxrl.errors import InputError, require
 
 _RETURNS = {
@@ -21,9 +22,9 @@ _SIGNATURES = {"reset": "reset(self, *, seed=None, options=None)", "render": "re
 _OVERSHOOT = 0.05  # of a picture's range, that a renderer's floats may pass it by
 
 
-def _layers_of(env: gymnasium.Env[Any, Any]) -> Iterator[gymnasium.Env[Any, Any]]:
+def _layers_of(env: Any) -> Iterator[Any]:
     """Each wrapper from the outermost on, and then the environment itself."""
-    while isinstance(env, gymnasium.Wrapper):
+    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         yield env
         env = env.env
     yield env
@@ -34,7 +35,7 @@ def with_checks(env: gymnasium.Env[Any, Any], name: str) -> gymnasium.Env[Any, A
     *wrappers, bare = _layers_of(env)
     require_signature(bare, "reset", name)
     if wrappers:
-        wrappers[-1].env = _CheckedCalls(bare, name)  # type: ignore[attr-defined]
+        wrappers[-1].env = _CheckedCalls(bare, name)
     return env
 
 
@@ -56,9 +57,9 @@ def require_signature(env: gymnasium.Env[Any, Any], method: str, name: str) -> N
         )
 
 
-def require_spaces(env: gymnasium.Env[Any, Any], name: str) -> None:
+def require_spaces(env: Any, name: str, prefix: str = "") -> None:
     """Refuses an environment that does not declare both of its spaces as Gymnasium's."""
-    for attribute in "observation_space", "action_space":
+    for attribute in f"{prefix}observation_space", f"{prefix}action_space":
         space = getattr(env, attribute, None)
         require(
             isinstance(space, spaces.Space),
@@ -85,11 +86,10 @@ class CheckedObservations(gymnasium.ObservationWrapper[Any, Any, Any]):
 
 
 def _checkable(space: Any) -> spaces.Space[Any]:
-    """Keeps the Box and Discrete parts of any space, with a Tuple as a Dict of its places."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts: Any = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-        return spaces.Dict({key: _checkable(part) for key, part in parts})
-    return space if isinstance(space, spaces.Box | spaces.Discrete) else spaces.Dict()
+    """Keeps the parts of any space that are arrays, with a Tuple as a Dict of its places."""
+    if (parts := parts_of(space)) is not None:
+        return spaces.Dict({key: _checkable(part) for key, part in parts.items()})
+    return space if isinstance(space, ARRAYS) else spaces.Dict()
 
 
 class _CheckedCalls(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -162,6 +162,24 @@ def checked_frame(frame: Any, name: str) -> np.ndarray:
         f"{np.min(frame):g} to {np.max(frame):g}.",
     )
     return np.broadcast_to(x[..., :3], (*x.shape[:2], 3)).astype(np.uint8)
+
+
+class Frames:
+    """Checks an environment's frames, which must all have one size."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._shape = name, tuple[int, ...]()
+
+    def checked(self, frame: Any) -> np.ndarray:
+        """The frame as [H, W, 3] bytes."""
+        frame = checked_frame(frame, self._name)
+        self._shape = self._shape or frame.shape
+        require(
+            frame.shape == self._shape,
+            f"{self._name} drew a frame of {self._shape} and then one of {frame.shape}. A video "
+            "needs one size.",
+        )
+        return frame
 
 
 def unsaved_statistics(env: gymnasium.Env[Any, Any]) -> list[str]:

@@ -26,7 +26,7 @@ def reset_with(
         except AttributeError as error:
             raise InputError(f"The environment has no method {method!r}.") from error
         setter(value)
-    if not (options := _Watched(_named("reset.", parameters))):
+    if not (options := WatchedOptions(_named("reset.", parameters))):
         return env.reset(seed=seed)
     result = env.reset(seed=seed, options=options)
     require(
@@ -40,7 +40,7 @@ def _named(prefix: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
     return {k.removeprefix(prefix): v for k, v in parameters.items() if k.startswith(prefix)}
 
 
-class _Watched(dict[str, Any]):
+class WatchedOptions(dict[str, Any]):
     """Environments pass over options that they do not know, so this notes which are read."""
 
     def __init__(self, options: dict[str, Any]) -> None:
@@ -55,12 +55,15 @@ class _Watched(dict[str, Any]):
         return super().__iter__()
 
     def get(self, key: str, default: Any = None) -> Any:
+        """Reads an option."""
         return self[key] if key in self else default  # noqa: SIM401
 
     def pop(self, key: str, *default: Any) -> Any:
+        """Reads and removes an option."""
         self.unread.discard(key)
         return super().pop(key, *default)
 
     def items(self) -> Any:
+        """Reads all options."""
         self.unread.clear()
         return super().items()

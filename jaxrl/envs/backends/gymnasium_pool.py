@@ -1,8 +1,6 @@
 """Any Gymnasium environment, stepped one after another in this process."""
 
-import inspect
-import pkgutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -10,26 +8,33 @@ import gymnasium
 import jax
 import numpy as np
 
+from jaxrl.console import say
+from jaxrl.envs import masks
+from jaxrl.envs.actions import Actions
 from jaxrl.envs.backends.envpool_frame_rates import UNKNOWN_RATE
 from jaxrl.envs.backends.gymnasium_checks import (
-    CheckedObservations,
+    Frames,
     checked_flag,
-    checked_frame,
     checked_result,
     require_signature,
     require_spaces,
     unsaved_statistics,
     with_checks,
 )
-from jaxrl.envs.backends.gymnasium_parameters import for_constructor, reset_with
-from jaxrl.envs.pool import EnvStep, PoolSettings, numbers_in, read_success
+from jaxrl.envs.backends.gymnasium_make import make_env, wrap
+from jaxrl.envs.backends.gymnasium_parameters import reset_with
+from jaxrl.envs.observations import Observations
+from jaxrl.envs.pool import (
+    EnvStep,
+    PoolSettings,
+    numbers_in,
+    read_logged,
+    read_success,
+    unknown_info,
+)
 from jaxrl.envs.registry import is_atari
-from jaxrl.envs.spaces import Actions, Observations
 from jaxrl.envs.task import Task
-from jaxrl.envs.tasks import duckietown
-from jaxrl.envs.tasks.atari import make_atari
 from jaxrl.errors import InputError, require
-from jaxrl.user_code import allow_current_folder
 
 
 def _one_number(reward: Any) -> float | None:
@@ -59,28 +64,34 @@ class ScoreKeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
 class GymnasiumPool:
     """A pool of Gymnasium environments, whose results are checked against what they declare."""
 
-    def __init__(self, task: Task, seeds: Sequence[int], settings: PoolSettings) -> None:
+    def __init__(
+        self, task: Task, seeds: Sequence[int], settings: PoolSettings, first: Any
+    ) -> None:
+        """`first` is an environment of the task, which the pool takes over."""
         self.num_envs = len(seeds)
-        self._task, self._settings = task, settings
+        self._task, self._settings, self._watch = task, settings, InfoWatch(task)
         self._seeds: Sequence[int | None] = seeds
         self._atari = is_atari(task.env)
-        self._keepers = [ScoreKeeper(with_checks(_make(task, settings), task.env)) for _ in seeds]
-        self._envs = [_wrap(keeper, task) for keeper in self._keepers]
         self._name = task.env + (f" under {task.wrapper}" if task.wrapper else "")
-        require_spaces(self._envs[0], self._name)
+        self._keepers: list[ScoreKeeper] = []
+        self._envs: list[gymnasium.Env[Any, Any]] = []
+        self._add(first)
+        self.observations, self.actions = spaces_of(self._envs[0], self._name)
+        if (
+            task.action_masks == "auto"
+            and not self._atari
+            and masks.is_maskable(self.actions.native)
+        ):
+            self._find_mask()
+        while len(self._envs) < len(seeds):
+            self._add(make_env(task, settings))
+        require(
+            len({id(env.unwrapped) for env in self._keepers}) == len(seeds),
+            f"{task.env} returns the same environment each time. It must make a new one.",
+        )
         self.unsaved_statistics = unsaved_statistics(self._envs[0])
-        self._frame_shape: tuple[int, ...] = ()
+        self._frames = Frames(self._name)
         self._over = np.zeros(self.num_envs, bool)
-        observed = self._envs[0].observation_space
-        try:
-            self.observations = Observations(observed)
-        except InputError as error:
-            flatten = ", such as gymnasium.wrappers:FlattenObservation" * observed.is_np_flattenable
-            raise InputError(f"{error} Convert it with a --wrapper{flatten}.") from None
-        try:
-            self.actions = Actions(self._envs[0].action_space)
-        except InputError as error:
-            raise InputError(f"{error} Convert it with a --wrapper.") from None
         spec = self._envs[0].spec
         self.time_limit = task.max_episode_steps or (spec.max_episode_steps if spec else None)
         self.stepping_thread: int | None = None
@@ -88,15 +99,15 @@ class GymnasiumPool:
     def reset(self) -> EnvStep:
         """Starts a new game everywhere."""
         seeds, self._seeds = self._seeds, [None] * self.num_envs  # later games go on from them
-        return _stack([self._reset(index, seed) for index, seed in enumerate(seeds)])
+        return self._stack([self._reset(index, seed) for index, seed in enumerate(seeds)])
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
         """Steps all environments, or those in `envs`."""
         indices = range(self.num_envs) if envs is None else envs
-        return _stack(
+        return self._stack(
             [
                 self._reset(index, None) if self._over[index] else self._step(index, one)
-                for index, one in zip(indices, action.astype(self.actions.dtype), strict=True)
+                for index, one in zip(indices, action, strict=True)
             ]
         )
 
@@ -114,14 +125,7 @@ class GymnasiumPool:
             raise
         if frame is None:
             require_signature(self._envs[0], "render", self._name)
-        frame = checked_frame(frame, self._name)
-        self._frame_shape = self._frame_shape or frame.shape
-        require(
-            frame.shape == self._frame_shape,
-            f"{self._name} drew a frame of {self._frame_shape} and then one of {frame.shape}. A "
-            "video needs one size.",
-        )
-        return frame
+        return self._frames.checked(frame)
 
     def frame_rate(self) -> float:
         """Returns the steps per second of real time."""
@@ -132,20 +136,52 @@ class GymnasiumPool:
         for env in self._envs:
             env.close()
 
-    def _reset(self, index: int, seed: int | None) -> EnvStep:
+    def _stack(self, rows: list[EnvStep]) -> EnvStep:
+        step: EnvStep = jax.tree.map(lambda *column: np.stack(column), *rows)
+        if not self.actions.mask:
+            return step
+        return step._replace(action_mask=self.actions.read_masks(step.action_mask))
+
+    def _add(self, env: gymnasium.Env[Any, Any]) -> None:
+        self._keepers.append(ScoreKeeper(with_checks(env, self._task.env)))
+        self._envs.append(wrap(self._keepers[-1], self._task))
+
+    def _find_mask(self) -> None:
+        """Resets the first environment to look for a mask, and then discards it."""
+        self._keepers.pop()
+        with closing(env := self._envs.pop()):
+            obs, info = self._started(env, 0)
+            self.observations.checked(obs, self._name)
+            has_method = env.has_wrapper_attr(masks.METHOD)
+            if source := masks.source_of(env.observation_space, info, has_method):
+                shape = self._given_mask(source, env, obs, info).shape
+                self.actions = Actions(env.action_space, masks.Mask(source, shape))
+
+    def _given_mask(self, source: masks.Source, env: Any, obs: Any, info: Any) -> np.ndarray:
+        if source == "method":
+            given = env.get_wrapper_attr(masks.METHOD)()
+        else:
+            given = (obs if source == "obs" else info).get(masks.KEY)
+        return masks.as_array(self.actions.native, given)
+
+    def _started(self, env: gymnasium.Env[Any, Any], seed: int | None) -> tuple[Any, ...]:
         try:
-            result = reset_with(self._envs[index], seed, self._settings.parameters)
+            result = reset_with(env, seed, self._settings.parameters)
         except TypeError as error:
             if "reset()" in str(error):
-                require_signature(self._envs[index], "reset", self._name)
+                require_signature(env, "reset", self._name)
             raise
-        obs, info = checked_result("reset", result, self._name)
+        return checked_result("reset", result, self._name)
+
+    def _reset(self, index: int, seed: int | None) -> EnvStep:
+        obs, info = self._started(self._envs[index], seed)
         self._keepers[index].take(0.0)
         self._over[index] = False
-        return self._outcome(obs, 0.0, 0.0, False, False, info)
+        return self._outcome(index, obs, 0.0, 0.0, False, False, info)
 
     def _step(self, index: int, action: np.ndarray) -> EnvStep:
-        obs, paid, *flags, info = checked_result("step", self._envs[index].step(action), self._name)
+        result = self._envs[index].step(self.actions.as_native(action))
+        obs, paid, *flags, info = checked_result("step", result, self._name)
         terminated, truncated = (checked_flag(flag, self._name) for flag in flags)
         if (reward := _one_number(paid)) is None:
             several = isinstance(paid, list | tuple | dict) or np.size(paid) > 1
@@ -159,13 +195,19 @@ class GymnasiumPool:
             raise InputError(
                 f'The info["raw_reward"] of {self._name} must be one number, not {stated!r}.'
             )
-        return self._outcome(obs, reward, score, terminated, truncated, info)
+        self._watch.note(info, terminated or truncated)
+        return self._outcome(index, obs, reward, score, terminated, truncated, info)
 
-    def _outcome(
-        self, obs: Any, reward: float, score: float, terminated: bool, truncated: bool, info: Any
-    ) -> EnvStep:
+    def _outcome(self, index: int, obs: Any, reward: float, score: float, *rest: Any) -> EnvStep:
+        (terminated, truncated, info), mask = rest, None
+        seen = self.observations.checked(obs, self._name)
+        if found := self.actions.mask:
+            mask = self._given_mask(found.source, self._envs[index], obs, info)
+            if not mask.size and (terminated or truncated):  # no action follows
+                mask = np.ones(found.shape)
+            mask = self.actions.flat_masks(mask[None])[0]
         return EnvStep(
-            self.observations.checked(obs, self._name),
+            seen,
             np.float32(reward),
             np.float32(score),
             np.bool_(terminated),
@@ -173,83 +215,37 @@ class GymnasiumPool:
             np.int32(info.get("lives", 0) if self._atari else 0),
             read_success(info, ()),
             np.array(numbers_in(info)) if self._settings.info else None,
+            mask,
+            read_logged(info, self._task.log_info, ()),
         )
 
 
-def arguments_of(task: Task) -> list[str]:
-    """Lists the names that the environment's constructor takes."""
-    with closing(_make(task, PoolSettings())) as env:
-        return list(inspect.signature(type(env.unwrapped).__init__).parameters)
-
-
-def _stack(rows: list[EnvStep]) -> EnvStep:
-    return jax.tree.map(lambda *column: np.stack(column), *rows)
-
-
-def _make(task: Task, settings: PoolSettings) -> gymnasium.Env[Any, Any]:
-    render = settings.render is not None
-    options = task.options | for_constructor(settings.parameters)
-    options |= {"render_mode": "rgb_array"} if render else {}
-    if ":" in task.env:
-        allow_current_folder()
+def spaces_of(env: Any, name: str, prefix: str = "") -> tuple[Observations, Actions]:
+    """An environment's spaces, without a mask. Those of a vector have the prefix "single_"."""
+    require_spaces(env, name, prefix)
+    observed = getattr(env, f"{prefix}observation_space")
     try:
-        if is_atari(task.env):
-            return make_atari(task, options)
-        if task.env.startswith(duckietown.PREFIX) and ":" not in task.env:
-            return duckietown.make(task, options)
-        return gymnasium.make(
-            task.env, max_episode_steps=task.max_episode_steps, disable_env_checker=True, **options
-        )
-    except InputError:
-        raise
-    except Exception as error:
-        # A constructor can raise anything at a bad option; without one, the fault is its own.
-        by_gymnasium = isinstance(error, gymnasium.error.Error) or "gymnasium.Env" in str(error)
-        if not (options or by_gymnasium or isinstance(error, ImportError)):
-            raise
-        advice = _advice_on_class(task) if by_gymnasium else ""
-        if render and isinstance(error, TypeError):
-            advice += " If it takes no render_mode, evaluate it without --video."
-        raise InputError(f"Gymnasium cannot make {task.env}: {error!r}.{advice}") from error
+        observations = Observations(observed)
+    except InputError as error:
+        flatten = ", such as gymnasium.wrappers:FlattenObservation" * observed.is_np_flattenable
+        raise InputError(f"{error} Convert it with a --wrapper{flatten}.") from None
+    try:
+        return observations, Actions(getattr(env, f"{prefix}action_space"))
+    except InputError as error:
+        raise InputError(f"{error} Convert it with a --wrapper.") from None
 
 
-def _advice_on_class(task: Task) -> str:
-    """Says what to do if module:Name is a class or a function, and not a registered id."""
-    try:
-        named = pkgutil.resolve_name(task.env) if ":" in task.env else None
-    except (ImportError, AttributeError, ValueError):
-        return ""
-    if isinstance(named, type) and issubclass(named, gymnasium.Env):
-        module, name = task.env.split(":")
-        return f' Call gymnasium.register("{name}-v0", {name}) there, and name {module}:{name}-v0.'
-    without = ", and drop --wrapper" * bool(task.wrapper)
-    return f" If it is a JAX environment, use --backend jax{without}." * callable(named)
+class InfoWatch:
+    """Warns once of a key of --log-info that a whole episode lacked. It may be a rare one."""
 
+    def __init__(self, task: Task) -> None:
+        self._keys, self._env, self._seen = task.log_info, task.env, set[str]()
 
-def _wrap(env: gymnasium.Env[Any, Any], task: Task) -> gymnasium.Env[Any, Any]:
-    if (wrapper := task.wrapper) is None:
-        return env
-    allow_current_folder()
-    try:
-        function = pkgutil.resolve_name(wrapper)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"Cannot import the wrapper {wrapper}: {error}. Its module must be installed, in the "
-            "current folder or on PYTHONPATH."
-        ) from error
-    try:
-        inspect.signature(function).bind(env)
-    except TypeError as error:
-        raise InputError(
-            f"The wrapper {wrapper} must take the environment as its one argument: {error}."
-        ) from error
-    try:
-        wrapped: gymnasium.Env[Any, Any] = function(CheckedObservations(env, task.env))
-    except Exception:
-        require_spaces(env, task.env)  # only now, since a wrapper may supply them
-        raise
-    require(
-        isinstance(wrapped, gymnasium.Env),
-        f"The wrapper {wrapper} must return a Gymnasium environment, not {wrapped!r}.",
-    )
-    return wrapped
+    def note(self, info: Mapping[str, Any], ended: bool) -> None:
+        """Notes the keys of a step's info."""
+        if self._keys:
+            self._seen.update(info)
+            if ended:
+                if typo := unknown_info(self._keys, self._seen, self._env):
+                    say(f"Warning: {typo} It counts as 0 wherever it is missing.")
+                self._keys = ()

@@ -9,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Array, PyTree
-from jaxrl.envs.pool import NO_GOAL, EnvStep, read_success
-from jaxrl.envs.spaces import Actions, Observations
+from jaxrl.envs import masks
+from jaxrl.envs.actions import Actions
+from jaxrl.envs.observations import Observations
+from jaxrl.envs.pool import NO_GOAL, EnvStep, read_logged, read_success, unknown_info
+from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
 
 _REQUIRED = "observation_space", "action_space", "reset", "step"
@@ -33,9 +36,11 @@ class EnvState(NamedTuple):
 class JaxEnv:
     """A user's or a suite's environment, with the protocol of docs/jax-environments.md."""
 
-    def __init__(self, env: Any, name: str, limit: int | None, repeat: int) -> None:
+    def __init__(self, env: Any, task: Task) -> None:
         """Traces the environment, which checks all its shapes."""
-        self.env, self.name, self._repeat = env, name, repeat
+        name, limit = task.env, task.max_episode_steps
+        self.env, self.name, self._repeat = env, name, task.transform.action_repeat
+        self._logged = task.log_info
         missing = [x for x in _REQUIRED if not hasattr(env, x)]
         require(not missing, f"{name} has no {' or '.join(missing)}, which --backend jax needs.")
         self.observations = Observations(env.observation_space)
@@ -46,10 +51,21 @@ class JaxEnv:
             return jax.tree.map(jnp.asarray, self._reset(key)[0])
 
         def next_state(state: PyTree, key: Array) -> PyTree:
-            return self._step(state, jnp.zeros(self.actions.native.shape or ()), key)[0]
+            state, step = self._step(state, jnp.zeros(self.actions.shape), key)
+            require(not (typo := unknown_info(task.log_info, step.info, name)), typo)
+            require(
+                self.actions.mask or not (finds_masks and masks.KEY in step.info),
+                f"{name} has an action mask in the info of step, but none for the first action. "
+                f"Let reset return (state, obs, info), {masks.OFF}.",
+            )
+            return state
 
+        key = jax.random.key(0)
+        finds_masks = task.action_masks == "auto" and masks.is_maskable(env.action_space)
         with _tracing(name):
-            before, self._template = None, jax.eval_shape(first_state, key := jax.random.key(0))
+            if finds_masks:
+                jax.eval_shape(self._find_mask, key)
+            before, self._template = None, jax.eval_shape(first_state, key)
             # A field that turns into a float may turn another into one on the next step.
             while (types := [x.dtype for x in jax.tree.leaves(self._template)]) != before:
                 before, later = types, jax.eval_shape(next_state, self._template, key)
@@ -65,19 +81,19 @@ class JaxEnv:
 
     def reset(self, state: EnvState) -> tuple[EnvState, EnvStep]:
         """Starts a new episode."""
-        inner, obs = self._reset(_next_key(state))
-        zero, no = jnp.float32(0), jnp.bool_(False)
-        first = EnvStep(obs, zero, zero, no, no, jnp.int32(0), jnp.int8(NO_GOAL))
+        (inner, first), no = self._reset(_next_key(state)), jnp.bool_(False)
         return EnvState(self._packed(inner), state.key, state.calls + 1, jnp.int32(0), no), first
 
     def step(self, state: EnvState, action: Array) -> tuple[EnvState, EnvStep]:
-        """Plays an action and its repeats, until the episode is over. Rewards are summed."""
+        """Plays an action and its repeats, while it is legal in this episode. Rewards add up."""
 
         def again(_: Array, so_far: tuple[EnvState, EnvStep]) -> PyTree:
             before, total = so_far
             after, part = self._step_once(before, action)
-            part = part._replace(reward=total.reward + part.reward, score=total.score + part.score)
-            return select(before.over, so_far, (after, part))
+            stops = before.over
+            if self.actions.mask:
+                stops |= ~self.actions.allows(total.action_mask[None], action[None])[0]
+            return select(stops, so_far, (after, part.added_to(total)))
 
         first = self._step_once(state, action)
         return first if self._repeat == 1 else jax.lax.fori_loop(1, self._repeat, again, first)
@@ -97,34 +113,60 @@ class JaxEnv:
         over = step.terminated | step.truncated
         return EnvState(self._packed(inner), state.key, state.calls + 1, time, over), step
 
-    def _reset(self, key: Array) -> tuple[PyTree, PyTree]:
-        state, obs = self._returned("reset", self.env.reset(key))
-        return state, self.observations.checked(obs, self.name, jnp)
+    def _find_mask(self, key: Array) -> None:
+        env, (state, obs, info) = self.env, self._returned("reset", self.env.reset(key))
+        if source := masks.source_of(env.observation_space, info, hasattr(env, masks.METHOD)):
+            shape = self._given_mask(source, state, obs, info).shape
+            self.actions = Actions(env.action_space, masks.Mask(source, shape))
+
+    def _given_mask(self, source: masks.Source, state: PyTree, obs: PyTree, info: Any) -> Array:
+        if source == "method":
+            given = self.env.action_masks(state)
+        else:
+            given = (obs if source == "obs" else info).get(masks.KEY)
+        return masks.as_array(self.env.action_space, given, jnp)
+
+    def _seen(self, state: PyTree, obs: PyTree, info: Any) -> dict[str, Any]:
+        """The fields of an `EnvStep` that a reset has too."""
+        seen = {"obs": self.observations.checked(obs, self.name, jnp), "lives": jnp.int32(0)}
+        if mask := self.actions.mask:
+            given = self._given_mask(mask.source, state, obs, info)
+            seen["action_mask"] = self.actions.read_masks(given[None])[0]
+        return seen | {"logged": read_logged(info, self._logged, (), jnp)}
+
+    def _reset(self, key: Array) -> tuple[PyTree, EnvStep]:
+        state, obs, info = self._returned("reset", self.env.reset(key))
+        zero, no, success = jnp.float32(0), jnp.bool_(False), jnp.int8(NO_GOAL)
+        seen = self._seen(state, obs, info)
+        return state, EnvStep(
+            reward=zero, score=zero, terminated=no, truncated=no, success=success, **seen
+        )
 
     def _step(self, state: PyTree, action: Array, key: Array) -> tuple[PyTree, EnvStep]:
-        action = action.astype(jax.dtypes.canonicalize_dtype(self.actions.dtype))
+        action = self.actions.as_native(action)
         state, obs, reward, *flags, info = self._returned("step", self.env.step(state, action, key))
-        info = {} if info is None else info
-        require(isinstance(info, Mapping), f"The info of {self.name} must be a dict, not {info}.")
         numbers = {str(k): jnp.asarray(x) for k, x in info.items() if _is_numeric(x)}
         return state, EnvStep(
-            self.observations.checked(obs, self.name, jnp),
-            self._scalar("reward", reward, jnp.float32),
-            self._scalar('info["raw_reward"]', info.get("raw_reward", reward), jnp.float32),
-            self._scalar("terminated", flags[0], bool),
-            self._scalar("truncated", flags[1], bool),
-            jnp.int32(0),
-            jnp.asarray(read_success(numbers, ())),
-            numbers,
+            reward=self._scalar("reward", reward, jnp.float32),
+            score=self._scalar('info["raw_reward"]', info.get("raw_reward", reward), jnp.float32),
+            terminated=self._scalar("terminated", flags[0], bool),
+            truncated=self._scalar("truncated", flags[1], bool),
+            success=jnp.asarray(read_success(numbers, ())),
+            info=numbers,
+            **self._seen(state, obs, info),
         )
 
     def _returned(self, method: str, result: Any) -> Any:
+        """The values of a reset or a step, which end with an info. A reset may leave that out."""
         names = _RETURNS[method]
         require(
-            isinstance(result, tuple | list) and len(result) == len(names),
+            isinstance(result, tuple | list) and len(result) in (len(names), len({*names, "info"})),
             f"The {method} of {self.name} must return ({', '.join(names)}).",
         )
-        return result
+        *values, info = result if len(result) > 2 else (*result, None)
+        info = {} if info is None else info
+        require(isinstance(info, Mapping), f"The info of {self.name} must be a dict, not {info}.")
+        return *values, info
 
     def _scalar(self, what: str, x: Any, dtype: Any) -> Array:
         if not (_is_numeric(x) and jnp.size(x) == 1):

@@ -17,8 +17,9 @@ from jaxrl.envs.backends.jax_env import EnvState, JaxEnv, select
 from jaxrl.envs.backends.jax_suites import constructor_of
 from jaxrl.envs.pool import EnvStep, PoolSettings, TracedEnv
 from jaxrl.envs.sketch import sketch
-from jaxrl.envs.task import Task, read_value
+from jaxrl.envs.task import Task, task_of
 from jaxrl.errors import InputError
+from jaxrl.user_values import read_value
 
 
 class JaxPool:
@@ -29,13 +30,7 @@ class JaxPool:
             task.options | dict(settings.parameters),
             task.transform.action_repeat,
         )
-        self._env = env = _made(
-            constructor_of(task.env),
-            task.env,
-            repr(options),
-            task.max_episode_steps,
-            self._repeat,
-        )
+        self._env = env = _made(constructor_of(task.env), repr(options), task_of(task))
         self.num_envs, self._wants_info = len(seeds), settings.info
         self.observations, self.actions = env.observations, env.actions
         self.time_limit = env.limit and math.ceil(env.limit / self._repeat)
@@ -97,14 +92,12 @@ def option_names(task: Task) -> list[str]:
 
 
 @lru_cache(maxsize=8)  # so that pools of one task share their compiled functions
-def _made(
-    constructor: Callable[..., Any], name: str, options: str, limit: int | None, repeat: int
-) -> JaxEnv:
+def _made(constructor: Callable[..., Any], options: str, task: Task) -> JaxEnv:
     try:
         env = constructor(**read_value(options))
     except TypeError as error:
-        raise InputError(f"Cannot make {name} with the options {options}: {error}.") from error
-    return JaxEnv(env, name, limit, repeat)
+        raise InputError(f"Cannot make {task.env} with the options {options}: {error}.") from error
+    return JaxEnv(env, task)
 
 
 def _step_all(env: JaxEnv, state: EnvState, action: Array) -> tuple[EnvState, EnvStep]:

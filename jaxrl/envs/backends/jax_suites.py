@@ -5,7 +5,6 @@ import dataclasses
 import importlib
 import inspect
 import os
-import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -19,7 +18,7 @@ from jaxrl.core import Array, PyTree
 from jaxrl.envs.backends.jax_drawings import CLASSIC_CONTROL, draw_lines
 from jaxrl.envs.registry import GL_ADVICE
 from jaxrl.errors import InputError, near_matches, require
-from jaxrl.user_code import allow_current_folder
+from jaxrl.user_names import resolve
 
 
 class Gymnax:
@@ -127,14 +126,7 @@ def constructor_of(env_id: str) -> Callable[..., Any]:
     """What makes the environment `suite/Name` or `module:Name` from its options."""
     if ":" not in env_id:
         return _of_suite(*env_id.split("/", 1))
-    allow_current_folder()
-    try:
-        return pkgutil.resolve_name(env_id)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"Cannot import {env_id}: {error}. --backend jax takes module:Class, from a module "
-            "that is installed, in the current folder or on PYTHONPATH."
-        ) from error
+    return resolve(env_id, "environment")
 
 
 @cache

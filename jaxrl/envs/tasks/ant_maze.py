@@ -15,8 +15,8 @@ from jaxrl.core import Array, PyTree
 from jaxrl.envs.backends.envpool_options import default_options
 from jaxrl.envs.backends.envpool_pool import EnvPool
 from jaxrl.envs.backends.mujoco_models import as_xml_file
+from jaxrl.envs.observations import Observations
 from jaxrl.envs.pool import EnvStep, PoolSettings, TracedEnv
-from jaxrl.envs.spaces import Observations
 from jaxrl.envs.task import Task
 from jaxrl.errors import require
 

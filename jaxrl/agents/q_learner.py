@@ -1,0 +1,58 @@
+"""What DQN and PQN share: a Q-network, and the values that it gives to legal actions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxrl.agents.forks import Forkable
+from jaxrl.core import Array, PyTree, Spec, State, TimeStep
+from jaxrl.maths.distributions import Categorical
+from jaxrl.networks.inputs import Prepare
+from jaxrl.networks.q_network import QHead, QNetwork
+from jaxrl.spaces import masked
+
+
+@dataclass(frozen=True)
+class QLearner(Forkable):
+    """The base class of agents that act on action values. A policy leads with its variables."""
+
+    config: Any  # each agent's own
+    spec: Spec
+    prepare: Prepare
+
+    @property
+    def head(self) -> nn.Module:
+        """The module that maps the encoder's features [B, F] to outputs [B, actions, ...]."""
+        return QHead(self.config.network, self.spec.action.size)
+
+    @property
+    def network(self) -> QNetwork:
+        """The Q-network."""
+        return QNetwork(self.config.network, self.head, self.spec.actor_keys)
+
+    def outputs(self, network: PyTree, obs: PyTree) -> Array:
+        """The head's outputs for raw observations, under the variables `network`."""
+        return self.network.apply(network, self.prepare(obs))  # type: ignore[return-value]
+
+    def expected(self, outputs: Array) -> Array:
+        """The Q-values [B, actions] that outputs stand for: the mean over any further axes."""
+        return jnp.mean(outputs, axis=range(2, outputs.ndim))
+
+    def q_values(self, network: PyTree, obs: PyTree, mask: Array | None = None) -> Array:
+        """The Q-values [B, actions] of raw observations. Illegal ones are far below the rest."""
+        return masked(self.expected(self.outputs(network, obs)), mask)
+
+    def estimate(self, state: State, carry: PyTree, step: TimeStep, action: Array) -> Array:
+        """The Q-values [B, actions], of all actions and not only of the one given."""
+        return self.q_values(state.policy[0], step.obs, step.action_mask)
+
+    def action_distribution(self, policy: PyTree, carry: PyTree, step: TimeStep) -> Categorical:
+        """The epsilon-greedy policy that is scored."""
+        q, epsilon = self.q_values(policy[0], step.obs, step.action_mask), self.config.epsilon
+        uniform = Categorical(masked(jnp.zeros_like(q), step.action_mask)).probs
+        greedy = jax.nn.one_hot(q.argmax(-1), q.shape[-1])
+        probs = greedy + epsilon.evaluation * (uniform - greedy)
+        return Categorical(masked(jnp.log(probs), probs > 0))

@@ -1,0 +1,88 @@
+"""A user's functions and classes as module:name, which is how a run folder holds them."""
+
+import importlib
+import inspect
+import re
+import sys
+import zlib
+from collections.abc import Callable
+from functools import partial
+from itertools import takewhile
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from jaxrl.errors import InputError, require
+from jaxrl.user_code import allow_current_folder
+
+ANONYMOUS = "<anonymous>:"
+
+given: dict[str, Callable[..., Any]] = {}  # what this process has named, so that it needs no import
+
+
+def name_of(code: Any) -> Any:
+    """The name under which `resolve` finds a function or class. Anything else is returned as is.
+
+    A lambda, a partial or a local function gets a fingerprint, which only a process that is given
+    the same one can resolve.
+    """
+    if not callable(code):
+        return code
+    module, name = getattr(code, "__module__", ""), getattr(code, "__qualname__", "<>")
+    if "<" in name or inspect.ismethod(code):
+        full = f"{ANONYMOUS}{zlib.crc32(_content(code).encode()):08x}"
+    else:
+        full = f"{name_of_main() if module == '__main__' else module}:{name}"
+    given[full] = code
+    return full
+
+
+def resolve(name: str, what: str) -> Any:
+    """Imports module:name, which the user has typed or trusted. `what` says what it is for."""
+    if name in given:
+        return given[name]
+    require(
+        not name.startswith(ANONYMOUS),
+        f"The {what} was a lambda, a partial or a local function or class, which no other process "
+        "can import. From Python, give the same one again. One at the top level of a module "
+        "needs no such care.",
+    )
+    module, _, attribute = name.partition(":")
+    if module not in sys.modules:
+        allow_current_folder()
+    try:  # importing the running script would run it again
+        found = importlib.import_module("__main__" if module == name_of_main() else module)
+        return attrgetter(attribute)(found)
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"Cannot import the {what} {name}: {error}. Its module must be installed, in the "
+            "current folder or on PYTHONPATH, and define it at its top level."
+        ) from error
+
+
+def _content(code: Any) -> str:
+    """What a callable does and the values that it reads, without places in files or in memory."""
+    if isinstance(code, partial):
+        parts: Any = _content(code.func), code.args, code.keywords
+    elif inspect.isfunction(code):
+        body, reads = code.__code__, inspect.getclosurevars(code)
+        values = sorted({**reads.globals, **reads.nonlocals}.items())
+        parts = body.co_code, body.co_consts, body.co_names, code.__defaults__, values
+    else:
+        parts = code, getattr(code, "__dict__", None) if not isinstance(code, type) else None
+    return re.sub(r" at 0x\w+(, file .*?, line \d+)?| from '.*?'", "", repr(parts))
+
+
+def name_of_main() -> str:
+    """Returns the importable module name of the running script.
+
+    It is the same for `python ideas/mine.py` in a package as for `python -m ideas.mine`.
+    """
+    main = sys.modules["__main__"]
+    if main.__spec__:
+        return main.__spec__.name
+    if not hasattr(main, "__file__"):  # a notebook
+        return "__main__"
+    script = Path(str(main.__file__)).absolute()
+    packages = takewhile(lambda folder: (folder / "__init__.py").exists(), script.parents)
+    return ".".join(reversed([script.stem, *(folder.name for folder in packages)]))
