@@ -23,7 +23,10 @@ from jaxrl.envs.half_pools import HalfPools
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.pool import Pool
 from jaxrl.envs.transforms import Transform
+from jaxrl.machine import available_cpus
 from jaxrl.training.actors import Actor
+
+THREADS = max(available_cpus() - 1, 1)
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,17 @@ def _seconds_per_step(pool: Pool, steps: int) -> np.float32:
 
 
 def main(
-    num_envs: int = 64, length: int = 32, turns: int = 5, out: Path = Path("runs/half-pools.json")
+    num_envs: int = 64,
+    threads: int = THREADS,
+    length: int = 32,
+    turns: int = 5,
+    out: Path = Path("runs/half-pools.json"),
 ) -> None:
     """Collect Pong on one pool and on two halves in turns. Run nothing else meanwhile.
 
     Args:
         num_envs: In all.
+        threads: The emulators'. One core is left to the host, whose work would wait behind them.
         length: Of a rollout, which is one turn.
         turns: For each way, after one of warm-up.
         out: The results as JSON.
@@ -67,7 +75,7 @@ def main(
     task, results = ids.resolve(Task(env="Pong")), {}
     with ExitStack() as stack:
         whole, even, odd = (
-            stack.enter_context(closing(make_pool(task, range(num_envs)[share])))
+            stack.enter_context(closing(make_pool(task, range(num_envs)[share], threads=threads)))
             for share in (slice(None), slice(0, None, 2), slice(1, None, 2))
         )
         for way, compiled in ("compiled", True), ("from Python", False):

@@ -43,9 +43,9 @@ class DroQ(SAC):
         return temperature * log_prob - self.expected(outputs).mean(axis=0)  # not their minimum
 
 
-# The paper makes 20 updates a step, and the actor takes part in one. Here it takes part in all.
-SAC_AGENT = sac_control.DEFAULTS.agent
-AGENT = DroQConfig(**vars(SAC_AGENT) | {"replay": replace(SAC_AGENT.replay, steps_per_update=0.25)})
+# Four updates a step, each of the actor too. The paper has 20 of the critics, and one of the actor.
+AGENT = DroQConfig(**vars(sac_control.DEFAULTS.agent))
+AGENT = replace(AGENT, replay=replace(AGENT.replay, steps_per_update=0.25))
 DEFAULTS = replace(sac_control.DEFAULTS, experiment="droq", agent=AGENT)
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ class RNDConfig(PPOConfig):
 class RND(PPO):
     config: RNDConfig
 
-    def initial_auxiliary(self, key: Array) -> PyTree:
+    def initial_fork_state(self, key: Array) -> PyTree:
         inputs = jnp.zeros(sum(space.size for space in jax.tree.leaves(self.spec.obs)))
         target, predictor = (NETWORK.init(own, inputs) for own in jax.random.split(key))
         return {"target": target, "predictor": predictor, "adam": ADAM.init(predictor)}
@@ -42,21 +42,21 @@ class RND(PPO):
         """How badly it predicts the fixed network, on the observations that were reached."""
         shape, inputs = batch.steps.reward.shape, jax.tree.leaves(self.prepare(batch.steps.obs))
         x = jnp.concatenate([x.reshape(*shape, -1) for x in inputs], axis=-1)[1:]
-        guess, truth = (NETWORK.apply(own, x) for own in (predictor, self.auxiliary["target"]))
+        guess, truth = (NETWORK.apply(own, x) for own in (predictor, self.fork_state["target"]))
         return optax.squared_error(jnp.asarray(guess), jnp.asarray(truth)).mean(axis=-1)
 
-    def intrinsic_reward(self, batch: Trajectory) -> Array:
-        errors = self.errors(self.auxiliary["predictor"], batch)
+    def added_to_rewards(self, batch: Trajectory) -> Array:
+        errors = self.errors(self.fork_state["predictor"], batch)
         return self.config.curiosity * (errors - errors.mean()) / (errors.std() + 1e-8)
 
-    def update_auxiliary(
+    def update_fork_state(
         self, state: State, batch: Trajectory, key: Array
     ) -> tuple[PyTree, Metrics]:
-        predictor = self.auxiliary["predictor"]
+        predictor = self.fork_state["predictor"]
         loss, gradient = jax.value_and_grad(lambda x: self.errors(x, batch).mean())(predictor)
-        change, adam = ADAM.update(gradient, self.auxiliary["adam"])
+        change, adam = ADAM.update(gradient, self.fork_state["adam"])
         predictor = optax.apply_updates(predictor, change)
-        return self.auxiliary | {"predictor": predictor, "adam": adam}, {"novelty": loss}
+        return self.fork_state | {"predictor": predictor, "adam": adam}, {"novelty": loss}
 
 
 AGENT = RNDConfig(**vars(ppo_control.DEFAULTS.agent))

@@ -2,10 +2,11 @@
 
 import importlib
 import inspect
-import re
+import pickle
 import sys
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 from operator import attrgetter
@@ -30,7 +31,9 @@ def name_of(code: Any) -> Any:
         return code
     module, name = getattr(code, "__module__", ""), getattr(code, "__qualname__", "<>")
     if "<" in name or inspect.ismethod(code):
-        full = f"{ANONYMOUS}{zlib.crc32(_content(code).encode()):08x}"
+        # What it reads may have changed since it was first named.
+        known = next((key for key, x in given.items() if x is code), None)
+        full = known or f"{ANONYMOUS}{zlib.crc32(repr(_content(code)).encode()):08x}"
     else:
         full = f"{name_of_main() if module == '__main__' else module}:{name}"
     given[full] = code
@@ -60,17 +63,33 @@ def resolve(name: str, what: str) -> Any:
         ) from error
 
 
-def _content(code: Any) -> str:
-    """What a callable does and the values that it reads, without places in files or in memory."""
-    if isinstance(code, partial):
-        parts: Any = _content(code.func), code.args, code.keywords
-    elif inspect.isfunction(code):
-        body, reads = code.__code__, inspect.getclosurevars(code)
-        values = sorted({**reads.globals, **reads.nonlocals}.items())
-        parts = body.co_code, body.co_consts, body.co_names, code.__defaults__, values
+def _content(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """What a value holds or a function does and reads, without places in files or in memory."""
+    if id(value) in within or inspect.ismodule(value):
+        return getattr(value, "__name__", None)
+    parts: Any
+    if isinstance(value, list | tuple | dict):
+        parts = list(value.items() if isinstance(value, dict) else value)
+    elif isinstance(value, partial):
+        parts = value.func, value.args, value.keywords
+    elif inspect.ismethod(value):
+        parts = value.__func__, value.__self__
+    elif inspect.iscode(value):
+        parts = value.co_code, value.co_consts, value.co_names
+    elif inspect.isfunction(value) and "<" in value.__qualname__:
+        reads = inspect.getclosurevars(value)
+        named = sorted({**reads.globals, **reads.nonlocals}.items())
+        parts = value.__code__, value.__defaults__, value.__kwdefaults__, named
     else:
-        parts = code, getattr(code, "__dict__", None) if not isinstance(code, type) else None
-    return re.sub(r" at 0x\w+(, file .*?, line \d+)?| from '.*?'", "", repr(parts))
+        with suppress(Exception):  # these bytes are only hashed. A module's classes go by name
+            return pickle.dumps(value)
+        own = value if isinstance(value, type) else type(value)
+        attributes = getattr(value, "__dict__", {}).items()
+        parts = (
+            own.__qualname__,
+            [x for x in attributes if not x[0].startswith("__") or callable(x[1])],
+        )
+    return [_content(part, (*within, id(value))) for part in parts]
 
 
 def name_of_main() -> str:

@@ -206,14 +206,14 @@ def test_each_of_droq_s_critics_drops_other_units_in_each_pass():
 
 @dataclass(frozen=True)
 class Counting(DQN):
-    def initial_auxiliary(self, key):
+    def initial_fork_state(self, key):
         return jnp.int32(0)
 
-    def update_auxiliary(self, state, batch, key):
-        return self.auxiliary + 1, {"paid": batch.steps.reward[1].mean()}
+    def update_fork_state(self, state, batch, key):
+        return self.fork_state + 1, {"paid": batch.steps.reward[1].mean()}
 
-    def intrinsic_reward(self, batch):
-        return jnp.full(batch.action.shape, 2.0) * (self.auxiliary >= 0)
+    def added_to_rewards(self, batch):
+        return jnp.full(batch.action.shape, 2.0) * (self.fork_state >= 0)
 
 
 @dataclass(frozen=True)
@@ -233,4 +233,4 @@ def test_an_intrinsic_reward_is_learned_but_not_scored_and_own_state_is_saved(ru
         )
     last = logged_metrics(run_dir)[-1]
     assert (last["q"], last["paid"], last["mean_return"]) == pytest.approx((3, 1, 1), abs=0.05)
-    assert saved_state(run_dir).policy.auxiliary == last["updates"] == 960
+    assert saved_state(run_dir).policy.fork_state == last["updates"] == 960

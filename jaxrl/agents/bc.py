@@ -102,7 +102,8 @@ class BC(OnPolicy):
         (choices, values), (likeliest, means) = split(space, action), split(space, pi.mode())
         metrics = {"loss": jnp.zeros(len(action))}
         if space.sizes:
-            log_prob = pi.discrete.log_prob(choices) if space.continuous else pi.log_prob(action)
+            own = pi.discrete if space.continuous else pi
+            log_prob = own.log_prob(choices.astype(jnp.int32).reshape(own.mode().shape))
             metrics = {"loss": -log_prob, "accuracy": (likeliest == choices).all(axis=1)}
         if space.continuous:
             metrics["loss"] += jnp.mean((means - values) ** 2, axis=1)

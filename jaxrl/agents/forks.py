@@ -7,23 +7,23 @@ from jaxrl.core import Array, Metrics, PyTree, State, Trajectory
 
 @dataclass(frozen=True)
 class Forkable:
-    """A base class of agents. `Normalised` calls its hooks, and stores `auxiliary` in the policy.
+    """A base class of agents. `Normalised` calls its hooks, and stores `fork_state` in the policy.
 
-    `auxiliary` is state that the agent's gradient does not train. Every method can read it.
+    `fork_state` is state that the agent's gradient does not train. Every method can read it.
     """
 
-    auxiliary: PyTree = field(default=None, kw_only=True)
+    fork_state: PyTree = field(default=None, kw_only=True)
 
-    def initial_auxiliary(self, key: Array) -> PyTree:
-        """Returns the first `auxiliary`; by default there is none."""
+    def initial_fork_state(self, key: Array) -> PyTree:
+        """Returns the first `fork_state`; by default there is none."""
         return None
 
-    def update_auxiliary(
+    def update_fork_state(
         self, state: State, batch: Trajectory, key: Array
     ) -> tuple[PyTree, Metrics]:
-        """Returns the next `auxiliary` and its metrics, after `learn` made `state` from `batch`."""
-        return self.auxiliary, {}
+        """Returns the next `fork_state` and metrics, after `learn` made `state` from `batch`."""
+        return self.fork_state, {}
 
-    def intrinsic_reward(self, batch: Trajectory) -> Array | None:
-        """Returns what is added to each transition's reward, [T, B], or None for nothing."""
+    def added_to_rewards(self, batch: Trajectory) -> Array | None:
+        """Returns an intrinsic reward for each transition, [T, B], or None for none."""
         return None

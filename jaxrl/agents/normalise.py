@@ -28,8 +28,7 @@ from jaxrl.core import (
 )
 from jaxrl.errors import require, require_range
 from jaxrl.maths.statistics import Moments
-from jaxrl.networks.inputs import Prepare, to_floats
-from jaxrl.spaces import is_under
+from jaxrl.networks.inputs import Prepare, mask_keys, to_floats
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Policy(NamedTuple):
     agent: PyTree
     observations: PyTree  # Moments for each normalised entry, else None
     returns: Moments
-    auxiliary: PyTree = None  # a fork's own
+    fork_state: PyTree = None  # a fork's own
 
 
 @dataclass(frozen=True)
@@ -90,11 +89,11 @@ class Normalised:
             return Moments.empty(space.shape) if wanted else None
 
         observations = jax.tree.map(moments, self.spec.obs)
-        if self.spec.masked and isinstance(observations, dict):
-            observations |= {key: None for key in observations if is_under(key, "action_mask")}
+        for name in mask_keys(self.spec):
+            observations[name] = None
         policy = Policy(None, observations, Moments.empty())
         if isinstance(agent := self._agent(policy), Forkable):
-            policy = policy._replace(auxiliary=agent.initial_auxiliary(_apart(key)))
+            policy = policy._replace(fork_state=agent.initial_fork_state(_apart(key)))
         state = self._agent(policy).init(key)
         return State(policy._replace(agent=state.policy), state.learner)
 
@@ -124,12 +123,12 @@ class Normalised:
         if self.config.rewards:
             steps = steps._replace(reward=self._clip(rewards / policy.returns.std))
         batch = batch._replace(steps=steps, extras=extras, carry=batch.carry and batch.carry[0])
-        agent, auxiliary = self._agent(policy), policy.auxiliary
+        agent, fork_state = self._agent(policy), policy.fork_state
         state, metrics, priority = agent.learn(
             State(policy.agent, state.learner), _with_intrinsic_reward(agent, batch), progress, key
         )
         if isinstance(agent, Forkable):
-            auxiliary, own_metrics = agent.update_auxiliary(state, batch, _apart(key))
+            fork_state, own_metrics = agent.update_fork_state(state, batch, _apart(key))
             metrics |= own_metrics
         if self.plan.replay:  # a window counts as its first move, whose reward may be the last
             rows, counted = 1, None
@@ -142,13 +141,13 @@ class Normalised:
 
         observations = jax.tree.map(updated, self.spec.obs, steps.obs, policy.observations)
         scale = policy.returns.update(returns, counted)
-        policy = Policy(state.policy, observations, scale, auxiliary)
+        policy = Policy(state.policy, observations, scale, fork_state)
         return State(policy, state.learner), metrics, priority
 
     def _agent(self, policy: Policy | None) -> Agent:
         agent: Any = self.make_agent(partial(self._prepare, policy and policy.observations))
-        auxiliary = policy and policy.auxiliary
-        return agent if auxiliary is None else replace(agent, auxiliary=auxiliary)
+        fork_state = policy and policy.fork_state
+        return agent if fork_state is None else replace(agent, fork_state=fork_state)
 
     def _prepare(self, observations: PyTree, obs: PyTree) -> PyTree:
         def normalise(x: Array, moments: Moments | None) -> Array:
@@ -161,13 +160,13 @@ class Normalised:
 
 
 def _with_intrinsic_reward(agent: Agent, batch: Trajectory) -> Trajectory:
-    bonus = agent.intrinsic_reward(batch) if isinstance(agent, Forkable) else None
+    bonus = agent.added_to_rewards(batch) if isinstance(agent, Forkable) else None
     if bonus is None:
         return batch
     reward = batch.steps.reward
     require(
         bonus.shape == reward[1:].shape,
-        f"intrinsic_reward must give a number for each transition, {reward[1:].shape}, and not "
+        f"added_to_rewards must give a number for each transition, {reward[1:].shape}, and not "
         f"{bonus.shape}. The observations that they lead to are batch.steps.obs[1:].",
     )
     return batch._replace(steps=batch.steps._replace(reward=reward.at[1:].add(bonus)))

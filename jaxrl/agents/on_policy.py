@@ -65,14 +65,14 @@ class OnPolicy(Forkable):
     config: Any  # each agent's own
 
     @property
-    def value_head(self) -> Critic:
+    def _critic_place(self) -> Critic:
         """Where the network's value head is."""
         return "shared" if self.config.shared_torso else "separate"
 
     @property
     def network(self) -> ActorCritic:
         """The actor-critic network."""
-        config, spec, head = self.config, self.spec, self.value_head
+        config, spec, head = self.config, self.spec, self._critic_place
         keys = spec.actor_keys, spec.critic_keys
         require(
             head != "shared" or spec.critic_keys in (None, spec.actor_keys),

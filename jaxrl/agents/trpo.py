@@ -125,7 +125,7 @@ class TRPO(OnPolicy):
         return Plan(self.config.rollout_length, tolerates_lag=False)
 
     @property
-    def value_head(self) -> Critic:
+    def _critic_place(self) -> Critic:
         """The network has a separate critic, unless the baseline is linear."""
         return "none" if self.config.baseline == "linear" else "separate"
 

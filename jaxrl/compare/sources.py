@@ -23,12 +23,12 @@ ScoreKind: TypeAlias = Literal["evaluation", "training"]
 # These change the task or what its score means. Frame stacks, reward clipping and the like are
 # a method's own choices.
 PROTOCOL = (
-    *("max-episode-steps", "env-option", "wrapper"),
+    *("max-episode-steps", "env-option", "env-param", "wrapper"),
     *("atari.noop-max", "atari.fire-on-reset", "atari.frame-skip"),
     *("atari.sticky-actions", "atari.full-action-space"),
     *("transform.keep", "transform.action-repeat", "transform.action-low", "transform.action-high"),
 )
-_FREE = {field.name for field in fields(Operation)} | {"seed"}
+_FREE = {field.name for field in fields(Operation)} | {"seed", "log_info"}
 
 
 def name_and_path(typed: str) -> tuple[str, Path]:
@@ -60,7 +60,7 @@ def _read_run(run_dir: Path, score: ScoreKind, window: int) -> Result | Unusable
         method, seed = str(config["experiment"]), str(config["seed"])
         settings = by_flag({name: value for name, value in config.items() if name not in _FREE})
         env = config["env"] + ("-ram" if settings.get("atari.ram") else "")
-        settings["env-option"] = sorted(settings.get("env-option", []))
+        settings |= {flag: sorted(settings.get(flag, [])) for flag in ("env-option", "env-param")}
     except (KeyError, TypeError) as error:
         raise damaged(run_dir / CONFIG_FILE, repr(error)) from error
     if not budget.is_spent(record := latest_record(run_dir)):

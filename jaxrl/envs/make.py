@@ -77,6 +77,7 @@ def remarks_on(task: Task, pool: Pool) -> list[str]:
         "without them. Use --agent.normalise.observations or --agent.normalise.rewards instead."
         for wrapper in getattr(pool, "unsaved_statistics", [])
     ]
+    found += getattr(pool, "caveats", [])
     if not pool.actions.bounded:
         found.append(
             "an action has no bounds, so it is not scaled, and most agents reach only -1 to 1. "
@@ -113,7 +114,9 @@ def find_spec(task: Task, num_envs: int) -> Spec:
     obs = jax.tree.map(
         lambda space, x: space if space.sizes else Box(x.shape[1:], space.dtype), raw, seen
     )
-    public = [key for key in (obs if isinstance(obs, dict) else ()) if key != PRIVILEGED]
+    public = [
+        key for key in (obs if isinstance(obs, dict) else ()) if not is_under(key, PRIVILEGED)
+    ]
     return Spec(
         obs,
         actions.space,

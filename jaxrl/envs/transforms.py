@@ -58,6 +58,7 @@ class Transform:
                 f"--transform.keep takes places in a vector, from 0. The observations have shape "
                 f"{jax.tree.map(lambda x: x.shape[1:], frames)}.",
             )
+            require(frames.dtype != jnp.int32, "--transform.keep is not for MultiDiscrete values.")
             frames = frames[:, list(keep)]
         return jax.tree.map(lambda x: _filled(x, depth), frames) if depth > 1 else frames
 

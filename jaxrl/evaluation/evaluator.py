@@ -143,6 +143,8 @@ class _Scorer:
         if self._recorder:
             say(self._recorder.describe())
         result = summarise(inference, self.runner, episodes)
+        if options.changes_task:
+            result = replace(result, other_task=ids.describe(inference.task))
         (out / "result.json").write_bytes(as_json(result))  # a video that fails loses no score
         if options.draws:
             result = replace(result, videos=list(self._draw(episodes, inference.step, out)))

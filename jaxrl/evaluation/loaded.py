@@ -14,12 +14,14 @@ from jaxrl.evaluation.inference import ActionChoice, InferencePolicy, make_infer
 from jaxrl.evaluation.options import PolicyOptions
 from jaxrl.evaluation.players import PolicyPlayer, take
 from jaxrl.evaluation.saved import SavedPolicy, load_policy, open_inference_policy
+from jaxrl.evaluation.transfer import changed_task, moved
 from jaxrl.parallel.runtime import find_device
 from jaxrl.runs import stored
 from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
 from jaxrl.runs.trees import flatten
 from jaxrl.space_types import in_range
 from jaxrl.spaces import placeholders, select
+from jaxrl.user_names import name_of
 
 
 class Policy:
@@ -206,14 +208,19 @@ def load(
     actions: ActionChoice = "auto",
     seed: int = 0,
     trust: bool = False,
+    env: Any = None,
 ) -> Policy:
     """Loads the policy of a run folder or an exported file. The options are the evaluator's."""
     options = PolicyOptions(checkpoint=checkpoint, actions=actions, seed=seed, trust=trust)
     options = stored.checked(options, PolicyOptions)
     source = Path(run_dir).expanduser()
     find_device("auto", shares_gpu=True)
+    env, saved = name_of(env), None  # first, since the run may be of this very factory
     if source.is_file():
-        exported = open_inference_policy(source, options.checkpoint, actions, trust)
-        return Policy(exported, options.seed, source, None)
-    saved = load_policy(source, options.checkpoint, trust)
-    return Policy(make_inference_policy(*saved, actions), options.seed, source, saved)
+        inference = open_inference_policy(source, options.checkpoint, actions, trust)
+    else:
+        saved = load_policy(source, options.checkpoint, trust)
+        inference = make_inference_policy(*saved, actions)
+    if env:
+        inference = moved(inference, changed_task(inference.task, env))
+    return Policy(inference, options.seed, source, saved)

@@ -54,6 +54,7 @@ class EvaluationResult:
     returns: list[float]
     lengths: list[int]
     rows: list[RowScore]  # for each row of parameters that was played
+    other_task: str | None = None  # in words, if it is not the one that the run trained on
     curve: list[CurvePoint] = field(default_factory=list)
     videos: list[str] = field(default_factory=list)
     out: str = "."

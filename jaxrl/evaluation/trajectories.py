@@ -71,6 +71,7 @@ def rollout(
     max_episode_steps: int | None = None,
     discount: float = 0.99,
     flatten: bool = False,
+    trust: bool = False,
 ) -> Episodes:
     """Collects whole episodes of a run, a loaded policy or an observation-to-action function.
 
@@ -78,16 +79,17 @@ def rollout(
     environment or another with the same spaces, in the episodes that `evaluate` scores.
     """
     asked = stored.checked(_Request(episodes, seed, max_episode_steps, discount), _Request)
-    policy = load(policy) if isinstance(policy, str | Path) else policy
+    env = name_of(env)  # first, since the run may be of this very factory
+    policy = load(policy, trust=trust) if isinstance(policy, str | Path) else policy
     player: EpisodePlayer
     if isinstance(policy, Policy):
         inference = policy.inference
         if env is not None:
-            task = env if isinstance(env, Task) else changed_task(inference.task, name_of(env))
+            task = env if isinstance(env, Task) else changed_task(inference.task, str(env))
             inference = moved(inference, task)
         task, player, together = inference.task, PolicyPlayer(inference, asked.seed), 50
     else:
-        task = ids.resolve(env if isinstance(env, Task) else Task(env=name_of(env) or ""))
+        task = ids.resolve(env if isinstance(env, Task) else Task(env=str(env or "")))
         player, together = FunctionPlayer(policy), 1
     runner = EpisodeRunner.of(
         task, asked.max_episode_steps, seed=asked.seed, num_envs=together, details=True

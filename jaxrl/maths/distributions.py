@@ -50,6 +50,11 @@ class MultiCategorical(NamedTuple):
 
     each: Categorical
 
+    @property
+    def probs(self) -> Array:
+        """The probability of each part's choices."""
+        return self.each.probs
+
     def sample(self, key: Array) -> Array:
         """Samples a choice for each part."""
         return self.each.sample(key)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import Array, PyTree, Spec
-from jaxrl.spaces import image_axes, placeholders
+from jaxrl.spaces import image_axes, is_under, placeholders
 
 # Raw observations -> float32 arrays in the same tree. Agents call it on each minibatch, so
 # that rollouts keep their pixels as bytes.
@@ -16,7 +16,16 @@ Prepare: TypeAlias = Callable[[PyTree], PyTree]
 
 def to_floats(spec: Spec, obs: PyTree) -> PyTree:
     """Converts observations to floats: discrete values to one-hot vectors, bytes to [0, 1]."""
-    return jax.tree.map(lambda space, x: space.to_floats(x), spec.obs, obs)
+    floats = jax.tree.map(lambda space, x: space.to_floats(x), spec.obs, obs)
+    for key in mask_keys(spec):  # its bytes are no pixels
+        floats[key] = (floats[key] != 0).astype(jnp.float32)
+    return floats
+
+
+def mask_keys(spec: Spec) -> list[str]:
+    """The entries of the observation that hold its action mask."""
+    keys = spec.obs if spec.masked and isinstance(spec.obs, dict) else ()
+    return [key for key in keys if is_under(key, "action_mask")]
 
 
 def example_inputs(spec: Spec) -> PyTree:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.spaces import image_axes
+from jaxrl.spaces import image_axes, is_under
 
 _MOMENTS = {"mu", "nu"}  # the fields of optax's states that have the parameters' shape
 
@@ -20,7 +20,7 @@ def upgrade_task(task: dict[str, Any], spec: Mapping[str, Any]) -> None:
     # It knew no masks, and its actor read everything.
     if "action_mask" in entries or task.get("backend") == "gymnasium":
         task.setdefault("action_masks", "off")
-    if "privileged_state" in entries:
+    if any(is_under(key, "privileged_state") for key in entries):
         task.setdefault("actor_keys", sorted(entries))
 
 

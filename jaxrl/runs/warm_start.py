@@ -59,13 +59,12 @@ def initial_state(
     ]
     require(not changes, f"{source} has other settings:{''.join(changes)}\nGive both the same.")
     step = checkpoints.choose("latest")
-    given = {}
     for item in ["policy", "learner"] if plan.replay else ["policy"]:
-        needed = by_path(jax.eval_shape(unpack, own := getattr(template, item))).keys()
+        needed = by_path(jax.eval_shape(unpack, getattr(template, item))).keys()
         require(
             needed and needed == checkpoints.names(step, item),
             f"The {item} of {source} ({manifest.agent}) is not of this agent's kind. Start from a "
             "run of this agent with the same options, or for PPO from one of experiments.bc.",
         )
-        given[item] = checkpoints.load(step, item, own)
-    return State(given["policy"], given.get("learner")), checkpoints.fingerprint(step, "policy")
+    wanted = template if plan.replay else template._replace(learner=None)
+    return checkpoints.load_state(step, wanted), checkpoints.fingerprint(step, "policy")

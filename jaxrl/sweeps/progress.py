@@ -48,6 +48,7 @@ class Evaluation:
     max_episode_steps: int
     actions: str
     rows: tuple[Any, ...] = ()
+    other_task: str | None = None
 
 
 def read_budget(run_dir: Path) -> Budget:
@@ -69,5 +70,5 @@ def evaluation_at(run_dir: Path, step: int) -> Evaluation | None:
         with suppress(OSError, UnicodeError, msgspec.DecodeError):  # a kill cut it short
             found.append(msgspec.json.decode(path.read_text("utf-8-sig"), type=Evaluation))
     # One with rows was played under --env-params, in another environment.
-    usable = [x for x in found if x.step == step and not x.rows]
+    usable = [x for x in found if x.step == step and not (x.rows or x.other_task)]
     return max(usable, key=lambda x: len(x.returns), default=None)

@@ -11,7 +11,7 @@ import pytest
 import jaxrl
 from jaxrl import InputError, Task, TransformConfig
 from jaxrl.agents.bc import BC, BCConfig
-from jaxrl.agents.dqn import DQNConfig
+from jaxrl.agents.cem import CEMConfig
 from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.ppo import PPOConfig
 from jaxrl.agents.uniform import RandomConfig
@@ -87,7 +87,7 @@ def test_a_rule_holds_in_every_row_is_cloned_exactly_and_starts_ppo(run, tmp_pat
         ({"agent": replace(ppo["agent"], network=NetworkConfig(activation="relu"))}, "tanh there"),
         ({"transform": TransformConfig(keep=(2, 1, 0))}, "--transform.keep"),
         ({"env": "CartPole"}, "spaces differ"),
-        ({"agent": DQNConfig()}, "such as PPO"),
+        ({"agent": CEMConfig(rollout_length=5)}, "such as PPO"),
         ({"agent": RandomConfig()}, "not of this agent's kind"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -16,7 +16,7 @@ from jaxrl.agents.bc import BCConfig
 from jaxrl.core import CloningConfig, Discrete, MultiDiscrete, TimeStep
 from jaxrl.envs import ids, masks
 from jaxrl.envs.actions import Actions
-from jaxrl.envs.make import find_spec, make_pool
+from jaxrl.envs.make import find_spec, make_pool, remarks_on
 from jaxrl.evaluation.exported import write_export
 from jaxrl.spaces import random_actions
 from jaxrl.testing.trial import logged_episodes, logged_metrics, rollout, saved_state
@@ -99,6 +99,24 @@ def test_a_mask_is_found_in_each_place_and_an_empty_one_allows_all(env, backend,
             assert np.isfinite(step.reward).all()
     assert open_doors == [[2, 2], [2, 2], [2, 2], [4, 4], [2, 2]]
     assert not find_spec(replace(task, action_masks="off"), 1).masked
+
+
+def test_a_gymnasium_mask_that_cannot_be_used_is_warned_of(capsys):
+    class Late(Doors):
+        action_masks = np.ones(4)  # no method
+
+        def reset(self, **arguments):
+            return super().reset(**arguments)[0], {}
+
+    class Fewer(Doors):
+        action_space = spaces.Discrete(3)
+
+    pool = make_pool(task := ids.resolve(Task(env=Fewer)), [0])
+    assert not pool.actions.mask and "needs 3 entries" in remarks_on(task, pool)[0]
+    pool = make_pool(ids.resolve(Task(env=Late)), [0])
+    pool.reset()
+    pool.step(pool._envs[0].unwrapped.open.argmax(keepdims=True))
+    assert "is not used, since the info of reset has none" in capsys.readouterr().err
 
 
 def test_a_jax_mask_that_reset_lacks_is_named():

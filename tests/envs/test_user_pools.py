@@ -14,7 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 import jaxrl
 from jaxrl import InputError, RunError, Task, TransformConfig
 from jaxrl.envs import ids
-from jaxrl.envs.make import make_pool
+from jaxrl.envs.make import interface_of, make_pool
 from jaxrl.runs.logs import read_episodes
 from jaxrl.testing.trial import logged_episodes, logged_metrics, rollout
 from tests.candidates import DQN
@@ -41,7 +41,46 @@ def test_a_lambda_is_known_by_what_it_does(run, tmp_path):
     with pytest.raises(InputError, match="learns something else"):
         run(env=factory("method"), total_steps=384)
     assert jaxrl.evaluate(run_dir, episodes=2, trust=True).lengths == [3, 3]
-    assert Task(env=partial(Doors, "obs")).env != Task(env=partial(Doors, "info")).env
+
+
+class Settings:
+    def __init__(self, cell):
+        self.table = np.zeros((50, 50))
+        self.table[25, 25] = cell
+
+    def make(self):
+        return self
+
+
+def local_class(value):
+    class Local:
+        def __call__(self):
+            return value
+
+    return Local
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        lambda x: lambda own=Settings(x): own,  # noqa: B008
+        lambda x: lambda *, own=x: own,
+        lambda x: partial(Doors, Settings(x).table),
+        lambda x: Settings(x).make,
+        lambda x: (lambda inner: lambda: inner())(lambda: x),
+        local_class,
+    ],
+)
+def test_factories_have_the_same_name_only_if_they_hold_the_same(factory):
+    one, again, other = (Task(env=factory(x)).env for x in (1, 1, 2))
+    assert one == again != other
+
+
+def test_a_factory_keeps_its_name_while_what_it_reads_changes():
+    made = []
+    name = Task(env=(factory := lambda: made.append(1))).env
+    factory()
+    assert Task(env=factory).env == name
 
 
 @THOROUGH
@@ -65,8 +104,18 @@ def test_a_factory_gets_its_options_and_a_time_limit():
 
 
 def test_workers_give_the_steps_of_one_process():
-    gymnasium.register("OnlyHere-v0", lambda: Doors("obs"))
-    task = Task(env="OnlyHere", log_info="door", transform=TransformConfig(action_repeat=2))
+    class WithSimulator(Doors):
+        def close(self):  # it would hang if the signal were ignored
+            simulator = subprocess.Popen(["sleep", "60"])
+            simulator.terminate()
+            simulator.wait(20)
+
+    gymnasium.register("OnlyHere-v0", lambda: WithSimulator("obs"))
+    task = Task(
+        env=lambda: gymnasium.make("OnlyHere-v0", disable_env_checker=True),
+        log_info="door",
+        transform=TransformConfig(action_repeat=2),
+    )
     chex.assert_trees_all_equal(played(task, workers=2), played(task))
     del gymnasium.registry["OnlyHere-v0"]
 
@@ -77,8 +126,14 @@ def test_workers_give_the_steps_of_one_process():
         (partial(Doors, dies_at=5), RunError, "environments 0 to 2 .* ended by SIGKILL"),
         pytest.param(partial(Doors, "hidden"), RunError, "Door 0 is locked", marks=THOROUGH),
         pytest.param(lambda: 3, InputError, "gives a int", marks=THOROUGH),
+        pytest.param(
+            partial(gymnasium.make_vec, "CartPole-v1"),
+            InputError,
+            "one seed for all",
+            marks=THOROUGH,
+        ),
     ],
-    ids=["dies", "raises", "refused"],
+    ids=["dies", "raises", "refused", "one-seed"],
 )
 def test_a_worker_that_fails_is_an_error(env, error, message):
     with pytest.raises(error, match=message):
@@ -140,6 +195,7 @@ def test_a_vector_of_its_own_kind_and_a_fixed_size(run):
         played(Task(env=make), count=5)
     with pytest.raises(InputError, match=r"ignores reset.*reset_mask"):
         played(Task(env=make, max_episode_steps=5))
+    assert interface_of(ids.resolve(Task(env=lambda: SyncVectorEnv([Doors])))).most_at_once == 1
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def test_modules_that_the_folder_names_are_imported_only_with_trust(run, user_mo
         with pytest.raises(InputError, match=f"{module}.*--trust"):
             evaluate(run_dir)
     assert not witness.exists()
-    with pytest.raises(InputError, match=f"Cannot import this run's agent {module}:Agent"):
+    with pytest.raises(InputError, match=f"Cannot import the agent {module}:Agent"):
         evaluate(tmp_path / "0", trust=True)
     assert witness.exists()
 

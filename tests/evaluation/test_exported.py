@@ -102,6 +102,6 @@ def test_files_that_cannot_be_used_are_named(run, tmp_path):
         with pytest.raises(InputError, match="is damaged"):
             jaxrl.load(path)
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("about.json", '{"format_version": 2}')
+        archive.writestr("about.json", '{"format_version": 3}')
     with pytest.raises(InputError, match="Upgrade jaxrl"):
         jaxrl.evaluate(path)

@@ -7,11 +7,13 @@ import chex
 import jax
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import jaxrl
 from jaxrl import InputError, Task
 from jaxrl.envs import ids
 from jaxrl.envs.make import find_spec
+from jaxrl.sweeps.progress import evaluation_at
 from jaxrl.testing import probe
 from jaxrl.testing.trial import logged_episodes, saved_state
 from tests import candidates
@@ -63,6 +65,13 @@ def test_an_agent_with_one_network_gives_it_the_actor_s_keys(agent):
 def test_keys_are_checked(run):
     spec = find_spec(ids.resolve(Task(env="Go1JoystickFlatTerrain-v1")), 1)
     assert (spec.actor_keys, spec.critic_keys) == (("state",), None)
+
+    class Nested(Spied):
+        observation_space = spaces.Dict(
+            state=spaces.Discrete(2), privileged_state=Spied.observation_space
+        )
+
+    assert find_spec(ids.resolve(Task(env=Nested, action_masks="off")), 1).actor_keys == ("state",)
     shared = replace(candidates.PPO, shared_torso=True)
     for settings, message in [
         ({"env": Spied, "actor_keys": "stat"}, "no entry 'stat'. Did you mean state"),
@@ -112,6 +121,7 @@ def test_a_policy_plays_another_task_with_its_spaces(run):
     assert counted.returns == [7, 7]
     other = jaxrl.evaluate(run_dir, episodes=4, env=probe("Target"), trust=True)
     assert (other.env, other.lengths) == (probe("Target"), [1] * 4)
+    assert evaluation_at(run_dir, 128) is None  # neither is the run's own score
     policy = jaxrl.load(run_dir, trust=True)
     assert jaxrl.rollout(policy, probe("Target"), episodes=4).returns.tolist() == other.returns
     for task, message in [

@@ -35,7 +35,7 @@ NAMES = {
     "jaxrl.agents.normalise": "NormaliseConfig",
     "jaxrl.agents.ppo": "PPO PPOConfig Sample PPOConfig.make_agent PPO.initial_params "
     "PPO.added_to_samples PPO.loss PPO.clipped_loss PPO.forward_with_features PPO.feature_size "
-    "PPO.initial_auxiliary PPO.update_auxiliary PPO.intrinsic_reward",
+    "PPO.initial_fork_state PPO.update_fork_state PPO.added_to_rewards",
     "jaxrl.agents.pqn": "PQN PQNConfig",
     "jaxrl.agents.sac": "SAC SACConfig SACConfig.make_agent SAC.critic SAC.expected SAC.targets "
     "SAC.critic_loss SAC.actor_loss SAC.outputs SAC.pi",

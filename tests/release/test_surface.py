@@ -9,6 +9,10 @@ HERE = Path(__file__).parent
 PINNED = (HERE / "public.txt").read_text().splitlines()
 
 
+def owner(line):
+    return re.split(r"\((?=\w+: )", line)[0]
+
+
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules:RuntimeWarning")
 def test_every_released_name_parameter_and_flag_is_still_there():
     found = {*surface.names(), *surface.flags()}
@@ -18,9 +22,9 @@ def test_every_released_name_parameter_and_flag_is_still_there():
 
 
 def test_no_function_or_class_needs_a_new_argument():
-    known = {line.partition("(")[0] for line in PINNED}
+    known = {owner(line) for line in PINNED}
     required = {line for line in surface.names() if line.endswith(")") and "=" not in line}
-    assert not {line for line in required if line.partition("(")[0] in known} - set(PINNED)
+    assert not {line for line in required if owner(line) in known} - set(PINNED)
 
 
 def test_the_manual_names_every_public_name():

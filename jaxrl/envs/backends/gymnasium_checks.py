@@ -22,7 +22,7 @@ _SIGNATURES = {"reset": "reset(self, *, seed=None, options=None)", "render": "re
 _OVERSHOOT = 0.05  # of a picture's range, that a renderer's floats may pass it by
 
 
-def _layers_of(env: Any) -> Iterator[Any]:
+def layers_of(env: Any) -> Iterator[Any]:
     """Each wrapper from the outermost on, and then the environment itself."""
     while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         yield env
@@ -32,7 +32,7 @@ def _layers_of(env: Any) -> Iterator[Any]:
 
 def with_checks(env: gymnasium.Env[Any, Any], name: str) -> gymnasium.Env[Any, Any]:
     """Checks the environment under the wrappers of `gymnasium.make`, which unpack its results."""
-    *wrappers, bare = _layers_of(env)
+    *wrappers, bare = layers_of(env)
     require_signature(bare, "reset", name)
     if wrappers:
         wrappers[-1].env = _CheckedCalls(bare, name)
@@ -41,7 +41,7 @@ def with_checks(env: gymnasium.Env[Any, Any], name: str) -> gymnasium.Env[Any, A
 
 def require_signature(env: gymnasium.Env[Any, Any], method: str, name: str) -> None:
     """Refuses an environment or wrapper whose `reset` or `render` has the old Gym's arguments."""
-    for layer in _layers_of(env):
+    for layer in layers_of(env):
         own = inspect.signature(getattr(layer, method))
         try:
             own.bind(**{"seed": 0, "options": None} if method == "reset" else {})
@@ -186,6 +186,6 @@ def unsaved_statistics(env: gymnasium.Env[Any, Any]) -> list[str]:
     """Names the wrappers that keep running statistics, which no checkpoint holds."""
     return [
         type(layer).__name__
-        for layer in _layers_of(env)
+        for layer in layers_of(env)
         if any("Running" in type(value).__name__ for value in vars(layer).values())
     ]

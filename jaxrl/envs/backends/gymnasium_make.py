@@ -59,6 +59,12 @@ def arguments_of(task: Task) -> list[str]:
         return list(inspect.signature(type(env.unwrapped).__init__).parameters)
 
 
+def takes_num_envs(task: Task) -> bool:
+    """Whether a vector environment can be made in any size."""
+    factory = _factory(task.env)
+    return not factory or "num_envs" in inspect.signature(factory).parameters
+
+
 def _factory(env_id: str) -> Callable[..., Any] | None:
     """The function or class that module:name stands for, or None if the name is a registered id."""
     module, _, name = env_id.rpartition(":")

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from itertools import takewhile
 from typing import Any
 
 import gymnasium
 import jax
 import numpy as np
+from gymnasium import spaces
 
 from jaxrl.console import say
 from jaxrl.envs import masks
@@ -16,6 +18,7 @@ from jaxrl.envs.backends.gymnasium_checks import (
     Frames,
     checked_flag,
     checked_result,
+    layers_of,
     require_signature,
     require_spaces,
     unsaved_statistics,
@@ -76,28 +79,24 @@ class GymnasiumPool:
         self._keepers: list[ScoreKeeper] = []
         self._envs: list[gymnasium.Env[Any, Any]] = []
         self._add(first)
-        self.observations, self.actions = spaces_of(self._envs[0], self._name)
-        if (
-            task.action_masks == "auto"
-            and not self._atari
-            and masks.is_maskable(self.actions.native)
-        ):
-            self._find_mask()
-        while len(self._envs) < len(seeds):
-            self._add(make_env(task, settings))
-        require(
-            len({id(env.unwrapped) for env in self._keepers}) == len(seeds),
-            f"{task.env} returns the same environment each time. It must make a new one.",
-        )
-        self.unsaved_statistics = unsaved_statistics(self._envs[0])
-        self._frames = Frames(self._name)
+        env, self.caveats = self._envs[0], list[str]()
+        self.observations, self.actions = spaces_of(env, self._name)
+        self.unsaved_statistics = unsaved_statistics(env)
+        self._frames, self._rate = Frames(self._name), env.metadata.get("render_fps")
         self._over = np.zeros(self.num_envs, bool)
-        spec = self._envs[0].spec
-        self.time_limit = task.max_episode_steps or (spec.max_episode_steps if spec else None)
+        self.time_limit = time_limit_of(env, task)
         self.stepping_thread: int | None = None
+        if task.action_masks == "auto" and not self._atari and masks.is_maskable(env.action_space):
+            self._find_mask()
 
     def reset(self) -> EnvStep:
-        """Starts a new game everywhere."""
+        """Starts a new game everywhere. The first call makes the environments."""
+        while len(self._envs) < self.num_envs:
+            self._add(make_env(self._task, self._settings))
+        require(
+            len({id(env.unwrapped) for env in self._keepers}) == self.num_envs,
+            f"{self._task.env} returns the same environment each time. It must make a new one.",
+        )
         seeds, self._seeds = self._seeds, [None] * self.num_envs  # later games go on from them
         return self._stack([self._reset(index, seed) for index, seed in enumerate(seeds)])
 
@@ -129,7 +128,7 @@ class GymnasiumPool:
 
     def frame_rate(self) -> float:
         """Returns the steps per second of real time."""
-        return float(self._envs[0].metadata.get("render_fps") or UNKNOWN_RATE)
+        return float(self._rate or UNKNOWN_RATE)
 
     def close(self) -> None:
         """Closes the environments."""
@@ -148,14 +147,27 @@ class GymnasiumPool:
 
     def _find_mask(self) -> None:
         """Resets the first environment to look for a mask, and then discards it."""
-        self._keepers.pop()
+        keeper = self._keepers.pop()
         with closing(env := self._envs.pop()):
             obs, info = self._started(env, 0)
             self.observations.checked(obs, self._name)
-            has_method = env.has_wrapper_attr(masks.METHOD)
-            if source := masks.source_of(env.observation_space, info, has_method):
-                shape = self._given_mask(source, env, obs, info).shape
-                self.actions = Actions(env.action_space, masks.Mask(source, shape))
+            source = masks.source_of(env.observation_space, info, has_mask_method(env))
+            if not source:
+                self._watch.looks_for_mask = True
+                return
+            shape = self._given_mask(source, env, obs, info).shape
+        try:
+            self.actions = Actions(env.action_space, masks.Mask(source, shape))
+        except InputError as error:
+            if not isinstance(env.action_space, spaces.Discrete | spaces.Box):
+                raise
+            self.caveats.append(f"the run has no action masks. {error}")  # such tasks always ran
+        above = takewhile(lambda layer: layer is not keeper, layers_of(env))
+        if self.actions.mask and any(isinstance(x, gymnasium.ActionWrapper) for x in above):
+            self.caveats.append(
+                f"{self._task.wrapper} changes the actions, so it must change their mask to match. "
+                "If it does not, use --action-masks off."
+            )
 
     def _given_mask(self, source: masks.Source, env: Any, obs: Any, info: Any) -> np.ndarray:
         if source == "method":
@@ -235,17 +247,32 @@ def spaces_of(env: Any, name: str, prefix: str = "") -> tuple[Observations, Acti
         raise InputError(f"{error} Convert it with a --wrapper.") from None
 
 
+def has_mask_method(env: gymnasium.Env[Any, Any]) -> bool:
+    """Whether the environment or a wrapper of it has a method `action_masks`."""
+    return env.has_wrapper_attr(masks.METHOD) and callable(env.get_wrapper_attr(masks.METHOD))
+
+
+def time_limit_of(env: Any, task: Task) -> int | None:
+    """The least of the task's limit and those that the environment or its wrappers state."""
+    limits = [x.spec and x.spec.max_episode_steps for x in layers_of(env)]
+    return min(filter(None, [task.max_episode_steps, *limits]), default=None)
+
+
 class InfoWatch:
-    """Warns once of a key of --log-info that a whole episode lacked. It may be a rare one."""
+    """Warns once of what the first episode's infos lack, or hold in vain."""
 
     def __init__(self, task: Task) -> None:
-        self._keys, self._env, self._seen = task.log_info, task.env, set[str]()
+        self._task, self._seen, self._watching = task, set[str](), True
+        self.looks_for_mask = False  # set it if a reset had none
 
     def note(self, info: Mapping[str, Any], ended: bool) -> None:
         """Notes the keys of a step's info."""
-        if self._keys:
-            self._seen.update(info)
-            if ended:
-                if typo := unknown_info(self._keys, self._seen, self._env):
-                    say(f"Warning: {typo} It counts as 0 wherever it is missing.")
-                self._keys = ()
+        if not self._watching:
+            return
+        self._seen.update(info)
+        self._watching, env = not ended, self._task.env
+        if ended and (typo := unknown_info(self._task.log_info, self._seen, env)):
+            say(f"Warning: {typo} It counts as 0 wherever it is missing.")  # it may be rare
+        if self.looks_for_mask and masks.KEY in info:
+            self.looks_for_mask = False
+            say(f"Warning: the action mask of {env} is not used, since the info of reset has none.")

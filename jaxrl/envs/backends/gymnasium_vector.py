@@ -18,8 +18,9 @@ from jaxrl.envs import masks
 from jaxrl.envs.actions import Actions
 from jaxrl.envs.backends.envpool_frame_rates import UNKNOWN_RATE
 from jaxrl.envs.backends.gymnasium_checks import Frames, checked_result, unsaved_statistics
+from jaxrl.envs.backends.gymnasium_make import takes_num_envs
 from jaxrl.envs.backends.gymnasium_parameters import WatchedOptions, for_constructor
-from jaxrl.envs.backends.gymnasium_pool import InfoWatch, spaces_of
+from jaxrl.envs.backends.gymnasium_pool import InfoWatch, spaces_of, time_limit_of
 from jaxrl.envs.pool import EnvStep, PoolSettings, numbers_in, read_logged, read_success
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
@@ -28,7 +29,7 @@ from jaxrl.errors import InputError, require
 class VectorPool:
     """The first `len(seeds)` environments of a vector. Any others play idle actions, unseen."""
 
-    stepping_thread = None
+    stepping_thread, caveats = None, ()
 
     def __init__(self, task: Task, seeds: Sequence[int], settings: PoolSettings, env: Any) -> None:
         self._task, self._settings, self._env, self._name = task, settings, env, task.env
@@ -36,17 +37,17 @@ class VectorPool:
         self._require_suitable()
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._has_copies = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-        self.most_at_once = self._size if self._size > len(seeds) else None
+        self.most_at_once = None if takes_num_envs(task) else self._size
         self.shares_seed = not self._has_copies
         # Gymnasium gives a seed to each copy of an environment, and one to any other vector.
         self._seed: Any = np.resize(seeds, self._size).tolist() if self._has_copies else seeds[0]
         self.observations, self.actions = spaces_of(env, task.env, "single_")
         self._inspect()
         self._idle = np.stack([self.actions.idle] * self._size)
-        zeros = np.zeros((self._size, *self.actions.space.shape), np.float32)
+        zeros: Any = np.zeros((self._size, *self.actions.space.shape), np.float32)
         self._first_legal = jax.jit(partial(self.actions.legalise, zeros))
         self._frames, self.unsaved_statistics = Frames(task.env), unsaved_statistics(env)
-        self.time_limit = task.max_episode_steps or (env.spec and env.spec.max_episode_steps)
+        self.time_limit = time_limit_of(env, task)
 
     def reset(self) -> EnvStep:
         """Starts a new game everywhere."""
@@ -133,12 +134,13 @@ class VectorPool:
         self.observations.checked(jax.tree.map(lambda x: x[0], obs), self._name)
         if self._task.action_masks == "off" or not masks.is_maskable(space):
             return
-        has_method = hasattr(self._env.unwrapped, masks.METHOD) or (
+        has_method = callable(getattr(self._env.unwrapped, masks.METHOD, None)) or (
             self._has_copies and self._env.unwrapped.call("has_wrapper_attr", masks.METHOD)[0]
         )
         if source := masks.source_of(observed, info, has_method):
             shape = self._given_masks(source, obs, info, ()).shape[1:]
             self.actions = Actions(space, masks.Mask(source, shape))
+        self._watch.looks_for_mask = not source
 
     def _given_masks(self, source: masks.Source, obs: Any, info: Any, shape: Any) -> np.ndarray:
         vector = self._env.unwrapped

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
@@ -26,15 +27,16 @@ from jaxrl.envs.backends.gymnasium_pool import GymnasiumPool
 from jaxrl.envs.backends.gymnasium_vector import VectorPool
 from jaxrl.envs.pool import EnvStep, Pool, PoolSettings
 from jaxrl.envs.task import Task, task_of
-from jaxrl.errors import InputError, RunError
+from jaxrl.errors import InputError, RunError, require
 
 CLOSE_SECONDS = 5
-_FACTS = "observations", "actions", "time_limit", "unsaved_statistics"
-# A signal to the whole job stops the run, which needs its workers until it has saved.
+_FACTS = "observations", "actions", "time_limit", "unsaved_statistics", "caveats"
+# A signal to the whole job stops the run, which needs its workers until it has saved. Unlike
+# SIG_IGN, a handler is not passed on to the simulators that an environment starts.
 _START = f"""
 import signal, sys
 for stop in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
-    signal.signal(stop, signal.SIG_IGN)
+    signal.signal(stop, lambda *_: None)
 sys.path[:] = sys.argv[2:]
 from {__name__} import serve
 serve(int(sys.argv[1]))
@@ -63,8 +65,7 @@ class WorkerPool:
         shares = np.array_split(np.arange(len(seeds)), min(settings.workers, len(seeds)))
         self._workers: list[_Worker] = []
         # A script or a notebook may have defined what no worker can import.
-        name = task.env.rpartition(":")[2]
-        known = gymnasium.registry.get(name), user_names.given.get(task.env)
+        known = _users_specs(), user_names.given.get(task.env)
         try:
             for share in shares:
                 self._workers.append(worker := _Worker(share, task.env))
@@ -96,13 +97,14 @@ class WorkerPool:
         """Returns None, since stepping needs Python."""
 
     def close(self) -> None:
-        """Lets each worker close its environments, and kills one that takes too long."""
+        """Lets each worker close its environments, and kills whatever is left of it."""
         for worker in self._workers:
             worker.connection.close()
         for worker in self._workers:
             with suppress(subprocess.TimeoutExpired):
                 worker.process.wait(CLOSE_SECONDS)
-            worker.process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(worker.process.pid, signal.SIGKILL)
             worker.process.wait()
 
 
@@ -117,6 +119,7 @@ class _Worker:
                 [sys.executable, "-P", "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
+                start_new_session=True,  # so that Ctrl-C does not reach those simulators
                 stdout=2,  # stdout is for --json
                 env={"OMP_NUM_THREADS": "1"} | os.environ | {"JAX_PLATFORMS": "cpu"},
             )
@@ -171,13 +174,34 @@ def _reporting(connection: Connection) -> Iterator[None]:
 
 
 def _opened(
-    task: Task, seeds: Sequence[int], settings: PoolSettings, spec: Any, factory: Any
+    task: Task, seeds: Sequence[int], settings: PoolSettings, specs: list[bytes], factory: Any
 ) -> Pool:
-    if spec and ":" not in task.env:
-        gymnasium.registry[spec.id] = spec
+    warnings.filterwarnings("ignore", ".*Overriding environment")  # as a module is imported
+    for pickled in specs:
+        with suppress(Exception):  # it may be of no use here
+            spec = pickle.loads(pickled)
+            gymnasium.registry.setdefault(spec.id, spec)
     if factory:
         user_names.given[task.env] = factory
-    return open_gymnasium(task, seeds, settings)
+    pool = open_gymnasium(task, seeds, settings)
+    require(
+        not getattr(pool, "shares_seed", False),
+        f"{task.env} is a vector with one seed for all, so workers would change its episodes. "
+        "Leave out --env-workers.",
+    )
+    return pool
+
+
+def _users_specs() -> list[bytes]:
+    """The registered environments that are not Gymnasium's own, as far as they can be sent."""
+    specs = []
+    for spec in gymnasium.registry.values():
+        if not str(getattr(spec.entry_point, "__module__", spec.entry_point)).startswith(
+            "gymnasium."
+        ):
+            with suppress(pickle.PicklingError, TypeError):
+                specs.append(cloudpickle.dumps(spec))
+    return specs
 
 
 def _pickled(task: Task, setup: object) -> bytes:

@@ -115,7 +115,9 @@ class JaxEnv:
 
     def _find_mask(self, key: Array) -> None:
         env, (state, obs, info) = self.env, self._returned("reset", self.env.reset(key))
-        if source := masks.source_of(env.observation_space, info, hasattr(env, masks.METHOD)):
+        if source := masks.source_of(
+            env.observation_space, info, callable(getattr(env, masks.METHOD, None))
+        ):
             shape = self._given_mask(source, state, obs, info).shape
             self.actions = Actions(env.action_space, masks.Mask(source, shape))
 
