@@ -140,7 +140,7 @@ def _ways_to_step(pool: Any, length: int) -> list[Callable[[], None]]:
     else:
         actions = rng.uniform(-1, 1, (*shape, space.size)).astype(np.float32)
     pool.reset()
-    handle, step, _ = pool.traced()
+    handle, step, *_ = pool.traced()
 
     @jax.jit
     def compiled(handle: Any, actions: Any) -> Any:

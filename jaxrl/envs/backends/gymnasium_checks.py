@@ -104,8 +104,8 @@ class _CheckedCalls(gymnasium.Wrapper[Any, Any, Any, Any]):
         """The environment's own, since a spec cannot name this wrapper's arguments."""
         return self.env.spec
 
-    def reset(self, **arguments: Any) -> Any:
-        return checked_result("reset", self.env.reset(**arguments), self._name, object)
+    def reset(self, **kwargs: Any) -> Any:  # Gymnasium's own checker looks for this name
+        return checked_result("reset", self.env.reset(**kwargs), self._name, object)
 
     def step(self, action: Any) -> Any:
         return checked_result("step", self.env.step(action), self._name, object)
