@@ -54,7 +54,10 @@ AGENTS = {
 }
 # Custom calls that each platform's runtime has. EnvPool names its own after the pool's address.
 TARGETS = {
-    "gpu": ("cuda", r"cu_threefry2x32_ffi|cusolver_\w+_ffi|\w+_\d+_(send|recv)"),
+    "gpu": (
+        "cuda",
+        r"cu_threefry2x32_ffi|cu_lu_pivots_to_permutation|cusolver_\w+_ffi|\w+_\d+_(send|recv)",
+    ),
     "tpu": ("tpu", r"Eigh|Qr|LuDecomposition|ProductOfElementaryHouseholderReflectors"),
 }
 BY_DEFAULT = (
@@ -111,7 +114,8 @@ def bytes_for_the_host_s_batches(candidate, obs, action):
     """The batches go up. The rollout comes down, and so do the errors for priorities."""
     config = candidate.agent
     replay = getattr(config, "replay", None)
-    extras = (4 + 4 * isinstance(config, DQNConfig)) if replay else 0  # the return so far, and Q
+    # The return so far, and DQN's Q or a clone's log-probability.
+    extras = 4 + 4 * isinstance(config, DQNConfig | BCConfig)
 
     def sequence(length):  # with its weight
         return (length + 1) * (obs + 7) + length * (action + extras) + 4
