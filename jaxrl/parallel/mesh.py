@@ -120,10 +120,6 @@ class DeviceMesh:
         """Starts this host's share of [K, ...] batches on its way to the devices."""
         return self.shard(batches, 1) if self.mesh else self.replicate(batches)
 
-    def as_arguments(self, tree: PyTree) -> PyTree:
-        """Host values for one compiled call. On one device that call moves them sooner itself."""
-        return self.replicate(tree) if self.mesh else tree
-
     def replicate(self, tree: PyTree) -> PyTree:
         """Puts a tree on every learning device. Every host gives the same values."""
         return self._place(tree, None) if self.mesh else jax.device_put(tree)

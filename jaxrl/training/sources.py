@@ -173,7 +173,7 @@ class DeviceSource:
     ) -> tuple[TrainState, list[SeedMetrics]]:
         """Makes the updates that are due after a rollout, in one call."""
         schedule = self.schedule(progress)
-        inputs = self._mesh.as_arguments((info.reset if self._clock else None, schedule))
+        inputs = self._mesh.replicate((info.reset if self._clock else None, schedule))
         state, summary = self._learn(state, self._mesh.shard(trajectory), *inputs)
         metrics = _metrics_in(jax.device_get(summary), self._num_envs)
         return state, [] if schedule.gradient_steps == 0 else [metrics]

@@ -113,7 +113,7 @@ ABSENT_DEVICE = "tpu" if jax.default_backend() == "gpu" else "gpu"
         (ppo_control, "--wandb.tags a", "need a --wandb.project"),
         (ppo_control, "--atari.sticky-actions 0.25", "not an Atari game"),
         (ppo_control, f"--device {ABSENT_DEVICE}", f"no {ABSENT_DEVICE} device"),
-        (random_agent, "--env Blackjack-v1 --backend gymnasium", "space Tuple"),
+        (random_agent, "--env CartPole --actor-keys state", "not a Dict"),
         (None, "", "Name a command"),
         (None, "evalute x", "Did you mean evaluate"),
         (None, "evaluate nowhere", "nowhere is not a run folder"),

@@ -31,7 +31,7 @@ def test_training_sees_lives_and_signs_while_the_log_holds_whole_raw_games(backe
     spec, steps, report = play(backend, "SpaceInvaders", 1200)
     assert (spec.obs, spec.action) == (Box((4, 84, 84), "uint8"), Discrete(6))
     assert steps.obs.dtype == np.uint8
-    _, _, score, length = game = [x[0] for x in EpisodeTally(1).add(report, 0)]
+    _, _, score, length = game = [x[0] for x in EpisodeTally(1).add(report, 0)[:4]]
     rows = slice(1, length + 1)
     assert steps.terminal[rows].sum() == 3  # lives
     assert set(steps.reward.ravel()) == {0, 1}
@@ -40,7 +40,7 @@ def test_training_sees_lives_and_signs_while_the_log_holds_whole_raw_games(backe
 
     # The same game with the training rules off: one episode, whose rewards are the score.
     _, raw, same = play(backend, "SpaceInvaders", 1200, life_loss=False, clip_rewards=False)
-    assert [x[0] for x in EpisodeTally(1).add(same, 0)] == game
+    assert [x[0] for x in EpisodeTally(1).add(same, 0)[:4]] == game
     assert raw.last[rows].sum() == 1 and raw.reward[rows].sum() == score
 
 

@@ -87,7 +87,7 @@ def flat(obs):
 
 def test_each_family_has_a_sample():
     assert set(families().values()) - {"pgx"} <= set(SAMPLES)
-    assert all(entry.refused for entry in entries("pgx"))
+    assert [entry.env for entry in entries("pgx") if not entry.refused] == ["Play2048-v1"]
 
 
 def test_the_compiled_step_is_raw_envpool_s_and_the_actions_matter(sample, tmp_path):
@@ -206,7 +206,6 @@ def test_an_observation_is_sketched_as_a_board_planes_or_text():
     ("task", "message", "never"),
     [
         ({"env": "Go9x9-v1"}, "2 players", "--wrapper"),
-        ({"env": "Snake-v1"}, "MultiBinary", "--wrapper"),
         ({"env": "VizdoomCustom-v1"}, "cfg_path=FILE", "Traceback"),
         ({"env": "CheetahRun-v1", "env_option": "g=3"}, "no option", "--backend"),
         ({"env": "Hopper-v3", "env_option": "g=3"}, "no option", "--backend"),

@@ -207,6 +207,12 @@ def test_jumanji_s_masks_mean_what_its_actions_do(env, space):
             step = pool.step(legal)
 
 
+def test_a_mask_in_envpool_s_info_reaches_the_compiled_rollout(run):
+    batch, _ = rollout(run(env="Play2048-v1", agent=AGENTS["random"]))
+    assert 0.5 < batch.steps.action_mask.mean() < 1
+    assert np.take_along_axis(batch.steps.action_mask[:-1], batch.action[..., None], -1).all()
+
+
 def test_a_mask_for_each_part_may_be_flat_a_tuple_or_a_dict():
     actions = Actions(MIXED, masks.Mask("info", (5,)))
     parts = np.int8([0, 0, 1]), np.int8([0, 0])

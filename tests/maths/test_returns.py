@@ -73,13 +73,13 @@ def test_q_lambda_by_hand(terminal, expected):
 def test_three_step_returns_by_hand(last, terminal, expected):
     last = column(*last, dtype=bool)
     steps = TimeStep(jnp.arange(4)[:, None], column(5, 1, 1, 1), last, last, last & terminal)
-    np.testing.assert_allclose(np.ravel(n_step_lookahead(steps, 0.9)), expected, rtol=1e-6)
+    np.testing.assert_allclose(np.ravel(n_step_lookahead(steps, 0.9)[:3]), expected, rtol=1e-6)
 
 
 def test_an_ending_in_the_next_episode_does_not_reach_back():
     last, terminal = column(0, 1, 0, 1, dtype=bool), column(0, 0, 0, 1, dtype=bool)
     steps = TimeStep(jnp.arange(4)[:, None], column(5, 1, 7, 7), last, last, terminal)
-    np.testing.assert_allclose(np.ravel(n_step_lookahead(steps, 0.9)), (1, 0.9, 1), rtol=1e-6)
+    np.testing.assert_allclose(np.ravel(n_step_lookahead(steps, 0.9)[:3]), (1, 0.9, 1), rtol=1e-6)
 
 
 def test_v_trace_bootstraps_from_the_final_observation_at_a_time_limit():

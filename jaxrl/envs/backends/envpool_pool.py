@@ -168,7 +168,7 @@ class EnvPool:
         self, obs: PyTree, reward: Any, terminated: Any, truncated: Any, info: dict[str, Any]
     ) -> EnvStep:
         mask = self.actions.mask and self.actions.read_masks(
-            (obs if self.actions.mask.source == "obs" else info)[masks.KEY]
+            (obs if self.actions.mask.source == "obs" else _with_pgx_mask(info))[masks.KEY]
         )
         obs = self.observations.convert(info["ram"] if self._ram else obs)
         reward = reward.astype(np.float32).reshape(len(terminated))
@@ -185,12 +185,16 @@ class EnvPool:
 
 def actions_of(task: Task, observed: Any, action: Any, spec: Any) -> Actions:
     """The actions of an EnvPool task with these spaces and this spec, with any mask."""
-    info = _info(spec)
+    info = _with_pgx_mask(_info(spec))
     wanted = task.action_masks == "auto" and masks.is_maskable(action)
     if not (wanted and (source := masks.source_of(observed, info, False))):
         return Actions(action)
     shape = observed[masks.KEY].shape if source == "obs" else info[masks.KEY].shape
     return Actions(action, masks.Mask(source, tuple(size for size in shape if size != -1)))
+
+
+def _with_pgx_mask(info: dict[str, Any]) -> dict[str, Any]:
+    return {masks.KEY: info.get("legal_action_mask")} | info
 
 
 def _info(spec: Any) -> dict[str, Any]:
