@@ -103,6 +103,11 @@ def test_a_factory_gets_its_options_and_a_time_limit():
             played(task)
 
 
+def test_a_jax_task_may_hold_lists():
+    task = Task(env=PureDoors, backend="jax", transform=TransformConfig(keep=[0]))
+    assert [x.terminated[0] for x in played(task, steps=3)] == [False, False, False, True]
+
+
 def test_workers_give_the_steps_of_one_process():
     class WithSimulator(Doors):
         def close(self):  # it would hang if the signal were ignored

@@ -17,7 +17,7 @@ from jaxrl.envs.backends.jax_env import EnvState, JaxEnv, select
 from jaxrl.envs.backends.jax_suites import constructor_of
 from jaxrl.envs.pool import EnvStep, PoolSettings, TracedEnv
 from jaxrl.envs.sketch import sketch
-from jaxrl.envs.task import Task, task_of
+from jaxrl.envs.task import Task, TransformConfig
 from jaxrl.errors import InputError
 from jaxrl.user_values import read_value
 
@@ -30,7 +30,15 @@ class JaxPool:
             task.options | dict(settings.parameters),
             task.transform.action_repeat,
         )
-        self._env = env = _made(constructor_of(task.env), repr(options), task_of(task))
+        # Only what a JaxEnv reads: the rest would split the cache, and may hold a program's lists.
+        own = Task(
+            env=task.env,
+            max_episode_steps=task.max_episode_steps,
+            action_masks=task.action_masks,
+            log_info=task.log_info,
+            transform=TransformConfig(action_repeat=self._repeat),
+        )
+        self._env = env = _made(constructor_of(task.env), repr(options), own)
         self.num_envs, self._wants_info = len(seeds), settings.info
         self.observations, self.actions = env.observations, env.actions
         self.time_limit = env.limit and math.ceil(env.limit / self._repeat)
