@@ -116,25 +116,27 @@ class OnPolicy(Forkable):
         self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, PyTree, Extras]:
         """Samples an action from the policy, or takes its mode when not exploring."""
-        pi, value, memory = self.forward(policy.params, Sequences.of_step(step, carry)).only_step()
+        pi, value, memory = self._output_at(policy, carry, step)
         action = pi.sample(key) if explore else pi.mode()
-        value = policy.value_scale.denormalise(value)
         return action, memory, Extras(pi.log_prob(action), value, memory)
 
     def action_distribution(self, policy: Policy, carry: PyTree, step: TimeStep) -> Distribution:
         """The distribution that `act` samples from."""
-        return self.forward(policy.params, Sequences.of_step(step, carry)).only_step().pi
+        return self._output_at(policy, carry, step).pi
 
     def estimate(self, state: State, carry: PyTree, step: TimeStep, action: Array) -> Array:
         """The value of each observation, [B], whatever the action."""
-        output = self.forward(state.policy.params, Sequences.of_step(step, carry)).only_step()
-        return state.policy.value_scale.denormalise(output.value)
+        return self._output_at(state.policy, carry, step).value
 
     def values(self, policy: Policy, batch: Trajectory) -> Array:
         """Returns the values [T+1, B]: those that the actor recorded, then the bootstrap value."""
         step, memory = jax.tree.map(lambda x: x[-1], (batch.steps, batch.extras.memory))
-        final = self.forward(policy.params, Sequences.of_step(step, memory)).only_step().value
-        return jnp.vstack([batch.extras.value, policy.value_scale.denormalise(final)])
+        return jnp.vstack([batch.extras.value, self._output_at(policy, memory, step).value])
+
+    def _output_at(self, policy: Policy, memory: Memory, step: TimeStep) -> Output:
+        """The network's output for one step, with the value in the rewards' units."""
+        output = self.forward(policy.params, Sequences.of_step(step, memory)).only_step()
+        return output._replace(value=policy.value_scale.denormalise(output.value))
 
 
 def explained_variance(target: Array, value: Array, valid: Array) -> Array:

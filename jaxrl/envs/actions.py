@@ -20,7 +20,7 @@ from jaxrl.envs import masks
 from jaxrl.envs.masks import Mask
 from jaxrl.envs.nesting import choices, entries, nested, parts_of, value_at
 from jaxrl.errors import InputError, require
-from jaxrl.space_types import split
+from jaxrl.space_types import in_range, split
 from jaxrl.spaces import by_part
 
 UNBOUNDED = 1e30  # simulators write "no bound" as infinity or as their largest float
@@ -37,12 +37,13 @@ class Actions:
         boxes = {k: x for k, x in found.items() if isinstance(x, spaces.Box) and not is_discrete}
         discrete = {k: x for k, x in found.items() if k not in boxes}
         self._entries = discrete | boxes
-        self._first, self._counts = _joined(map(choices, discrete.values()), np.int32)
+        self._first, counts = _joined(map(choices, discrete.values()), np.int32)
+        self._counts: tuple[int, ...] = tuple(counts[0].tolist())
         self._low, self._high = _joined(map(_inner_bounds, boxes.values()), np.float32)
         self._whole = np.array(
             [x.low.dtype.kind != "f" for x in boxes.values() for _ in x.low.flat]
         )
-        sizes, count = tuple(self._counts[0].tolist()), self._low.size
+        sizes, count = self._counts, self._low.size
         self.shape = (len(sizes) + count,) if parts_of(space) else space.shape or ()  # when legal
         self.dtype = np.dtype(np.float32 if count else np.int32)
         # With a mask over combinations, the agent picks one of those.
@@ -93,11 +94,8 @@ class Actions:
 
         A choice that the mask forbids, as by an agent that reads none, becomes the first legal one.
         """
-        (index, values), sizes, parts = (
-            split(self.space, jnp.nan_to_num(action)),
-            self.space.sizes,
-            [],
-        )
+        index, values = split(self.space, jnp.nan_to_num(action))
+        sizes, parts = self.space.sizes, []
         if sizes:
             index = jnp.clip(index, 0, np.array([sizes], np.int32) - 1).astype(jnp.int32)
             if mask is not None:
@@ -105,7 +103,7 @@ class Actions:
                 allowed = jnp.take_along_axis(rows, index[..., None], axis=-1)[..., 0] > 0
                 index = jnp.where(allowed, index, rows.argmax(-1))
             if self._joint:
-                index = jnp.hstack(jnp.unravel_index(index, self._counts[0].tolist()))
+                index = jnp.hstack(jnp.unravel_index(index, self._counts))
             parts.append(index + self._first)
         if self.space.continuous:
             middle, radius = self._scale
@@ -121,7 +119,7 @@ class Actions:
         index = flat[:, : self._first.size].astype(np.int32) - self._first
         if not self._joint:
             return index
-        strides = self.space.size // np.cumprod(self._counts, axis=1)
+        strides = self.space.size // np.cumprod([self._counts], axis=1)
         return (index * strides).sum(axis=1, keepdims=True)
 
     def as_agent(self, legal: np.ndarray) -> np.ndarray:
@@ -169,8 +167,7 @@ class Actions:
             raise InputError(problem) from None
         require(x.dtype.kind in "biuf" and np.isfinite(x).all(), problem)
         index, values = np.split(x.astype(float), [self._first.size], axis=1)
-        rank = index - self._first
-        require(((rank >= 0) & (rank < self._counts) & (rank % 1 == 0)).all(), problem)
+        require(in_range(MultiDiscrete(self._counts), index - self._first), problem)
         legal = np.hstack([index, np.clip(values, self._low, self._high)])
         return legal.reshape(self.shape).astype(self.dtype)
 

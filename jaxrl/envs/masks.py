@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxrl.envs.nesting import entries, parts_of, value_at
+from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
 
 KEY, METHOD = "action_mask", "action_masks"
@@ -29,8 +30,10 @@ class Mask(NamedTuple):
         return f"{METHOD}()" if self.source == "method" else f'{self.source}["{KEY}"]'
 
 
-def is_maskable(space: Any) -> bool:
-    """Whether an action space has discrete parts, or is a Box of integers that stands for some."""
+def is_wanted(task: Task, space: Any) -> bool:
+    """Whether to look for a mask: the task allows one, and the actions hold choices or integers."""
+    if task.action_masks != "auto":
+        return False
     if isinstance(space, spaces.Box):
         return space.low.dtype.kind in "iu"
     return any(not isinstance(x, spaces.Box) for x in entries(space, "action").values())

@@ -186,7 +186,7 @@ class EnvPool:
 def actions_of(task: Task, observed: Any, action: Any, spec: Any) -> Actions:
     """The actions of an EnvPool task with these spaces and this spec, with any mask."""
     info = _with_pgx_mask(_info(spec))
-    wanted = task.action_masks == "auto" and masks.is_maskable(action)
+    wanted = masks.is_wanted(task, action)
     if not (wanted and (source := masks.source_of(observed, info, False))):
         return Actions(action)
     shape = observed[masks.KEY].shape if source == "obs" else info[masks.KEY].shape

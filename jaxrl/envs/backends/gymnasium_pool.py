@@ -86,7 +86,7 @@ class GymnasiumPool:
         self._over = np.zeros(self.num_envs, bool)
         self.time_limit = time_limit_of(env, task)
         self.stepping_thread: int | None = None
-        if task.action_masks == "auto" and not self._atari and masks.is_maskable(env.action_space):
+        if not self._atari and masks.is_wanted(task, env.action_space):
             self._find_mask()
 
     def reset(self) -> EnvStep:
@@ -210,9 +210,17 @@ class GymnasiumPool:
         self._watch.note(info, terminated or truncated)
         return self._outcome(index, obs, reward, score, terminated, truncated, info)
 
-    def _outcome(self, index: int, obs: Any, reward: float, score: float, *rest: Any) -> EnvStep:
-        (terminated, truncated, info), mask = rest, None
-        seen = self.observations.checked(obs, self._name)
+    def _outcome(
+        self,
+        index: int,
+        obs: Any,
+        reward: float,
+        score: float,
+        terminated: bool,
+        truncated: bool,
+        info: Any,
+    ) -> EnvStep:
+        seen, mask = self.observations.checked(obs, self._name), None
         if found := self.actions.mask:
             mask = self._given_mask(found.source, self._envs[index], obs, info)
             if not mask.size and (terminated or truncated):  # no action follows

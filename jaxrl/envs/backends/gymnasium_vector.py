@@ -132,7 +132,7 @@ class VectorPool:
         )
         space, observed = self.actions.native, self.observations.native
         self.observations.checked(jax.tree.map(lambda x: x[0], obs), self._name)
-        if self._task.action_masks == "off" or not masks.is_maskable(space):
+        if not masks.is_wanted(self._task, space):
             return
         has_method = callable(getattr(self._env.unwrapped, masks.METHOD, None)) or (
             self._has_copies and self._env.unwrapped.call("has_wrapper_attr", masks.METHOD)[0]

@@ -61,7 +61,7 @@ class JaxEnv:
             return state
 
         key = jax.random.key(0)
-        finds_masks = task.action_masks == "auto" and masks.is_maskable(env.action_space)
+        finds_masks = masks.is_wanted(task, env.action_space)
         with _tracing(name):
             if finds_masks:
                 jax.eval_shape(self._find_mask, key)
