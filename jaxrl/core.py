@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 import jax
 
@@ -113,12 +113,16 @@ class ReplayConfig:
     """Alpha: that power."""
     importance_exponent: float = 0.4
     """Beta of the importance weights at the start. It rises to 1 over the schedule."""
+    hindsight: Literal["off", "future", "final"] = "off"
+    """Replay a step with a goal that its episode achieved: at any later step, or at its last."""
+    hindsight_share: float = 0.8
+    """The share of the samples that get such a goal. 0.8 is the paper's k = 4."""
 
     def __post_init__(self) -> None:
         require_range(self, "capacity batch_size", 1, 10**15)
         require_range(self, "warm_up_steps", 0)
         require_range(self, "steps_per_update", 1e-3)
-        require_range(self, "priority_exponent importance_exponent", 0, 1)
+        require_range(self, "priority_exponent importance_exponent hindsight_share", 0, 1)
 
 
 @dataclass(frozen=True)

@@ -43,9 +43,11 @@ class NormaliseConfig:
     """Normalised observations and rewards are clipped to this size."""
     min_std: float = 0.0
     """No element of an observation is divided by less. Pixels lie between 0 and 1."""
+    max_return: float | None = None
+    """Rewards are divided by more if need be, so that no return so far is larger than this."""
 
     def __post_init__(self) -> None:
-        require_range(self, "clip", 1e-6)
+        require_range(self, "clip max_return", 1e-6)
         require_range(self, "min_std", 0)
 
 
@@ -56,6 +58,7 @@ class Policy(NamedTuple):
     observations: PyTree  # Moments for each normalised entry, else None
     returns: Moments
     fork_state: PyTree = None  # a fork's own
+    largest_return: Any = None  # in size, with `max_return`
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,8 @@ class Normalised:
         observations = jax.tree.map(moments, self.spec.obs)
         for name in mask_keys(self.spec):
             observations[name] = None
-        policy = Policy(None, observations, Moments.empty())
+        largest = jnp.zeros(()) if self.config.max_return else None
+        policy = Policy(None, observations, Moments.empty(), largest_return=largest)
         if isinstance(agent := self._agent(policy), Forkable):
             policy = policy._replace(fork_state=agent.initial_fork_state(_apart(key)))
         state = self._agent(policy).init(key)
@@ -121,7 +125,10 @@ class Normalised:
         policy: Policy = state.policy
         steps, rewards, (extras, returns) = batch.steps, batch.steps.reward, batch.extras
         if self.config.rewards:
-            steps = steps._replace(reward=self._clip(rewards / policy.returns.std))
+            floor = policy.largest_return / limit if (limit := self.config.max_return) else 0.0
+            steps = steps._replace(
+                reward=self._clip(rewards / jnp.maximum(policy.returns.std, floor))
+            )
         batch = batch._replace(steps=steps, extras=extras, carry=batch.carry and batch.carry[0])
         agent, fork_state = self._agent(policy), policy.fork_state
         state, metrics, priority = agent.learn(
@@ -141,7 +148,9 @@ class Normalised:
 
         observations = jax.tree.map(updated, self.spec.obs, steps.obs, policy.observations)
         scale = policy.returns.update(returns, counted)
-        policy = Policy(state.policy, observations, scale, fork_state)
+        if (largest := policy.largest_return) is not None:
+            largest = jnp.maximum(largest, jnp.abs(returns).max())
+        policy = Policy(state.policy, observations, scale, fork_state, largest)
         return State(policy, state.learner), metrics, priority
 
     def _agent(self, policy: Policy | None) -> Agent:

@@ -7,7 +7,7 @@ and an n-step target holds the entropy of its last step only.
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -91,7 +91,11 @@ class SAC(Critics):
 
     def pi(self, actor: PyTree, features: Features) -> SquashedGaussian:
         """Returns the policy's action distribution for encoded observations."""
-        mean, log_std = jnp.split(self.actor.apply(actor, features.actor), 2, axis=-1)  # type: ignore[arg-type]
+        return self.distribution(self.actor.apply(actor, features.actor))  # type: ignore[arg-type]
+
+    def distribution(self, outputs: Array) -> SquashedGaussian:
+        """The policy that the actor's outputs stand for."""
+        mean, log_std = jnp.split(outputs, 2, axis=-1)
         return SquashedGaussian(mean, jnp.clip(log_std, *LOG_STDS))
 
     def action_distribution(
@@ -118,13 +122,23 @@ class SAC(Critics):
         """Each sample's loss [B], from the critics' outputs for a sampled action (eq. 9)."""
         return temperature * log_prob - lowest(self.expected(outputs))
 
+    def steer_temperature(self, learner: Any, entropy: Array, rate: Array | float) -> Any:
+        """Moves the temperature toward the target entropy (eq. 18, with log alpha for alpha)."""
+        config = self.config
+        if not config.learn_temperature:
+            return learner
+        surplus = entropy - config.target_entropy * self.spec.action.size
+        direction, optimiser = config.optimiser.update(surplus, learner.temperature_optimiser)
+        log_temperature = descend(learner.log_temperature, direction, rate)
+        return learner._replace(log_temperature=log_temperature, temperature_optimiser=optimiser)
+
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
     ) -> tuple[State, Metrics, Array]:
         """Updates the critics, the actor, the temperature and the target critics, once each."""
         config, actor, learner = self.config, state.policy.actor, state.learner
         next_key, fit_key, actor_key = jax.random.split(key, 3)
-        log_temperature, temperature = learner.log_temperature, jnp.exp(learner.log_temperature)
+        temperature = jnp.exp(learner.log_temperature)
         fit = self.fit(state, batch, next_key, fit_key)
 
         def loss(actor: PyTree) -> tuple[Array, Array]:
@@ -135,17 +149,7 @@ class SAC(Critics):
         gradient, entropy = jax.grad(loss, has_aux=True)(actor)
         direction, optimiser = config.optimiser.update(gradient, learner.optimiser)
         policy = Policy(fit.encoder, descend(actor, direction, config.actor_rate))
-
-        temperature_optimiser = learner.temperature_optimiser
-        if config.learn_temperature:  # eq. 18, with log alpha in the place of alpha
-            surplus = entropy - config.target_entropy * self.spec.action.size
-            direction, temperature_optimiser = config.optimiser.update(
-                surplus, temperature_optimiser
-            )
-            log_temperature = descend(log_temperature, direction, config.learning_rate)
-
-        learner = Learner(
-            self.track(fit.critics), optimiser, log_temperature, temperature_optimiser
-        )
+        learner = learner._replace(critics=self.track(fit.critics), optimiser=optimiser)
+        learner = self.steer_temperature(learner, entropy, config.learning_rate)
         metrics = fit.metrics | {"entropy": entropy, "temperature": temperature}
         return State(policy, learner), metrics, fit.error

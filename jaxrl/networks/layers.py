@@ -9,11 +9,15 @@ from jaxrl.core import Array
 from jaxrl.ops import layers
 
 
-def _weights(layer: "Dense | Convolution", x: Array, *window: int) -> list[Array]:
+def _weights(
+    layer: "Dense | Convolution", x: Array, *window: int, use_bias: bool = True
+) -> list[Array]:
     """The input, the kernel and the bias, in the type of the layer's arithmetic."""
     shape = *window, x.shape[-1], layer.features
     kernel = layer.param("kernel", nn.initializers.orthogonal(layer.gain), shape, jnp.float32)
-    bias = layer.param("bias", nn.initializers.zeros, (layer.features,), jnp.float32)
+    bias = jnp.zeros(layer.features)
+    if use_bias:
+        bias = layer.param("bias", nn.initializers.zeros, bias.shape, jnp.float32)
     return [array.astype(layer.dtype) for array in (x, kernel, bias)]
 
 
@@ -23,11 +27,12 @@ class Dense(nn.Module):
     features: int
     gain: float = 2**0.5
     dtype: Any = jnp.float32
+    use_bias: bool = True
 
     @nn.compact
     def __call__(self, x: Array, activation: str | None = None) -> Array:
         """Applies the layer, and then the named activation if there is one."""
-        x, kernel, bias = _weights(self, x)
+        x, kernel, bias = _weights(self, x, use_bias=self.use_bias)
         return layers.dense(x, kernel, bias, activation)
 
 

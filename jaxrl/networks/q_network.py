@@ -1,12 +1,15 @@
 """Q-networks, which give a value for each discrete action."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import flax.linen as nn
 import jax.numpy as jnp
 
 from jaxrl.core import Array, PyTree
 from jaxrl.networks.layers import Dense
+from jaxrl.networks.noisy import NoisyDense
 from jaxrl.networks.torsos import NetworkConfig, Torso
 from jaxrl.spaces import select
 
@@ -18,15 +21,20 @@ class QHead(nn.Module):
     num_actions: int
     dueling: bool = False
     shape: tuple[int, ...] = ()  # of each action's output, such as its quantiles
+    noise: float | None = None  # the layers are noisy, with this sigma_0
 
     @nn.compact
     def __call__(self, features: Array) -> Array:
         """Maps features [B, F] to outputs [B, actions, *shape]."""
-        features = Torso(self.config.split()[1], name="torso")(features)
+        # A small gain keeps the first targets free of the maximum of random values.
+        hidden: Callable[..., nn.Module] = Dense
+        last: Callable[..., nn.Module] = partial(Dense, gain=0.1)
+        if self.noise is not None:
+            hidden = last = partial(NoisyDense, std=self.noise)
+        features = Torso(self.config.split()[1], hidden, name="torso")(features)
 
         def outputs(count: int, name: str) -> Array:
-            # A small gain keeps the first targets free of the maximum of random values.
-            x = Dense(count * math.prod(self.shape), 0.1, name=name)(features)
+            x = last(count * math.prod(self.shape), name=name)(features)
             return x.reshape(len(x), count, *self.shape)
 
         q = outputs(self.num_actions, "q")

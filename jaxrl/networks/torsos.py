@@ -1,5 +1,6 @@
 """Torsos: from a tree of float observations to one feature vector."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -80,7 +81,8 @@ class NetworkConfig:
         )
         require(
             batch_norm or self.norm != "batch",
-            "Only DQN keeps the statistics of batch normalisation. Use --agent.network.norm layer.",
+            "Only DQN takes --agent.network.norm batch, which XQC's dense layers have without it. "
+            "Use --agent.network.norm layer.",
         )
 
 
@@ -162,6 +164,7 @@ class Torso(nn.Module):
     """
 
     config: NetworkConfig
+    dense: Callable[..., nn.Module] = Dense
 
     @nn.compact
     def __call__(self, inputs: PyTree) -> Array:
@@ -185,5 +188,5 @@ class Torso(nn.Module):
             ]
         x = jnp.concatenate([part.reshape(len(part), -1) for part in parts], axis=-1)
         for size in config.hidden_sizes:
-            x = _activated(self, config, Dense(size, dtype=config.dtype), x)
+            x = _activated(self, config, self.dense(size, dtype=config.dtype), x)
         return x.astype(jnp.float32)

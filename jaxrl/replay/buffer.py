@@ -15,7 +15,9 @@ import jax
 import numpy as np
 
 from jaxrl.core import PyTree, ReplayConfig, Trajectory
+from jaxrl.envs.goals import Goals
 from jaxrl.errors import require
+from jaxrl.replay import hindsight
 
 MINIMUM_ERROR = 1e-6  # so that every window can be sampled again
 PRIORITY_BYTES = 32  # for each slot, at most
@@ -28,6 +30,7 @@ class Row(NamedTuple):
     action: Any
     extras: PyTree
     age: Any  # how many of the stack's older frames are earlier rows; the rest repeat the oldest
+    episode: Any = None  # with hindsight, a number that rises from each episode to the next
 
 
 class ReplayState(NamedTuple):
@@ -53,6 +56,7 @@ class Sample(NamedTuple):
     rows: Any
     envs: Any
     weight: Any
+    to_goal: Any = None  # with hindsight, the steps to the one that achieved the new goal, or 0
 
 
 class ReplayBuffer(ABC):
@@ -61,11 +65,19 @@ class ReplayBuffer(ABC):
     xp: Any  # numpy or jax.numpy
 
     def __init__(
-        self, example: Trajectory, depths: PyTree, config: ReplayConfig, window: int
+        self,
+        example: Trajectory,
+        depths: PyTree,
+        config: ReplayConfig,
+        window: int,
+        goals: Goals | None = None,
     ) -> None:
-        """`example` gives shapes and types, and `depths` the frames in each observation's stack."""
+        """`example` gives shapes and types, and `depths` the frames in each observation's stack.
+
+        With `goals`, windows are relabelled in hindsight.
+        """
         self.config, self.num_envs, self.window = config, example.weight.shape[0], window
-        self._example, self._depths = example, depths
+        self._example, self._depths, self.goals = example, depths, goals
         self._history = max(jax.tree.leaves(depths)) - 1
         self.length = -(-config.capacity // self.num_envs) + self._history + window
 
@@ -73,7 +85,8 @@ class ReplayBuffer(ABC):
             return jax.ShapeDtypeStruct((1, 1, math.prod(x.shape[2:]) // depth), x.dtype)
 
         steps = example.steps._replace(obs=jax.tree.map(frame, example.steps.obs, depths))
-        self._row = Row(steps, example.action, example.extras, np.zeros((1, 1), np.int16))
+        age, episode = np.zeros((1, 1), np.int16), goals and np.zeros((1, 1), np.int32)
+        self._row = Row(steps, example.action, example.extras, age, episode)
 
     @property
     def nbytes(self) -> int:
@@ -120,7 +133,7 @@ class ReplayBuffer(ABC):
         self, state: ReplayState, cursor: Cursor, rollout: Trajectory, reset: Any
     ) -> ReplayState:
         """Stores a rollout. `reset` [T, B] marks the steps that started a game, with new stacks."""
-        xp, (step, action, extras, age) = self.xp, state.columns
+        xp, (step, action, extras, age, episode) = self.xp, state.columns
         rows = (cursor.head + xp.arange(len(reset) + 1)) % self.length
         # Episodes that a stop cut short end like those at a time limit.
         before = (rows[:1] - 1) % self.length
@@ -132,6 +145,9 @@ class ReplayBuffer(ABC):
             born = xp.maximum.accumulate(xp.where(reset, time, -first_age), axis=0)
             ages = xp.concatenate([first_age, xp.minimum(time - born, self._history)])
             age = self._put(age, rows, ages)
+        if self.goals:
+            ended = xp.concatenate([step.last[before], rollout.steps.last[:-1]])
+            episode = self._put(episode, rows, episode[before] + xp.cumsum(ended, axis=0))
 
         def put(columns: PyTree, rows: Any, values: PyTree) -> PyTree:
             return jax.tree.map(lambda x, new: self._put(x, rows, new), columns, values)
@@ -139,7 +155,7 @@ class ReplayBuffer(ABC):
         frames = jax.tree.map(lambda x: x[:, :, -1], self._stacks(rollout))
         step = put(step, rows, rollout.steps._replace(obs=frames))
         action, extras = put((action, extras), rows[:-1], (rollout.action, rollout.extras))
-        state = state._replace(columns=Row(step, action, extras, age))
+        state = state._replace(columns=Row(step, action, extras, age, episode))
         return self._prioritise_new(state, cursor, len(reset)) if self.config.prioritised else state
 
     def can_rebuild(self, rollout: Trajectory, reset: Any) -> Any:
@@ -158,9 +174,25 @@ class ReplayBuffer(ABC):
 
         `random` is a NumPy generator on the host, and a key on a device.
         """
-        if not self.config.prioritised:
+        if self.goals:
+            random, for_goals = self._split(random)
+        if self.config.prioritised:
+            sample = self._sample_by_priority(state, cursor, shape, random, progress)
+        else:
             rows, envs = self._sample_uniformly(state, cursor, shape, random)
-            return Sample(rows, envs, self.xp.ones(shape, np.float32))
+            sample = Sample(rows, envs, self.xp.ones(shape, np.float32))
+        if not self.goals:
+            return sample
+        episode, newest = state.columns.episode, cursor.stop + self.window - 1
+        left = hindsight.steps_to_episode_end(self.xp, episode, sample.rows, sample.envs, newest)
+        fractions = self._fractions((2, *shape), for_goals)
+        return sample._replace(
+            to_goal=hindsight.steps_to_goal(self.xp, self.config, left, fractions)
+        )
+
+    def _sample_by_priority(
+        self, state: ReplayState, cursor: Cursor, shape: tuple[int, int], random: Any, progress: Any
+    ) -> Sample:
         # A batch takes one window from each of its equal shares of the total.
         shares = self.xp.arange(shape[1])[None] + self._fractions(shape, random)
         slots = state.priorities.find(shares / shape[1])
@@ -173,7 +205,7 @@ class ReplayBuffer(ABC):
 
     def gather(self, state: ReplayState, sample: Sample) -> Trajectory:
         """The windows that start at [..., B] -> a trajectory of [..., window + 1, B]."""
-        xp, (step, action, extras, age) = self.xp, state.columns
+        xp, (step, action, extras, age, _) = self.xp, state.columns
         rows = xp.stack([sample.rows + later for later in range(self.window + 1)], -2)
         envs = sample.envs[..., None, :]
         slots = self.slots(rows, envs)
@@ -192,6 +224,11 @@ class ReplayBuffer(ABC):
         obs = jax.tree.map(stacks, step.obs, self._depths, self._example.steps.obs)
         steps = jax.tree.map(lambda x: take(x, slots), step._replace(obs=None))._replace(obs=obs)
         action, extras = jax.tree.map(lambda x: take(x, slots[..., :-1, :]), (action, extras))
+        if self.goals:
+            to_goal, key = sample.to_goal[..., None, :], "achieved_goal"
+            goal = take(step.obs[key], self.slots(rows[..., :1, :] + to_goal, envs))
+            goal = goal.reshape(to_goal.shape + self._example.steps.obs[key].shape[2:])
+            steps = hindsight.relabel(xp, self.goals, steps, goal, to_goal > 0)
         return Trajectory(steps, action, extras, None, sample.weight)
 
     def reprioritise(
@@ -247,7 +284,10 @@ class ReplayBuffer(ABC):
     def _priorities(self, weights: np.ndarray, highest: float) -> tuple[Any, Any]: ...
 
     @abstractmethod
-    def _fractions(self, shape: tuple[int, int], random: Any) -> Any: ...
+    def _split(self, random: Any) -> Any: ...
+
+    @abstractmethod
+    def _fractions(self, shape: tuple[int, ...], random: Any) -> Any: ...
 
     @abstractmethod
     def _sample_uniformly(

@@ -32,7 +32,10 @@ class DeviceReplay(ReplayBuffer):
     def _priorities(self, weights: np.ndarray, highest: float) -> tuple[WideSumTree, Any]:
         return WideSumTree.of(weights), np.float32(highest)
 
-    def _fractions(self, shape: tuple[int, int], random: Array) -> Array:
+    def _split(self, random: Array) -> Array:
+        return jax.random.split(random)
+
+    def _fractions(self, shape: tuple[int, ...], random: Array) -> Array:
         return jax.random.uniform(random, shape)
 
     def _sample_uniformly(

@@ -26,7 +26,10 @@ class HostReplay(ReplayBuffer):
         slots = np.flatnonzero(weights)
         return SumTree(len(weights)).set(slots, weights[slots]), highest
 
-    def _fractions(self, shape: tuple[int, int], random: np.random.Generator) -> np.ndarray:
+    def _split(self, random: np.random.Generator) -> Any:
+        return random, random
+
+    def _fractions(self, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
         return random.random(shape)
 
     def _sample_uniformly(

@@ -18,10 +18,12 @@ BUILT_IN = {
     "impala": "jaxrl.agents.a2c:IMPALAConfig",
     "ppo": "jaxrl.agents.ppo:PPOConfig",
     "pqn": "jaxrl.agents.pqn:PQNConfig",
+    "rainbow": "jaxrl.agents.rainbow:RainbowConfig",
     "random": "jaxrl.agents.uniform:RandomConfig",
     "sac": "jaxrl.agents.sac:SACConfig",
     "td3": "jaxrl.agents.td3:TD3Config",
     "trpo": "jaxrl.agents.trpo:TRPOConfig",
+    "xqc": "jaxrl.agents.xqc:XQCConfig",
 }
 
 

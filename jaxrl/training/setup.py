@@ -8,6 +8,7 @@ import jax
 
 from jaxrl.config import Config, ReplayPlace
 from jaxrl.core import PyTree, State
+from jaxrl.envs.goals import goals_of
 from jaxrl.envs.make import backend_of, find_spec, make_pool, stack_depths
 from jaxrl.envs.seeds import Stream, derive_key
 from jaxrl.errors import require
@@ -49,6 +50,8 @@ class Setup:
         self.spec = find_spec(config, config.num_envs)
         self.agent = config.agent.build(self.spec)
         self.plan = plan = self.agent.plan
+        relabels = plan.replay and plan.replay.hindsight != "off"
+        self._goals = goals_of(config, self.spec) if relabels else None
         self._require_actors_suit()
         if seeds > 1:
             self._require_seeds_suit()
@@ -131,7 +134,7 @@ class Setup:
         spec = replace(self.spec, num_envs=num_envs // hosts)
         example = example_rollout(self.agent, self.template.policy, spec)
         own = replace(plan.replay, capacity=-(-plan.replay.capacity // hosts))
-        shape = example, stack_depths(self.config, spec), own, plan.window
+        shape = example, stack_depths(self.config, spec), own, plan.window, self._goals
         buffer = HostReplay(*shape)
         size = self._seeds * buffer.nbytes  # which the host needs too, to save a device's
         steps = f"A replay of {plan.replay.capacity * self._seeds:,} steps needs"
@@ -143,7 +146,14 @@ class Setup:
             "--agent.replay.batch-size or --agent.n-steps",
         )
         room, place = self.mesh.bytes_of_each_device(), self.config.replay_on
-        possible = hosts == 1 and size <= room and buffer.length * num_envs < 2**30
+        needs_python = self._goals and not self._goals.is_traceable
+        require(
+            not (needs_python and place == "device"),
+            "Hindsight calls a Gymnasium environment's compute_reward, which a device cannot do. "
+            "Use --replay-on host.",
+        )
+        fits = size <= room and buffer.length * num_envs < 2**30
+        possible = hosts == 1 and fits and not needs_python
         require(
             possible or place != "device",
             f"{steps} {size / 1e9:,.1f} GB. A device can hold it on one host, up to "

@@ -245,7 +245,7 @@ class HostReplaySource:
             summary, errors = jax.device_get((summary, errors if prioritised else None))
             metrics = _metrics_in(summary, buffer.num_envs)
             for seed, sample in enumerate(samples if errors is not None else []):
-                used = Sample(*(x[:count] for x in sample))
+                used = jax.tree.map(lambda x: x[:count], sample)
                 found = axis.pick(errors, seed)[:count, self._own]
                 self._replays[seed] = buffer.reprioritise(self._replays[seed], cursor, used, found)
             return metrics
@@ -280,7 +280,7 @@ class HostReplaySource:
         if all(x.has("generator") for x in saved):  # or else the device had the replay
             self._generators = [generator_at(x["generator"]) for x in saved]
         if all(x.has("drawn") for x in saved):
-            sample = Sample(*np.zeros((3, 1, 1), int))
+            sample = Sample(*np.zeros((4 if self._buffer.goals else 3, 1, 1), int))
             template = sample, self._buffer.gather(self._replays[0], sample)
             self._send([x.read("drawn", template) for x in saved])
 

@@ -1,0 +1,30 @@
+"""Rainbow on vector observations: python -m experiments.rainbow_control --env LunarLander"""
+
+from dataclasses import replace
+
+from experiments import dqn_control
+from jaxrl import Config, run_experiment
+from jaxrl.agents.dqn import DQNConfig
+from jaxrl.agents.normalise import NormaliseConfig
+from jaxrl.agents.rainbow import RainbowConfig
+
+
+def _with_extensions(dqn: Config[DQNConfig]) -> Config[DQNConfig]:
+    """DQN's settings with Rainbow's extensions. Rewards are scaled to fit the support."""
+    changes = {
+        "categorical": True,
+        "noisy": True,
+        "epsilon": RainbowConfig.epsilon,
+        "replay": replace(dqn.agent.replay, prioritised=True, priority_exponent=0.5),
+        "normalise": NormaliseConfig(rewards=True, max_return=5.0),
+    }
+    return replace(
+        dqn, experiment="rainbow_control", agent=RainbowConfig(**vars(dqn.agent) | changes)
+    )
+
+
+DEFAULTS = _with_extensions(dqn_control.DEFAULTS)
+MINATAR = _with_extensions(dqn_control.MINATAR)
+
+if __name__ == "__main__":
+    run_experiment(DEFAULTS, {"minatar": MINATAR})

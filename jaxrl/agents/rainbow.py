@@ -1,0 +1,25 @@
+"""Rainbow (Hessel et al. 2018, arXiv:1710.02298).
+
+It is DQN with six extensions turned on, so the mathematics is in dqn.py. Unlike the paper's, the
+dueling streams share their hidden layer, and the evaluator plays the mean weights.
+"""
+
+from dataclasses import dataclass, field
+
+from jaxrl.agents.dqn import DQNConfig
+from jaxrl.agents.epsilon import EpsilonConfig
+from jaxrl.core import ReplayConfig
+
+
+@dataclass(frozen=True)
+class RainbowConfig(DQNConfig):
+    """DQN with a categorical head, noisy layers and prioritised replay."""
+
+    categorical: bool = field(default=True, kw_only=True)
+    """Learn each return's distribution over the support, by cross-entropy instead of `loss`."""
+    noisy: bool = field(default=True, kw_only=True)
+    """The dense layers have noisy weights, which explore."""
+    epsilon: EpsilonConfig = EpsilonConfig(start=0.0, end=0.0)
+    replay: ReplayConfig = ReplayConfig(
+        capacity=100_000, batch_size=64, steps_per_update=4, prioritised=True, priority_exponent=0.5
+    )
