@@ -148,6 +148,29 @@ SCORES = [
             ("sac_control", "Pendulum-v1", 20_000, (1, 2, 3)),
         )
     ),
+    Score("trpo_atari", "Pong", 1_000_000, (1,)),
+    *(
+        Score("ddpg_pixels", "CarRacing-v3", 50_000, (1,), f"--algorithm {name}", name)
+        for name in ("td3", "sac")
+    ),
+    *(
+        Score("rainbow_atari", game, 100_000, (1,), "--preset atari100k", "atari100k")
+        for game in ("MsPacman", "Freeway")
+    ),
+    Score("xqc_control", "Hopper-v5", 50_000, (1,), "--preset paper --schedule-steps 1e6", "paper"),
+    Score(
+        "xqc_control", "Hopper-v5", 100_000, (1,), "--preset flash --schedule-steps 1e6", "flash"
+    ),
+    *(Score("xqc_control", env, 100_000) for env in ("Hopper-v5", "Walker2d-v5")),
+    *(
+        Score("sac_her", env, steps, seeds, flags, variant)
+        for env, steps, seeds in (
+            ("FetchReach-v4", 20_000, (1, 2, 3)),
+            ("parking-v0", 100_000, (1, 2, 3)),
+        )
+        for flags, variant in (("", ""), ("--agent.replay.hindsight off", "off"))
+    ),
+    Score("sac_her", "FetchPush-v4", 200_000, (1,)),
     # These runs stop at their target, part of the way through the default budget's schedules.
     Score("pqn_atari", "Pong", 488_448, (1,), "--schedule-steps 2e6"),
     Score("impala_atari", "Pong", 224_640, (1,), "--schedule-steps 2.5e6"),
@@ -181,7 +204,11 @@ SCORES = [
     # These need the gymnax and playground extras.
     Score("ppo_control", "gymnax/Breakout-MinAtar", 10_000_000),
     Score("ppo_control", "gymnax/SpaceInvaders-MinAtar", 10_000_000),
-    Score("dqn_control", "gymnax/Breakout-MinAtar", 1_000_000, (1,)),
+    *(
+        Score(f"{agent}_control", f"gymnax/{game}-MinAtar", 1_000_000)
+        for game in ("Breakout", "SpaceInvaders", "Asterix")
+        for agent in ("dqn", "rainbow")
+    ),
     Score("pqn_atari", "gymnax/Breakout-MinAtar", 2_000_000, (1,)),
     Score("ppo_control", "playground/CartpoleBalance", 1_000_000),
     # These need the duckietown extra.

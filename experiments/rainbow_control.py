@@ -7,12 +7,14 @@ from jaxrl import Config, run_experiment
 from jaxrl.agents.dqn import DQNConfig
 from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.rainbow import RainbowConfig
+from jaxrl.maths.categorical import Support
 
 
 def _with_extensions(dqn: Config[DQNConfig]) -> Config[DQNConfig]:
     """DQN's settings with Rainbow's extensions. Rewards are scaled to fit the support."""
     changes = {
         "categorical": True,
+        "support": Support(atoms=51, low=-5.0, high=5.0),
         "noisy": True,
         "epsilon": RainbowConfig.epsilon,
         "replay": replace(dqn.agent.replay, prioritised=True, priority_exponent=0.5),

@@ -12,11 +12,14 @@ from jaxrl.agents.hiro import HIROConfig, LevelConfig
 from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.ppo import PPOConfig
 from jaxrl.agents.pqn import PQNConfig
+from jaxrl.agents.rainbow import RainbowConfig
 from jaxrl.agents.sac import SACConfig
 from jaxrl.agents.td3 import TD3Config
 from jaxrl.agents.trpo import TRPOConfig
 from jaxrl.agents.uniform import RandomConfig
+from jaxrl.agents.xqc import XQCConfig
 from jaxrl.core import ReplayConfig
+from jaxrl.maths.categorical import Support
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.testing import Candidate
 
@@ -46,6 +49,15 @@ DDPG = DDPGConfig(**SMALL, target_rate=0.1, noise="ornstein-uhlenbeck", replay=R
 TD3 = TD3Config(**SMALL, target_rate=0.2, n_steps=3, noise_scale=0.3, replay=PRIORITISED)
 SAC = SACConfig(**SMALL, target_rate=0.1, temperature=0.01, target_entropy=-2.0, replay=REPLAY)
 
+SUPPORT = Support(atoms=25, low=-1.0, high=11.0)
+RAINBOW = RainbowConfig(
+    **SMALL, target_period=20, final_fraction=0.1, support=SUPPORT, replay=PRIORITISED
+)
+XQC = XQCConfig(
+    **SMALL, target_rate=0.1, target_entropy=-2.0, actor_sizes=(16,), support=SUPPORT, replay=REPLAY
+)
+FLASH = replace(XQC, residual=True, noise_hold=4, replay=PRIORITISED)
+
 LSTM = NetworkConfig(hidden_sizes=(16,), memory="lstm", memory_size=16)
 NORMED_LSTM = replace(LSTM, memory="layer-norm-lstm")
 ON_POLICY = SMALL | {"initial_log_std": -0.5, "normalise_values": True}
@@ -69,10 +81,14 @@ CANDIDATES = {
     "cma-es": Candidate(CMAESConfig(**EVOLVED), box=True, **POPULATION),
     "hiro": Candidate(HIRO, box=True, goals=True, steps=4096),
     "dqn": Candidate(DQN, steps=4096),
+    "rainbow": Candidate(RAINBOW, steps=4096),
+    "munchausen": Candidate(replace(DQN, munchausen=True), steps=4096),
     "pqn": Candidate(PQN),
     "ddpg": Candidate(DDPG, box=True, steps=4096),
     "td3": Candidate(TD3, box=True, steps=4096),
     "sac": Candidate(SAC, box=True, steps=4096),
+    "xqc": Candidate(XQC, box=True, steps=4096),
+    "flash": Candidate(FLASH, box=True, steps=4096),
     "random": Candidate(RandomConfig(16), learns=False),
     "random-box": Candidate(RandomConfig(16), box=True, learns=False),
 }

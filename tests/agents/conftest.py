@@ -25,18 +25,37 @@ class Plain:
         return jax.device_put(Trajectory(steps, action, (), None, rng.random(size, np.float32)))
 
     @staticmethod
-    def targets(batch, discount, next_value):
-        """`next_value(obs, sample)` ends each n-step return."""
-        obs, reward, _, last, terminal = jax.device_get(batch.steps)
-        targets = np.zeros(reward.shape[1])
-        for sample in range(len(targets)):
+    def lookahead(batch, discount):
+        """Each sample's n-step reward, the discount of what follows, and the row where that is."""
+        _, reward, _, last, terminal = jax.device_get(batch.steps)
+        for sample in range(reward.shape[1]):
+            total = 0.0
             for t in range(1, len(reward)):
-                targets[sample] += discount ** (t - 1) * reward[t, sample]
+                total += discount ** (t - 1) * reward[t, sample]
                 if last[t, sample]:
                     break
-            if not terminal[t, sample]:
-                targets[sample] += discount**t * next_value(obs[t, sample], sample)
-        return targets
+            yield total, 0.0 if terminal[t, sample] else discount**t, t
+
+    @staticmethod
+    def softmax(x):
+        return np.exp(x - x.max()) / np.exp(x - x.max()).sum()
+
+    @staticmethod
+    def projected(atoms, moved, probabilities):
+        """Algorithm 1 of Bellemare et al. 2017."""
+        target = np.zeros(len(atoms))
+        for z, p in zip(moved, probabilities, strict=True):
+            b = (min(max(z, atoms[0]), atoms[-1]) - atoms[0]) / (atoms[1] - atoms[0])
+            below = min(int(b), len(atoms) - 2)
+            target[below] += p * (below + 1 - b)
+            target[below + 1] += p * (b - below)
+        return target
+
+    @classmethod
+    def targets(cls, batch, discount, next_value):
+        """`next_value(obs, sample)` ends each n-step return."""
+        obs, ahead = np.array(batch.steps.obs), enumerate(cls.lookahead(batch, discount))
+        return np.array([r + d * next_value(obs[t, i], i) for i, (r, d, t) in ahead])
 
     @staticmethod
     def layer(params, x):

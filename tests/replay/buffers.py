@@ -12,8 +12,9 @@ KINDS = {"host": HostReplay, "device": DeviceReplay}
 
 
 class Filled:
-    def __init__(self, kind, example, depths, capacity, window, **settings):
-        self.buffer = KINDS[kind](example, depths, ReplayConfig(capacity, 1, 0, **settings), window)
+    def __init__(self, kind, example, depths, capacity, window, goals=None, **settings):
+        config = ReplayConfig(capacity, 1, 0, **settings)
+        self.buffer = KINDS[kind](example, depths, config, window, goals)
         self.state, self.newest, self.continues = self.buffer.init(), -1, False
         self.on_device = kind == "device"
         jit = jax.jit if self.on_device else lambda function, **_: function
@@ -47,8 +48,8 @@ class Filled:
         random = jax.random.key(0) if self.on_device else np.random.default_rng(0)
         return jax.device_get(self._sample(self.state, self.cursor, shape, random, progress))
 
-    def gather(self, rows, envs, weight=None):
-        return jax.device_get(self._gather(self.state, Sample(rows, envs, weight)))
+    def gather(self, rows, envs, weight=None, to_goal=None):
+        return jax.device_get(self._gather(self.state, Sample(rows, envs, weight, to_goal)))
 
     def reprioritise(self, rows, envs, errors):
         self.state = self._reprioritise(self.state, self.cursor, Sample(rows, envs, None), errors)
