@@ -11,9 +11,11 @@ from jaxrl.core import ReplayConfig
 DEFAULTS = replace(
     dqn_atari.DEFAULTS,
     experiment="rainbow_atari",
-    agent=RainbowConfig(
-        **vars(dqn_atari.DEFAULTS.agent)
-        | {"categorical": True, "noisy": True, "epsilon": RainbowConfig.epsilon}
+    agent=replace(
+        RainbowConfig(**vars(dqn_atari.DEFAULTS.agent)),
+        categorical=True,
+        noisy=True,
+        epsilon=RainbowConfig.epsilon,
     ),
 )
 

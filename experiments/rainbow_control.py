@@ -12,17 +12,16 @@ from jaxrl.maths.categorical import Support
 
 def _with_extensions(dqn: Config[DQNConfig]) -> Config[DQNConfig]:
     """DQN's settings with Rainbow's extensions. Rewards are scaled to fit the support."""
-    changes = {
-        "categorical": True,
-        "support": Support(atoms=51, low=-5.0, high=5.0),
-        "noisy": True,
-        "epsilon": RainbowConfig.epsilon,
-        "replay": replace(dqn.agent.replay, prioritised=True, priority_exponent=0.5),
-        "normalise": NormaliseConfig(rewards=True, max_return=5.0),
-    }
-    return replace(
-        dqn, experiment="rainbow_control", agent=RainbowConfig(**vars(dqn.agent) | changes)
+    agent = replace(
+        RainbowConfig(**vars(dqn.agent)),
+        categorical=True,
+        support=Support(atoms=51, low=-5.0, high=5.0),
+        noisy=True,
+        epsilon=RainbowConfig.epsilon,
+        replay=replace(dqn.agent.replay, prioritised=True, priority_exponent=0.5),
+        normalise=NormaliseConfig(rewards=True, max_return=5.0),
     )
+    return replace(dqn, experiment="rainbow_control", agent=agent)
 
 
 DEFAULTS = _with_extensions(dqn_control.DEFAULTS)

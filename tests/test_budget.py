@@ -20,7 +20,7 @@ from jaxrl.envs.make import make_pool
 from jaxrl.ops.loops import update_if
 from jaxrl.spaces import placeholders
 from jaxrl.testing import Candidate, Trial
-from tests.candidates import CANDIDATES, DQN
+from tests.candidates import CANDIDATES, DQN, SAC
 from tests.imitation import Accelerator, waits_in
 from tests.jax_probes import JaxTrial
 
@@ -41,14 +41,16 @@ ON_POLICY, UNIFORM, PRIORITISED = (
     "Prioritised replay on the device",
 )
 NOISY = replace(CANDIDATES["dqn"], agent=replace(DQN, exploration="parameter-noise"))
+HINDSIGHT = replace(SAC, replay=replace(SAC.replay, hindsight="future"))
 CLONE = Candidate(BCConfig(rollout_length=16, cloning=CloningConfig(8, 4)))
 AGENTS = {
     **{x: (ON_POLICY, CANDIDATES[x]) for x in ("ppo", "ppo-box", "a2c", "impala", "pqn")},
-    **{x: (UNIFORM, CANDIDATES[x]) for x in ("ddpg", "sac")},
-    **{x: (PRIORITISED, CANDIDATES[x]) for x in ("dqn", "td3", "hiro")},
+    **{x: (UNIFORM, CANDIDATES[x]) for x in ("ddpg", "sac", "xqc")},
+    **{x: (PRIORITISED, CANDIDATES[x]) for x in ("dqn", "td3", "hiro", "rainbow")},
     **{f"{x}-host": ("Replay on the host", CANDIDATES[x]) for x in ("dqn", "sac", "td3")},
     **{x: ("CEM, CMA-ES", CANDIDATES[x]) for x in ("cem", "cma-es")},
     "dqn-noisy": (PRIORITISED, NOISY),
+    "hindsight": (UNIFORM, replace(CANDIDATES["sac"], agent=HINDSIGHT, goals=True)),
     "trpo": ("TRPO", CANDIDATES["trpo"]),
     "bc": ("Cloning", CLONE),
 }
@@ -74,8 +76,8 @@ def cases():
         for path, platform in itertools.product(PATHS, TARGETS):
             name = f"{agent}-{path}-{platform}"
             is_compiled, is_fused = path in ("compiled", "halves"), path == "jax"
-            needs_the_host = agent.endswith(("host", "bc"))
-            if not ((is_compiled and platform == "tpu") or (is_fused and needs_the_host)):
+            cannot_fuse = agent.endswith(("host", "bc", "hindsight"))  # no probe has compute_reward
+            if not ((is_compiled and platform == "tpu") or (is_fused and cannot_fuse)):
                 marks = [] if name in BY_DEFAULT else pytest.mark.thorough
                 yield pytest.param(agent, path, platform, id=name, marks=marks)
 

@@ -3,7 +3,7 @@
 Only the critics' loss trains the image encoder, and it has no target copy (as in DrQ-v2).
 """
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 import chex
@@ -48,11 +48,14 @@ class CriticConfig:
     replay: ReplayConfig = ReplayConfig()
     network: NetworkConfig = NetworkConfig(hidden_sizes=(256, 256), activation="relu")
     normalise: NormaliseConfig = NormaliseConfig()
+    _: KW_ONLY
+    final_fraction: float = 1.0
+    """All rates fall linearly to this fraction of their start."""
 
     def __post_init__(self) -> None:
         require_range(self, "rollout_length n_steps", 1)
         require_range(self, "num_critics", 1, 1000)
-        require_range(self, "discount target_rate", 0, 1)
+        require_range(self, "discount target_rate final_fraction", 0, 1)
         require_range(self, "learning_rate actor_learning_rate", 0)
         require_range(self, "max_gradient_norm", 1e-12)
         require_range(self, "random_shift", 0, 1000)
@@ -67,10 +70,10 @@ class CriticConfig:
         """Adam, with gradient clipping if set."""
         return adam(self.max_gradient_norm, 1e-8)
 
-    @property
-    def actor_rate(self) -> float:
-        """The actor's learning rate, which defaults to the critics'."""
-        return self.learning_rate if self.actor_learning_rate is None else self.actor_learning_rate
+    def rates(self, progress: Array) -> tuple[Array, Array]:
+        """The critics' and the actor's learning rates at this point of the schedule."""
+        share, own = 1 - (1 - self.final_fraction) * progress, self.actor_learning_rate
+        return share * self.learning_rate, share * (self.learning_rate if own is None else own)
 
 
 class Policy(NamedTuple):
@@ -166,7 +169,9 @@ class Critics(Forkable):
         """The critics' targets [B, ...], from n-step rewards and the features that follow them."""
         raise NotImplementedError
 
-    def fit(self, state: State, batch: Trajectory, target_key: Array, key: Array) -> Fit:
+    def fit(
+        self, state: State, batch: Trajectory, rate: Array, target_key: Array, key: Array
+    ) -> Fit:
         """Takes one gradient step of the critics and the encoder toward `targets`."""
         encoder, critics = state.policy.encoder, state.learner.critics
         shift_key, next_shift_key = jax.random.split(key)
@@ -185,7 +190,7 @@ class Critics(Forkable):
         params = encoder, critics.params
         (q_loss, (features, q, error)), gradient = jax.value_and_grad(loss, has_aux=True)(params)
         direction, optimiser = self.config.optimiser.update(gradient, critics.optimiser)
-        encoder, new_params = descend(params, direction, self.config.learning_rate)
+        encoder, new_params = descend(params, direction, rate)
         critics = CriticState(new_params, critics.target, optimiser)
         return Fit(encoder, critics, features, error, {"q_loss": q_loss, "q": jnp.mean(q)})
 

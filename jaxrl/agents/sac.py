@@ -122,7 +122,7 @@ class SAC(Critics):
         """Each sample's loss [B], from the critics' outputs for a sampled action (eq. 9)."""
         return temperature * log_prob - lowest(self.expected(outputs))
 
-    def steer_temperature(self, learner: Any, entropy: Array, rate: Array | float) -> Any:
+    def steer_temperature(self, learner: Any, entropy: Array, rate: Array) -> Any:
         """Moves the temperature toward the target entropy (eq. 18, with log alpha for alpha)."""
         config = self.config
         if not config.learn_temperature:
@@ -139,7 +139,8 @@ class SAC(Critics):
         config, actor, learner = self.config, state.policy.actor, state.learner
         next_key, fit_key, actor_key = jax.random.split(key, 3)
         temperature = jnp.exp(learner.log_temperature)
-        fit = self.fit(state, batch, next_key, fit_key)
+        rate, actor_rate = config.rates(progress)
+        fit = self.fit(state, batch, rate, next_key, fit_key)
 
         def loss(actor: PyTree) -> tuple[Array, Array]:
             action, log_prob = self.pi(actor, fit.features).sample_with_log_prob(actor_key)
@@ -148,8 +149,8 @@ class SAC(Critics):
 
         gradient, entropy = jax.grad(loss, has_aux=True)(actor)
         direction, optimiser = config.optimiser.update(gradient, learner.optimiser)
-        policy = Policy(fit.encoder, descend(actor, direction, config.actor_rate))
+        policy = Policy(fit.encoder, descend(actor, direction, actor_rate))
         learner = learner._replace(critics=self.track(fit.critics), optimiser=optimiser)
-        learner = self.steer_temperature(learner, entropy, config.learning_rate)
+        learner = self.steer_temperature(learner, entropy, rate)
         metrics = fit.metrics | {"entropy": entropy, "temperature": temperature}
         return State(policy, learner), metrics, fit.error

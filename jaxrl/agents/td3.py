@@ -131,7 +131,8 @@ class TD3(Critics):
     ) -> tuple[State, Metrics, Array]:
         """Updates the critics, and every `policy_delay` calls the actor and the targets too."""
         config, actor, learner = self.config, state.policy.actor, state.learner
-        fit = self.fit(state, batch, *jax.random.split(key))
+        rate, actor_rate = config.rates(progress)
+        fit = self.fit(state, batch, rate, *jax.random.split(key))
         learner = learner._replace(
             critics=fit.critics, phase=(learner.phase + 1) % config.policy_delay
         )
@@ -140,7 +141,7 @@ class TD3(Critics):
             actor, learner = before
             gradient = jax.grad(self.actor_loss)(actor, learner.critics.params, fit.features, key)
             direction, optimiser = config.optimiser.update(gradient, learner.optimiser)
-            actor = descend(actor, direction, config.actor_rate)
+            actor = descend(actor, direction, actor_rate)
             target = optax.incremental_update(actor, learner.target_actor, config.target_rate)
             return actor, Learner(self.track(learner.critics), target, optimiser, learner.phase)
 

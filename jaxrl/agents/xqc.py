@@ -4,7 +4,7 @@ It is SAC with batch-normalised networks, weights of unit length and categorical
 the paper's, the rewards' divisor has FlashSAC's floor, and comes from replayed steps.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -27,7 +27,6 @@ from jaxrl.core import (
     Trajectory,
 )
 from jaxrl.errors import require, require_range
-from jaxrl.maths import schedules
 from jaxrl.maths.categorical import Support
 from jaxrl.maths.distributions import SquashedGaussian
 from jaxrl.maths.optimisation import descend
@@ -50,7 +49,7 @@ class XQCConfig(sac.SACConfig):
     """Alpha, the weight of the entropy, at the start."""
     target_entropy: float = -0.5
     """For each dimension of the action."""
-    final_fraction: float = 0.1
+    final_fraction: float = field(default=0.1, kw_only=True)
     """All rates fall linearly to this fraction of their start."""
     policy_delay: int = 3
     """Critic updates for each update of the actor and the temperature."""
@@ -67,7 +66,6 @@ class XQCConfig(sac.SACConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range(self, "final_fraction", 0, 1)
         require_range(self, "policy_delay noise_hold", 1, 10**4)
         require(
             self.replay.batch_size >= 2,
@@ -236,8 +234,7 @@ class XQC(sac.SAC):
     ) -> tuple[State, Metrics, Array]:
         """Updates the critics, and every `policy_delay` calls the actor and the temperature too."""
         config, learner, (fit_key, actor_key) = self.config, state.learner, jax.random.split(key)
-        decay = schedules.linear(1.0, config.final_fraction, progress)
-        rate, temperature = decay * config.learning_rate, jnp.exp(learner.log_temperature)
+        (rate, actor_rate), temperature = config.rates(progress), jnp.exp(learner.log_temperature)
         fit = self.fit_joined(state, batch, rate, fit_key)
 
         def loss(params: PyTree, actor: PyTree) -> tuple[Array, PyTree]:
@@ -255,7 +252,7 @@ class XQC(sac.SAC):
             actor, learner = before
             gradient, (entropy, statistics) = jax.grad(loss, has_aux=True)(actor["params"], actor)
             direction, optimiser = config.optimiser.update(gradient, learner.optimiser)
-            weights = descend(actor["params"], direction, decay * config.actor_rate)
+            weights = descend(actor["params"], direction, actor_rate)
             learner = self.steer_temperature(learner._replace(optimiser=optimiser), entropy, rate)
             return self.variables(weights, statistics), learner
 

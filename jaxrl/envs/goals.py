@@ -22,14 +22,7 @@ from jaxrl.errors import InputError, require
 Judge: TypeAlias = Callable[[Any, Any, Any], tuple[Any, Any]]
 
 MAZE_RADIUS = 0.45
-PARKING_WEIGHTS = (
-    1.0,
-    0.3,
-    0.0,
-    0.0,
-    0.02,
-    0.02,
-)  # of x, y, the velocity, and the heading's cos, sin
+PARKING_WEIGHTS = 1, 0.3, 0, 0, 0.02, 0.02  # of the position, the velocity and the heading
 PARKED = -0.12  # a greater reward is a success
 
 

@@ -38,8 +38,8 @@ class NoisyDense(nn.Module):
         x = x.astype(self.dtype)
         y = layers.dense(x, means[0], means[1])
         if self.has_variable("noise", "inputs"):
-            into, out = (self.get_variable("noise", name) for name in ("inputs", "outputs"))
-            y += layers.dense(x * into.astype(x.dtype), stds[0], stds[1]) * out.astype(x.dtype)
+            noise = optax.tree.cast(self.variables["noise"], self.dtype)
+            y += layers.dense(x * noise["inputs"], stds[0], stds[1]) * noise["outputs"]
         return layers.ACTIVATIONS[activation](y)
 
 

@@ -277,7 +277,8 @@ def noise_is_drawn_apart(trial: Trial) -> None:
     draws = np.asarray(jax.jit(jax.vmap(draw))(jax.random.split(jax.random.key(0), 10_000)))
     spread = draws.std(axis=0)
     assert spread.min() > 1e-5
-    np.testing.assert_allclose(*spread.reshape(2, -1), rtol=0.1)
+    one, other = spread.reshape(2, -1)
+    np.testing.assert_allclose(one, other, rtol=0.1)
     np.testing.assert_allclose(np.corrcoef(draws.T), np.eye(len(spread)), atol=0.05)
 
 

@@ -78,3 +78,18 @@ def test_replayed_reward_statistics_include_the_reward_of_an_ending(plain):
     assert batch.steps.terminal[1].any()
     returns = 0.5 * earlier[0] + batch.steps.reward[1]
     np.testing.assert_allclose(moments, (12, returns.mean(), returns.var()), rtol=1e-5)
+
+
+def test_the_divisor_keeps_the_largest_return_within_max_return():
+    config = NormaliseConfig(rewards=True, max_return=2.0)
+    agent, no = (
+        Normalised(Spy, config, Spec(Box((1,)), Discrete(2), 100), 0.9),
+        np.zeros((2, 100), bool),
+    )
+    rare = np.zeros((2, 100), "f")
+    rare[:, 0] = -30  # their standard deviation is about 3, which would make this -10
+    batch = Trajectory(
+        TimeStep(rare[..., None], rare, no, no, no), None, ((), rare[:1]), None, None
+    )
+    state = agent.learn(agent.init(KEY), batch, 0.0, KEY)[0]
+    assert agent.learn(state, batch, 0.0, KEY)[1]["reward"][1, 0] == -2

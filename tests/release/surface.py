@@ -37,11 +37,14 @@ NAMES = {
     "PPO.added_to_samples PPO.loss PPO.clipped_loss PPO.forward_with_features PPO.feature_size "
     "PPO.initial_fork_state PPO.update_fork_state PPO.added_to_rewards",
     "jaxrl.agents.pqn": "PQN PQNConfig",
+    "jaxrl.agents.rainbow": "RainbowConfig",
     "jaxrl.agents.sac": "SAC SACConfig SACConfig.make_agent SAC.critic SAC.expected SAC.targets "
     "SAC.critic_loss SAC.actor_loss SAC.outputs SAC.pi",
     "jaxrl.agents.td3": "TD3 TD3Config",
     "jaxrl.agents.trpo": "TRPO TRPOConfig",
     "jaxrl.agents.uniform": "RandomConfig",
+    "jaxrl.agents.xqc": "XQCConfig",
+    "jaxrl.maths.categorical": "Support",
     "jaxrl.maths.returns": "transitions",
     "jaxrl.networks.actor_critic": "Output",
     "jaxrl.networks.inputs": "Prepare",

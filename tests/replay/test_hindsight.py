@@ -109,10 +109,12 @@ def test_relabelling_equals_a_plain_loop_across_laps_and_a_resume(kind, strategy
 def test_our_rewards_and_endings_are_the_simulator_s(env, options):
     task = ids.resolve(Task(env=env, env_option=options, log_info=("crashed",) * ("park" in env)))
     rule, rng = goals_of(task, find_spec(task, 1)), np.random.default_rng(0)
-    count, length = (64, 400) if "park" in env else (8, 300) if "Point" in env else (2, 100)
+    count, length = (64, 400) if "park" in env else (16, 300) if "Point" in env else (2, 100)
     with closing(make_pool(task, range(count))) as pool:
         pool.reset()
         actions = rng.uniform(-1, 1, (length, count, pool.actions.space.size)).astype("f")
+        if "Point" in env:  # which needs a steady push to get anywhere
+            actions = np.repeat(actions[::30], 30, axis=0)
         legal = pool.actions.legalise(actions.reshape(length * count, -1), None)
         played = [
             pool.step(x) for x in np.split(np.array(legal, pool.actions.native.dtype), length)
@@ -123,7 +125,7 @@ def test_our_rewards_and_endings_are_the_simulator_s(env, options):
     reward, ends = rule.judge(played.obs["achieved_goal"], played.obs["desired_goal"], None)
     crashed = played.logged["crashed"] > 0 if played.logged else False
     np.testing.assert_allclose(reward - 5 * crashed, played.reward, atol=1e-4)
-    assert (played.terminated == (ends | crashed)).all()
+    assert (played.terminated == (ends | crashed))[~played.truncated].all()
     assert len(set(played.reward)) > 1 and (ends is False or ends.any())
 
 

@@ -12,6 +12,7 @@ from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.runs.events import read_events
 from jaxrl.testing import probe
 from jaxrl.testing.trial import logged_episodes, saved_state
+from tests.candidates import XQC
 
 NETWORK = NetworkConfig(hidden_sizes=(8,))
 LSTM = replace(NETWORK, memory="lstm", memory_size=4)
@@ -21,6 +22,7 @@ AGENTS = {
         ppo_control.DEFAULTS.agent, rollout_length=16, epochs=1, num_minibatches=2, network=LSTM
     ),
     "dqn": replace(dqn_control.DEFAULTS.agent, rollout_length=16, network=NETWORK, replay=REPLAY),
+    "xqc": replace(XQC, learning_rate=1e-4, replay=replace(XQC.replay, warm_up_steps=64)),
 }
 BASE = replace(
     ppo_control.DEFAULTS, num_envs=4, total_steps=256, checkpoint_every=999, tensorboard=False
@@ -29,7 +31,8 @@ BASE = replace(
 
 @pytest.mark.parametrize("name", AGENTS)
 def test_each_seed_learns_as_it_would_alone_and_resumes_either_way(tmp_path, name):
-    config = replace(BASE, agent=AGENTS[name], run_dir=tmp_path, schedule_steps=256)
+    task = {"env": "Pendulum-v1", "max_episode_steps": 20} if name == "xqc" else {}
+    config = replace(BASE, agent=AGENTS[name], run_dir=tmp_path, schedule_steps=256, **task)
     train(replace(config, seed=7, run_dir=tmp_path / "alone"))
     train_seeds(replace(config, total_steps=128), [3, 7])
     train(replace(config, total_steps=192, seed=7, run_dir=tmp_path / "seed7"))
