@@ -153,6 +153,7 @@ class Plan:
     restarts: bool = False  # each rollout starts new episodes everywhere, with a new carry
     cloning: CloningConfig | None = None  # learn from demonstrations instead, one move at a time
     minibatches: int = 1  # into which `learn` splits a rollout
+    keeps_endings: bool = False  # hindsight may not end an episode where its new goal is reached
 
 
 class Player(Protocol):

@@ -87,8 +87,8 @@ CANDIDATES = {
     "ddpg": Candidate(DDPG, box=True, steps=4096),
     "td3": Candidate(TD3, box=True, steps=4096),
     "sac": Candidate(SAC, box=True, steps=4096),
-    "xqc": Candidate(XQC, box=True, steps=4096),
-    "flash": Candidate(FLASH, box=True, steps=4096),
+    "xqc": Candidate(XQC, box=True, steps=4096, even_noise=False),
+    "flash": Candidate(FLASH, box=True, steps=4096, even_noise=False),
     "random": Candidate(RandomConfig(16), learns=False),
     "random-box": Candidate(RandomConfig(16), box=True, learns=False),
 }

@@ -72,6 +72,7 @@ class CriticConfig:
 
     def rates(self, progress: Array) -> tuple[Array, Array]:
         """The critics' and the actor's learning rates at this point of the schedule."""
+        # Unlike `schedules.linear`, this is exactly 1 without a decay.
         share, own = 1 - (1 - self.final_fraction) * progress, self.actor_learning_rate
         return share * self.learning_rate, share * (self.learning_rate if own is None else own)
 

@@ -182,7 +182,12 @@ class DQN(QLearner):
 
     def init(self, key: Array) -> State:
         """Initialises the online network, its target copy and the optimiser."""
-        network = self.network.init(key, example_inputs(self.spec))
+        outputs, network = self.network.init_with_output(key, example_inputs(self.spec))
+        require(
+            not self.config.categorical or outputs.shape[2:] == (self.config.support.atoms,),
+            f"The head of {type(self).__name__} gives no logit for each atom of the support. Use "
+            "--agent.no-categorical.",
+        )
         require(
             not self.config.noisy or "noise" in with_noise(network, key),
             f"The head of {type(self).__name__} has no noisy layers. Give its QHead a `noise`, or "

@@ -145,9 +145,9 @@ class HIRO:
 
     @property
     def plan(self) -> Plan:
-        """Asks for replay windows of two subgoal periods."""
-        config = self.config
-        return Plan(config.rollout_length, config.replay, 2 * config.subgoal_period)
+        """Asks for replay windows of two subgoal periods. A new ending would cut their segment."""
+        config, window = self.config, 2 * self.config.subgoal_period
+        return Plan(config.rollout_length, config.replay, window, keeps_endings=True)
 
     @property
     def spaces(self) -> dict[str, PyTree]:

@@ -49,6 +49,11 @@ class NormaliseConfig:
     def __post_init__(self) -> None:
         require_range(self, "clip max_return", 1e-6)
         require_range(self, "min_std", 0)
+        require(
+            self.rewards or not self.max_return,
+            "max-return is for normalised rewards. Use --agent.normalise.rewards, or "
+            "--agent.normalise.max-return None.",
+        )
 
 
 class Policy(NamedTuple):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from jaxrl.agents.dqn import DQNConfig
 from jaxrl.agents.epsilon import EpsilonConfig
 from jaxrl.core import ReplayConfig
+from jaxrl.errors import require
 
 
 @dataclass(frozen=True)
@@ -23,3 +24,11 @@ class RainbowConfig(DQNConfig):
     replay: ReplayConfig = ReplayConfig(
         capacity=100_000, batch_size=64, steps_per_update=4, prioritised=True, priority_exponent=0.5
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.noisy or self.epsilon.start > 0 or self.epsilon.end > 0,
+            "Without noisy layers, nothing explores. Add --agent.epsilon.start 1 and "
+            "--agent.epsilon.end 0.01.",
+        )

@@ -107,7 +107,7 @@ class Carry(NamedTuple):
 
 @dataclass(frozen=True)
 class XQC(sac.SAC):
-    """The XQC agent."""
+    """The XQC agent. `fit_joined` and `target_probabilities` replace `fit` and `targets`."""
 
     config: XQCConfig
 

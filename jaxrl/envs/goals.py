@@ -7,10 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from jaxrl.core import Box, Spec
 from jaxrl.envs.backends.envpool_options import default_options
 from jaxrl.envs.backends.gymnasium_make import make_env, wrap
+from jaxrl.envs.backends.gymnasium_parameters import reset_with
 from jaxrl.envs.backends.jax_suites import constructor_of
 from jaxrl.envs.pool import PoolSettings
 from jaxrl.envs.task import Task
@@ -32,6 +34,7 @@ class Goals(NamedTuple):
     judge: Judge
     reward_scale: float = 1.0  # the transform's
     is_traceable: bool = True  # it can run inside a compiled update
+    moves_endings: bool = True  # False: episodes end where they did, whatever the goal
 
 
 def goals_of(task: Task, spec: Spec) -> Goals:
@@ -50,23 +53,11 @@ def goals_of(task: Task, spec: Spec) -> Goals:
         "Hindsight computes one step's reward from one goal, so it goes with neither stacked "
         "frames nor --transform.action-repeat. Leave those out.",
     )
-    find = {"envpool": _of_envpool, "gymnasium": _of_gymnasium, "jax": _of_jax}[task.backend]
-    judge, is_traceable = find(task), task.backend != "gymnasium"
-    assert space
-    goals = np.ones((3, *space.shape), space.dtype)
-    try:
-        rewards, _ = judge(goals, goals, {key: np.zeros(3, "f") for key in task.log_info})
-    except KeyError as error:
-        raise InputError(
-            f"The compute_reward of {task.env} reads {error} of the info, which replay keeps only "
-            f"with --log-info {error.args[0]}."
-        ) from error
-    require(
-        np.shape(rewards) == (3,),
-        f"The compute_reward of {task.env} must give one reward for each goal, and gave shape "
-        f"{np.shape(rewards)} for goals of {goals.shape}. Let its norms and sums take axis=-1.",
-    )
-    return Goals(judge, task.transform.reward_scale, is_traceable)
+    scale = task.transform.reward_scale
+    if task.backend == "gymnasium":
+        assert isinstance(space, Box)
+        return Goals(_of_gymnasium(task, space), scale, is_traceable=False)
+    return Goals(_of_jax(task) if task.backend == "jax" else _of_envpool(task), scale)
 
 
 def _distance(achieved: Any, desired: Any) -> Any:
@@ -109,21 +100,60 @@ def _of_envpool(task: Task) -> Judge:
     )
 
 
-def _of_gymnasium(task: Task) -> Judge:
-    env = make_env(task, PoolSettings())
-    if hasattr(env, "get_wrapper_attr"):
-        env = wrap(env, task)
+def _of_gymnasium(task: Task, space: Box) -> Judge:
+    env = make_env(task, PoolSettings(parameters=task.parameters))
+    if isinstance(env, VectorEnv):
+        reward, ends = _methods(task, lambda name: getattr(env.unwrapped, name, None))
+    else:
+        reset_with(env := wrap(env, task), 0, task.parameters)
         reward, ends = _methods(task, lambda x: env.has_wrapper_attr(x) and env.get_wrapper_attr(x))
-    else:  # a vector
-        reward, ends = _methods(task, lambda x: getattr(env.unwrapped, x, None))
+
+    # Three of these goals are reached, and four are not.
+    achieved, desired = (
+        np.random.default_rng(0).uniform(0, 9, (2, 7, *space.shape)).astype(space.dtype)
+    )
+    desired[:3] = achieved[:3]
+    trial = achieved, desired, np.array([dict.fromkeys(task.log_info, 0.0)] * 7)
+    reward = _on_batches(task, reward, trial)
+    try:
+        ends = ends and _on_batches(task, ends, trial)
+    except InputError as error:
+        if not isinstance(error.__cause__, NotImplementedError):  # as GoalEnv leaves it
+            raise
+        ends = None
 
     def judge(achieved: Any, desired: Any, info: Any) -> tuple[Any, Any]:
         infos = np.array([{k: x[i] for k, x in (info or {}).items()} for i in range(len(achieved))])
-        rewards = np.asarray(reward(achieved, desired, infos))
-        return rewards, np.asarray(ends and ends(achieved, desired, infos), bool)
+        return reward(achieved, desired, infos), bool(ends) and ends(achieved, desired, infos) > 0
 
     weakref.finalize(judge, env.close)
     return judge
+
+
+def _on_batches(task: Task, method: Any, trial: tuple[Any, ...]) -> Callable[..., np.ndarray]:
+    """A user's method as a function of batches. It gets them whole only if that gives the same."""
+
+    def at_once(*batch: Any) -> np.ndarray:
+        return np.broadcast_to(np.asarray(method(*batch), np.float32), len(batch[0]))
+
+    def by_row(*batch: Any) -> np.ndarray:
+        return np.array([*map(method, *batch)], np.float32).reshape(len(batch[0]))
+
+    results, errors = {}, []
+    for form in at_once, by_row:
+        try:
+            results[form] = form(*trial)
+        except Exception as error:
+            errors.append(error)
+    if not results:
+        missing = [x for x in errors if isinstance(x, KeyError)]
+        advice = f" Keep that entry with --log-info {missing[0].args[0]}." if missing else ""
+        raise InputError(
+            f"Hindsight cannot call {getattr(method, '__name__', method)} of {task.env} with two "
+            f"goals and an info: {(missing or errors)[-1]!r}.{advice}"
+        ) from errors[-1]
+    agree = len(results) == 1 or np.allclose(results[at_once], results[by_row], 1e-4, 1e-6, True)
+    return next(iter(results)) if agree else by_row
 
 
 def _of_jax(task: Task) -> Judge:

@@ -33,7 +33,8 @@ class BatchNormHead(nn.Module):
         def layer(size: int, x: Array) -> Array:
             return ACTIVATIONS[config.activation](norm()(dense(size)(x)))
 
-        x = norm()(x)
+        # The next normalisation would cancel a bias, and Adam would move it by rounding errors.
+        x = norm(use_bias=self.residual)(x)
         if self.residual:
             x = dense(config.hidden_sizes[0])(x)
             for size in config.hidden_sizes:

@@ -53,7 +53,7 @@ def relabel(xp: Any, goals: Goals, steps: TimeStep, goal: Any, chosen: Any) -> T
         reward, ends = goals.judge(
             *jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(shape) :]), given)
         )
-        ends = xp.broadcast_to(xp.asarray(ends), reward.shape)
+        ends = xp.broadcast_to(xp.asarray(ends & goals.moves_endings), reward.shape)
         return xp.asarray(reward, dtype=xp.float32).reshape(shape), ends.reshape(shape)
 
     (paid, ended), (reward, ends) = judged(desired), judged(goal)

@@ -20,6 +20,10 @@ _MUST_MATCH = (
     "agent.normalise.",
     "agent.shared-torso",
     "agent.num-critics",
+    "agent.categorical",
+    "agent.support.",
+    "agent.actor-sizes",
+    "agent.residual",
     "transform.",
 )
 
@@ -50,11 +54,12 @@ def initial_state(
         "Give its --env, --transform, --actor-keys and --critic-keys flags.",
     )
     theirs, ours = stored.by_flag(manifest.config), stored.by_flag(asdict(config))
+    theirs.setdefault("agent.categorical", False)  # which earlier runs lack
     changes = [
         f"\n  --{flag}: {theirs[flag]} there, {value} here"
         for flag, value in ours.items()
         if any(part in flag for part in _MUST_MATCH)
-        and "reward" not in flag
+        and not flag.endswith(("rewards", "reward-scale", "reward-shift", "max-return"))
         and theirs.get(flag, value) != value
     ]
     require(not changes, f"{source} has other settings:{''.join(changes)}\nGive both the same.")

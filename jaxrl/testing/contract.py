@@ -276,7 +276,8 @@ def noise_is_drawn_apart(trial: Trial) -> None:
 
     draws = np.asarray(jax.jit(jax.vmap(draw))(jax.random.split(jax.random.key(0), 10_000)))
     spread = draws.std(axis=0)
-    assert spread.min() > 1e-5
+    if trial.candidate.even_noise:
+        assert spread.min() > 0.05 and spread.max() < 1.1 * spread.min()
     one, other = spread.reshape(2, -1)
     np.testing.assert_allclose(one, other, rtol=0.1)
     np.testing.assert_allclose(np.corrcoef(draws.T), np.eye(len(spread)), atol=0.05)

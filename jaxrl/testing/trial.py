@@ -42,6 +42,7 @@ class Candidate:
     goals: bool = False  # it needs observation, achieved_goal and desired_goal
     actors: int = 1
     lag: int = 0
+    even_noise: bool = True  # its first policy explores widely, and alike in every dimension
 
 
 class Trial:

@@ -50,8 +50,9 @@ class Setup:
         self.spec = find_spec(config, config.num_envs)
         self.agent = config.agent.build(self.spec)
         self.plan = plan = self.agent.plan
-        relabels = plan.replay and plan.replay.hindsight != "off"
-        self._goals = goals_of(config, self.spec) if relabels else None
+        self._goals = None
+        if plan.replay and plan.replay.hindsight != "off":
+            self._goals = goals_of(config, self.spec)._replace(moves_endings=not plan.keeps_endings)
         self._require_actors_suit()
         if seeds > 1:
             self._require_seeds_suit()

@@ -105,11 +105,22 @@ def test_noise_explores_and_is_learned_but_is_neither_scored_nor_stored(plain):
     assert (before != after).all() and list(network) == ["params"]
 
 
-def test_noise_that_would_do_nothing_or_come_twice_is_refused():
+def test_switches_that_do_not_suit_the_head_or_each_other_are_refused():
     class Fork(DQN):
         head = QHead(SMALL["network"], 4)
 
     with pytest.raises(InputError, match="Fork has no noisy layers"):
         jax.eval_shape(Fork(DQNConfig(noisy=True), SPEC, lambda obs: obs).init, KEY)
+    with pytest.raises(InputError, match="Fork gives no logit"):
+        jax.eval_shape(Fork(DQNConfig(categorical=True), SPEC, lambda obs: obs).init, KEY)
+    with pytest.raises(InputError, match="nothing explores"):
+        RainbowConfig(noisy=False)
     with pytest.raises(InputError, match="no-noisy"):
         replace(RainbowConfig(), exploration="parameter-noise")
+
+
+def test_a_run_does_not_start_from_one_with_another_support(run, tmp_path):
+    source = run(agent=RainbowConfig(**SMALL))
+    other = RainbowConfig(**SMALL | {"support": Support(7, 0.0, 100.0)})
+    with pytest.raises(InputError, match=r"support\.high: 3\.0 there, 100\.0 here"):
+        run(agent=other, init_from=source, run_dir=tmp_path / "other")

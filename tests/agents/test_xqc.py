@@ -37,7 +37,7 @@ def forward(plain, variables, x, running):
         if running:
             mean, variance = (variables["batch_stats"][name][k] for k in ("mean", "var"))
         scale = params[name]["scale"] / jnp.sqrt(variance + 1e-3)
-        return (x - mean[None]) * scale[None] + params[name]["bias"][None]
+        return (x - mean[None]) * scale[None] + params[name].get("bias", np.zeros(1))[None]
 
     hidden = jnp.tanh(norm("BatchNorm_1", norm("BatchNorm_0", x) @ params["Dense_0"]["kernel"]))
     return plain.layer(params["Dense_1"], hidden)

@@ -11,7 +11,7 @@ import pytest
 from gymnasium import spaces
 
 from jaxrl import InputError, Task, TransformConfig
-from jaxrl.core import TimeStep, Trajectory
+from jaxrl.core import Box, Spec, TimeStep, Trajectory
 from jaxrl.envs import ids
 from jaxrl.envs.goals import Goals, goals_of
 from jaxrl.envs.make import find_spec, make_pool
@@ -23,6 +23,7 @@ from tests.candidates import CANDIDATES
 from tests.replay.buffers import KINDS, Filled
 
 ENVS, WINDOW = 3, 2
+SPACES = dict.fromkeys(("observation", "achieved_goal", "desired_goal"), Box((2,)))
 
 
 def judge(achieved, desired, info):
@@ -167,8 +168,30 @@ class JaxReach:
 
 
 class Unbatched(Reach):
+    def __init__(self, radius=0.1):
+        self.radius = radius
+
     def compute_reward(self, achieved, desired, info):
-        return -np.linalg.norm(achieved - desired)
+        return 1.0 if np.linalg.norm(achieved - desired) < self.radius else info.get("cost", 0.0)
+
+    def compute_terminated(self, achieved, desired, info):
+        return bool(np.linalg.norm(achieved - desired) < self.radius)
+
+
+def test_methods_for_one_goal_are_called_for_each_and_see_the_run_s_parameters():
+    task = ids.resolve(Task(env=f"{__name__}:Unbatched", env_param={"radius": 3}))
+    achieved = np.float32([[0, 0, 0, 2], [0, 0, 0, 4]])
+    found = goals_of(task, find_spec(task, 1)).judge(achieved, 0 * achieved, {"cost": [7, -7]})
+    np.testing.assert_array_equal(found, [[1, -7], [True, False]])
+
+
+def test_hiro_s_windows_keep_their_endings():
+    assert CANDIDATES["hiro"].agent.build(Spec(SPACES, Box((2,)), 1)).plan.keeps_endings
+    steps, goals = jax.tree.map(lambda x: x[:3], stream(9, 1)), Goals(judge, moves_endings=False)
+    goal, everywhere = steps.obs["achieved_goal"][1:2], np.ones((1, ENVS), bool)
+    kept = hindsight.relabel(np, goals, steps, goal, everywhere)
+    moved = hindsight.relabel(np, Goals(judge), steps, goal, everywhere)
+    assert (kept.last == steps.last).all() and (moved.last != steps.last).any()
 
 
 class ReadsInfo(Reach):
@@ -220,7 +243,6 @@ def test_every_kind_of_run_relabels_and_resumes_exactly(tmp_path, monkeypatch, n
     [
         ({"env": "Pendulum-v1"}, "achieved_goal and a desired_goal"),
         ({"env": "HandManipulateEgg-v1"}, "knows the rewards of Fetch"),
-        ({"env": f"{__name__}:Unbatched"}, "axis=-1"),
         ({"env": f"{__name__}:ReadsInfo"}, "--log-info cost"),
         ({"env": f"{__name__}:Silent"}, "a method compute_reward"),
         (GYMNASIUM | {"replay_on": "device"}, "--replay-on host"),
