@@ -1,14 +1,14 @@
 """Draws the figures of the docs from the kept results: python -m benchmarks.plots"""
 
 import json
-import math
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.learning import RESULTS, SCORES
-from jaxrl.evaluation.plots import drawing, moving_average
-from jaxrl.runs.logs import read_episodes
+from jaxrl.cli import plot
+from jaxrl.evaluation.plots import drawing
 
 LIBRARIES = {"jaxrl": "jaxrl", "sb3": "Stable-Baselines3", "sbx": "SBX"}
 
@@ -42,24 +42,13 @@ def draw_throughput(source: Path) -> Path:
 
 
 def draw_scores(out: Path) -> Path:
-    """A panel for each environment. A colour is an experiment's defaults, and a line a seed."""
+    """The experiments' defaults, on the environments that several of them have a score on."""
     scores = [x for x in SCORES if not x.variant and x.experiment not in ("bc", "random_agent")]
-    scores = [x for x in scores if (RESULTS / x.folder).exists()]
-    envs = list(dict.fromkeys(score.env for score in scores))
-    rows = math.ceil(len(envs) / 4)
-    with drawing(out, 13, 2.7 * rows) as figure:
-        for place, env in enumerate(envs, 1):
-            axes = figure.add_subplot(rows, 4, place, title=env, xlabel="million steps")
-            own = [score for score in scores if score.env == env]
-            experiments = list(dict.fromkeys(score.experiment for score in own))
-            for score in own:
-                colour = experiments.index(score.experiment)
-                for index, run in enumerate(sorted((RESULTS / score.folder).glob("seed*"))):
-                    log, label = read_episodes(run), None if index else score.experiment
-                    curve = log["step"] / 1e6, moving_average(log["return"], 20)
-                    axes.plot(*curve, f"C{colour}", linewidth=0.8, label=label)
-            axes.legend(fontsize="x-small", loc="lower right")
-        figure.supylabel("return, mean of 20 training episodes")
+    scores = [x for x in scores if len(x.seeds) > 1 and (RESULTS / x.folder).exists()]
+    count = Counter(score.env for score in scores)
+    folders = [str(RESULTS / score.folder) for score in scores if count[score.env] > 1]
+    plot.run([*folders, "--window", "20", "--out", str(out)])
+    Path(f"{out}.csv").unlink()  # the runs' logs are kept instead
     return out
 
 

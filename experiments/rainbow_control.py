@@ -25,7 +25,20 @@ def _with_extensions(dqn: Config[DQNConfig]) -> Config[DQNConfig]:
 
 
 DEFAULTS = _with_extensions(dqn_control.DEFAULTS)
-MINATAR = _with_extensions(dqn_control.MINATAR)
+
+# Tuned on Breakout's seed 11.
+_GRIDS = _with_extensions(dqn_control.MINATAR)
+MINATAR = replace(
+    _GRIDS,
+    agent=replace(
+        _GRIDS.agent,
+        n_steps=5,
+        learning_rate=1e-3,
+        final_fraction=0.1,
+        target_period=2048,
+        noisy_std=0.25,
+    ),
+)
 
 if __name__ == "__main__":
     run_experiment(DEFAULTS, {"minatar": MINATAR})

@@ -2,13 +2,14 @@
 
 from jaxrl import user_code  # noqa: F401  # before any dependency is imported
 from jaxrl.cli.experiment import run_experiment
+from jaxrl.compare.study import load_study
 from jaxrl.config import Config, HostsConfig, WandbConfig
 from jaxrl.envs.task import AtariProtocol, Task, TransformConfig
 from jaxrl.errors import InputError, RunError
 from jaxrl.evaluation.evaluator import evaluate
 from jaxrl.evaluation.loaded import load
 from jaxrl.evaluation.trajectories import rollout
-from jaxrl.runner import train, train_seeds
+from jaxrl.runner import train, train_many, train_seeds
 
 __all__ = [
     "AtariProtocol",
@@ -21,8 +22,10 @@ __all__ = [
     "WandbConfig",
     "evaluate",
     "load",
+    "load_study",
     "rollout",
     "run_experiment",
     "train",
+    "train_many",
     "train_seeds",
 ]

@@ -131,6 +131,10 @@ class Operation:
     tensorboard: bool = True
     """Also write the metrics for TensorBoard."""
     wandb: WandbConfig = WandbConfig()
+    quiet: bool = False
+    """Print only warnings and errors."""
+    fresh: bool = False
+    """Delete the run that is in the folder, and start again. Leave it out to resume."""
     debug: bool = False
     """Run without jit, and stop with a traceback at the first NaN. It is very slow."""
     profile: bool = False
@@ -143,7 +147,7 @@ class Config(Operation, Task, Generic[AgentConfigT]):
 
     agent: AgentConfigT
     seed: int = 1
-    """Determines the whole run."""
+    """Determines the whole run. On the command line, several seeds train together."""
     num_envs: int = 8
     """Environments that step together, over all hosts."""
     actors: int = 1

@@ -2,7 +2,9 @@
 
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from datetime import timedelta
 
 from rich.console import Console
@@ -10,9 +12,28 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 LINE_SECONDS = 10
 
+_quiet = ContextVar("quiet", default=False)
+
+
+@contextmanager
+def quietly(quiet: bool) -> Iterator[None]:
+    """If `quiet`, only warnings are shown within it."""
+    token = _quiet.set(quiet)
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+
+
+def as_score(value: float) -> str:
+    """A score with at least three significant digits, and at least one decimal."""
+    return f"{value:z.1f}" if abs(value) >= 10 else f"{value:z#.3g}"
+
 
 def say(message: str) -> None:
     """Prints a line to stderr, and ignores a closed pipe."""
+    if _quiet.get() and not message.startswith("Warning"):
+        return
     # Ctrl-C also ends the reader of `train | tee log`, and the run still has to save.
     with suppress(OSError):
         print(message, file=sys.stderr, flush=True)
@@ -22,11 +43,11 @@ class Display:
     """A run's progress display: a bar on a terminal, else a line every `LINE_SECONDS`."""
 
     def __init__(self, unit: str, done: int, total: int, shown: bool = True) -> None:
-        self._unit, self._total, self._shown = unit, total, shown
-        self._began, self._done_at_start = time.monotonic(), done
+        self._unit, self._total, self._shown = unit, total, shown and not _quiet.get()
+        self._origin: tuple[float, int] | None = None  # after the first update, which compiles
         self._line, self._next_line = "", 0.0
         self._bar = None
-        if shown and sys.stderr.isatty():
+        if self._shown and sys.stderr.isatty():
             columns = BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
             self._bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=2)
             self._task = self._bar.add_task("compiling", total=total, completed=done)
@@ -36,14 +57,14 @@ class Display:
         """Shows the progress so far, the score, the speed and the estimated time left."""
         if not self._shown:
             return
-        now, gained = time.monotonic(), done - self._done_at_start
-        seconds = (now - self._began) * max(self._total - done, 0) / max(gained, 1)
-        left = timedelta(seconds=round(min(seconds, 1e9))) if gained else "?"
-        mean = "" if score is None else f"  score {score:.1f}"
-        self._line = (
-            f"{done:,}/{self._total:,} {self._unit}{mean}"
-            f"  {steps_per_second:,.0f} steps/s  {left} left"
-        )
+        now = time.monotonic()
+        began, done_then = self._origin = self._origin or (now, done)
+        self._line = f"{done:,}/{self._total:,} {self._unit}"
+        self._line += "" if score is None else f"  score {as_score(score)}"
+        if gained := done - done_then:
+            seconds = (now - began) * max(self._total - done, 0) / gained
+            left = timedelta(seconds=round(min(seconds, 1e9)))
+            self._line += f"  {steps_per_second:,.0f} steps/s  {left} left"
         if self._bar:
             self._bar.update(self._task, completed=done, description=self._line)
         elif now >= self._next_line:

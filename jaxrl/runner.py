@@ -7,12 +7,12 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
 
 from jaxrl.config import Config, config_type
-from jaxrl.console import say
+from jaxrl.console import quietly, say
 from jaxrl.envs import ids
 from jaxrl.errors import RunError, require
 from jaxrl.ops import switch
@@ -23,6 +23,7 @@ from jaxrl.runs import stored
 from jaxrl.runs.command import Command
 from jaxrl.runs.folder import CONFIG_FILE
 from jaxrl.signals import StopRequest, stop_requests
+from jaxrl.training.banner import banner
 from jaxrl.training.callbacks import Callback, Periodic
 from jaxrl.training.loop import loop
 from jaxrl.training.resume import obstacle_for, restore
@@ -32,6 +33,14 @@ from jaxrl.training.setup import Setup
 DryRun: TypeAlias = Callable[[Config[Any], Command | None], NoReturn]
 
 _dry_run: ContextVar[DryRun | None] = ContextVar("dry_run", default=None)
+
+
+class Request(NamedTuple):
+    """A config and its seeds, with the command line that it came from, if any."""
+
+    config: Config[Any]
+    seeds: Sequence[int]
+    command: Command | None = None
 
 
 def train(config: Config[Any], callbacks: Sequence[Callback] | Callback = ()) -> TrainingResult:
@@ -49,52 +58,79 @@ def train_seeds(
 
     The callbacks are called for each seed, and stop all that train together.
     """
+    return train_requests([Request(config, seeds)], callbacks)
+
+
+def train_many(
+    configs: Sequence[Config[Any]], callbacks: Sequence[Callback] | Callback = ()
+) -> list[TrainingResult]:
+    """Train runs together that differ only in their seeds, folders and agent's floats."""
+    require(configs, "Give at least one config.")
+    return train_requests([Request(config, [config.seed]) for config in configs], callbacks)
+
+
+def train_requests(
+    requests: Sequence[Request], callbacks: Sequence[Callback] | Callback = ()
+) -> list[TrainingResult]:
+    """Trains every seed of every request in one program."""
+    if dry_run := _dry_run.get():
+        dry_run(requests[0].config, requests[0].command)
     own = [callbacks] if callable(callbacks) else list(callbacks)
     require(all(map(callable, own)), "Each callback must be a function of the run's progress.")
-    return train_with(config, seeds, own)
-
-
-def train_with(
-    config: Config[Any],
-    seeds: Sequence[int],
-    callbacks: Sequence[Callback] = (),
-    command: Command | None = None,
-) -> list[TrainingResult]:
-    """`train_seeds`, for a config that may come from a command line."""
-    if dry_run := _dry_run.get():
-        dry_run(config, command)
-    require(len(set(seeds)) == len(seeds) > 0, f"Give each seed once, not {list(seeds)}.")
-    config = stored.checked(config, config_type(type(config.agent)))
-    config.wandb.check()
+    requests = [_checked(request) for request in requests]
+    config, count = requests[0].config, sum(len(request.seeds) for request in requests)
     with ExitStack() as stack:
+        stack.enter_context(quietly(config.quiet))
         hosts = stack.enter_context(joined(config.hosts))
-        device, learners = choose_devices(config, len(seeds), hosts)
+        device, learners = choose_devices(config, count, hosts)
         hosts = hosts.as_devices_number_them()
-        command = command and _as_it_began(command, seeds)
-        config = ids.resolve(command.config if command else config)
-        if begun := _first_begun(config, seeds):
-            config = stored.seeing_as_before(begun, config)
-        configs = [_for_seed(config, seed, len(seeds) > 1) for seed in seeds]
+        configs, commands = zip(*(x for one in requests for x in _runs_of(one)), strict=True)
+        require(
+            len({folder_for(x).resolve() for x in configs}) == count,
+            "Two of these runs have the same folder. Give each a --run-dir of its own.",
+        )
         use_compilation_cache()
         stack.enter_context(arithmetic(device, config.cpu_kernel, hosts.any))
         # Whatever can be refused is refused before a folder is touched.
         with jax.default_device(device):
-            setup = Setup(config, len(seeds), device, hosts, learners, bool(callbacks))
+            setup = Setup(configs, device, hosts, learners, bool(own))
         stack.enter_context(jax.default_device(setup.mesh.home))
-        by_seed: dict[int, Sequence[Callback]] = {
-            x.seed: [Periodic(x, setup.agent), *callbacks] if hosts.is_chief else []
+        by_folder: dict[Path, Sequence[Callback]] = {
+            folder_for(x): [Periodic(x, x.agent.build(setup.spec)), *own] if hosts.is_chief else []
             for x in configs
         }
-        runs = [Run(setup, x, command.record if command else None, stack) for x in configs]
-        if command and command.is_sized_for_cpu and not (switch.on_cpu() or runs[0].record.step):
+        runs = [
+            Run(setup, x, command.record if command else None, stack)
+            for x, command in zip(configs, commands, strict=True)
+        ]
+        for_cpu = commands[0] and commands[0].is_sized_for_cpu
+        if for_cpu and not (switch.on_cpu() or runs[0].record.step):
             runs[0].say("These defaults suit a CPU. Try --preset accelerator, in a new --run-dir.")
         stop = stack.enter_context(stop_requests())
         if config.debug:
             stack.enter_context(debugging())
         for group in _in_step(setup, runs):
             if not stop.signal:
-                _train_together(setup, group, by_seed, stop)
+                _train_together(setup, group, by_folder, stop)
         return [run.result(stop.signal) for run in runs]
+
+
+def _checked(request: Request) -> Request:
+    config, seeds, _ = request
+    require(len(set(seeds)) == len(seeds) > 0, f"Give each seed once, not {list(seeds)}.")
+    config = stored.checked(config, config_type(type(config.agent)))
+    config.wandb.check()
+    return request._replace(config=config)
+
+
+def _runs_of(request: Request) -> list[tuple[Config[Any], Command | None]]:
+    """Each seed's resolved config, on the defaults with which its folder's run began."""
+    config, seeds, command = request
+    command = command and _as_it_began(command, seeds)
+    config = ids.resolve(command.config if command else config)
+    if begun := _first_begun(config, seeds):
+        config = stored.seeing_as_before(begun, config)
+    return [(_for_seed(config, seed, len(seeds) > 1), command) for seed in seeds]
 
 
 @contextmanager
@@ -109,7 +145,7 @@ def instead_of_training(dry_run: DryRun) -> Iterator[None]:
 
 def _first_begun(config: Config[Any], seeds: Sequence[int]) -> Path | None:
     folders = (folder_for(_for_seed(config, seed, len(seeds) > 1)) for seed in seeds)
-    return next(filter(has_progress, folders), None)
+    return None if config.fresh else next(filter(has_progress, folders), None)
 
 
 def _as_it_began(command: Command, seeds: Sequence[int]) -> Command:
@@ -159,10 +195,11 @@ def _in_step(setup: Setup, runs: Sequence[Run]) -> list[list[Run]]:
 def _train_together(
     setup: Setup,
     runs: Sequence[Run],
-    callbacks: Mapping[int, Sequence[Callback]],
+    callbacks: Mapping[Path, Sequence[Callback]],
     stop: StopRequest,
 ) -> None:
-    _announce(setup, runs[0])
+    for line in banner(setup, runs[0].config):
+        runs[0].say(line)
     setup.starts_trained = runs[0].started_trained
     try:
         with ExitStack() as stack:
@@ -192,18 +229,3 @@ def _train_together(
                 "stopped",
                 f"Stopped and saved at step {step:,}. The same command goes on from there.",
             )
-
-
-def _announce(setup: Setup, run: Run) -> None:
-    config = run.config
-    run.say(f"Device: {setup.mesh}")
-    for line in setup.advice():
-        run.say(line)
-    run.say(f"Environment: {config.num_envs} x {ids.describe(config)}")
-    if keys := setup.spec.actor_keys:
-        run.say(f"The actor reads only: {', '.join(keys)}")
-    if config.total_episodes or config.total_steps > (config.schedule_steps or 0):
-        run.say(
-            f"Schedules end at step {config.schedule_steps:,} and then hold their last value. "
-            "A learning rate that falls to 0 learns nothing after that."
-        )

@@ -19,7 +19,14 @@ from jaxrl.agents.on_policy import OnPolicy, OnPolicyConfig, Policy
 from jaxrl.core import Agent, Array, Metrics, Plan, PyTree, Spec, State, Trajectory
 from jaxrl.errors import require_range
 from jaxrl.maths import schedules
-from jaxrl.maths.optimisation import adam, descend, mean_gradient, require_whole_sequences, rmsprop
+from jaxrl.maths.optimisation import (
+    adam,
+    descend,
+    gradient_norm,
+    mean_gradient,
+    require_whole_sequences,
+    rmsprop,
+)
 from jaxrl.maths.returns import Transitions, lambda_returns, transitions, v_trace
 from jaxrl.maths.statistics import Moments
 from jaxrl.networks.actor_critic import Sequences, by_environment
@@ -168,7 +175,7 @@ class A2C(OnPolicy):
             loss = partial(self.loss, scale=scale)
             gradient, metrics = mean_gradient(loss, params, sample, sample.moves.valid)
             direction, optimiser = self.optimiser.update(gradient, optimiser)
-            return (descend(params, direction, rate), optimiser), metrics
+            return (descend(params, direction, rate), optimiser), metrics | gradient_norm(gradient)
 
         count = config.num_minibatches
         minibatches = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), samples)

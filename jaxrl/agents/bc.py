@@ -27,7 +27,7 @@ from jaxrl.core import (
 )
 from jaxrl.errors import require, require_range
 from jaxrl.maths import schedules
-from jaxrl.maths.optimisation import adam, descend, mean_gradient
+from jaxrl.maths.optimisation import adam, descend, gradient_norm, mean_gradient
 from jaxrl.networks.actor_critic import Sequences, as_samples
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.space_types import split
@@ -121,4 +121,4 @@ class BC(OnPolicy):
         direction, optimiser = self.optimiser.update(gradient, state.learner)
         rate = config.learning_rate * schedules.linear(1.0, config.final_fraction, progress)
         policy = state.policy._replace(params=descend(params, direction, rate))
-        return State(policy, optimiser), metrics, None
+        return State(policy, optimiser), metrics | gradient_norm(gradient), None

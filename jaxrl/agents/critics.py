@@ -16,7 +16,7 @@ from jaxrl.agents.forks import Forkable
 from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.core import Array, Metrics, Plan, PyTree, ReplayConfig, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require, require_range
-from jaxrl.maths.optimisation import adam, descend
+from jaxrl.maths.optimisation import adam, descend, gradient_norm
 from jaxrl.maths.returns import Lookahead, n_step_lookahead
 from jaxrl.networks.continuous import Encoder, Features, Head, QEnsemble
 from jaxrl.networks.inputs import Prepare, example_inputs, random_shift
@@ -193,7 +193,8 @@ class Critics(Forkable):
         direction, optimiser = self.config.optimiser.update(gradient, critics.optimiser)
         encoder, new_params = descend(params, direction, rate)
         critics = CriticState(new_params, critics.target, optimiser)
-        return Fit(encoder, critics, features, error, {"q_loss": q_loss, "q": jnp.mean(q)})
+        metrics = {"q_loss": q_loss, "q": jnp.mean(q)} | gradient_norm(gradient)
+        return Fit(encoder, critics, features, error, metrics)
 
     def track(self, critics: CriticState) -> CriticState:
         """Moves the target critics toward the online ones by Polyak averaging."""

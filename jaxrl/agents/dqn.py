@@ -36,7 +36,7 @@ from jaxrl.core import (
 from jaxrl.errors import require, require_range
 from jaxrl.maths import schedules
 from jaxrl.maths.categorical import Support
-from jaxrl.maths.optimisation import adam, descend, rmsprop
+from jaxrl.maths.optimisation import adam, descend, gradient_norm, rmsprop
 from jaxrl.maths.returns import n_step_lookahead
 from jaxrl.networks.inputs import Prepare, example_inputs
 from jaxrl.networks.noisy import with_noise
@@ -309,6 +309,7 @@ class DQN(QLearner):
         )
         epsilon = config.epsilon.at(progress)
         metrics = {"q_loss": loss, "q": jnp.mean(q), "learning_rate": rate, "epsilon": epsilon}
+        metrics |= gradient_norm(gradient)
         if self.perturbs:
             noise_scale = parameter_noise.adapt(self, network, step, noise_scale, epsilon, key)
             metrics["noise_scale"] = noise_scale

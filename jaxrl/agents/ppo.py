@@ -21,6 +21,7 @@ from jaxrl.maths import schedules
 from jaxrl.maths.optimisation import (
     adam,
     descend,
+    gradient_norm,
     mean_gradient,
     require_minibatches,
     shuffled_minibatches,
@@ -217,7 +218,9 @@ class PPO(OnPolicy):
             gradient, metrics = mean_gradient(loss, params, sample, sample.valid)
             direction, optimiser = self.optimiser.update(gradient, learner.optimiser)
             params = descend(params, direction, learner.rate)
-            return (params, learner._replace(optimiser=optimiser)), metrics
+            return (params, learner._replace(optimiser=optimiser)), metrics | gradient_norm(
+                gradient
+            )
 
         def epoch(carry: tuple[PyTree, Learner], key: Array) -> tuple[PyTree, Metrics]:
             minibatches = shuffled_minibatches(key, len(samples.valid), config.num_minibatches)

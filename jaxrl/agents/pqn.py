@@ -33,6 +33,7 @@ from jaxrl.maths import schedules
 from jaxrl.maths.optimisation import (
     adam,
     descend,
+    gradient_norm,
     mean_gradient,
     require_minibatches,
     shuffled_epochs,
@@ -181,7 +182,7 @@ class PQN(QLearner):
             sample = jax.tree.map(lambda x: x[rows], samples)
             gradient, metrics = mean_gradient(self.loss, params, sample, sample.valid)
             direction, optimiser = self.optimiser.update(gradient, optimiser)
-            return (descend(params, direction, rate), optimiser), metrics
+            return (descend(params, direction, rate), optimiser), metrics | gradient_norm(gradient)
 
         minibatches = shuffled_epochs(
             key, len(samples.valid), config.num_minibatches, config.epochs

@@ -147,10 +147,10 @@ class SAC(Critics):
             outputs = self.outputs(fit.critics.params, fit.features, action, actor_key)
             return jnp.mean(self.actor_loss(outputs, log_prob, temperature)), -jnp.mean(log_prob)
 
-        gradient, entropy = jax.grad(loss, has_aux=True)(actor)
+        (actor_loss, entropy), gradient = jax.value_and_grad(loss, has_aux=True)(actor)
         direction, optimiser = config.optimiser.update(gradient, learner.optimiser)
         policy = Policy(fit.encoder, descend(actor, direction, actor_rate))
         learner = learner._replace(critics=self.track(fit.critics), optimiser=optimiser)
         learner = self.steer_temperature(learner, entropy, rate)
-        metrics = fit.metrics | {"entropy": entropy, "temperature": temperature}
-        return State(policy, learner), metrics, fit.error
+        metrics = {"actor_loss": actor_loss, "entropy": entropy, "temperature": temperature}
+        return State(policy, learner), fit.metrics | metrics, fit.error

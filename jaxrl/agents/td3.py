@@ -137,14 +137,19 @@ class TD3(Critics):
             critics=fit.critics, phase=(learner.phase + 1) % config.policy_delay
         )
 
-        def improve(before: tuple[PyTree, Learner]) -> tuple[PyTree, Learner]:
-            actor, learner = before
-            gradient = jax.grad(self.actor_loss)(actor, learner.critics.params, fit.features, key)
+        def improve(before: tuple[PyTree, Learner, Array]) -> tuple[PyTree, Learner, Array]:
+            actor, learner, _ = before
+            loss, gradient = jax.value_and_grad(self.actor_loss)(
+                actor, learner.critics.params, fit.features, key
+            )
             direction, optimiser = config.optimiser.update(gradient, learner.optimiser)
             actor = descend(actor, direction, actor_rate)
             target = optax.incremental_update(actor, learner.target_actor, config.target_rate)
-            return actor, Learner(self.track(learner.critics), target, optimiser, learner.phase)
+            critics = self.track(learner.critics)
+            return actor, Learner(critics, target, optimiser, learner.phase), loss
 
         due = config.policy_delay == 1 or learner.phase == 0
-        actor, learner = update_if(due, improve, (actor, learner))
-        return State(Policy(fit.encoder, actor), learner), fit.metrics, fit.error
+        actor, learner, loss = update_if(due, improve, (actor, learner, jnp.zeros(())))
+        # It is 0 between the actor's turns, and the logs hold the mean.
+        metrics = fit.metrics | {"actor_loss": config.policy_delay * loss}
+        return State(Policy(fit.encoder, actor), learner), metrics, fit.error

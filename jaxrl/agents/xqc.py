@@ -29,7 +29,7 @@ from jaxrl.core import (
 from jaxrl.errors import require, require_range
 from jaxrl.maths.categorical import Support
 from jaxrl.maths.distributions import SquashedGaussian
-from jaxrl.maths.optimisation import descend
+from jaxrl.maths.optimisation import descend, gradient_norm
 from jaxrl.maths.returns import Lookahead, n_step_lookahead
 from jaxrl.networks.continuous import Features, QEnsemble
 from jaxrl.networks.inputs import Prepare, example_inputs
@@ -227,6 +227,7 @@ class XQC(sac.SAC):
         online = self.variables(weights, statistics)
         target = optax.incremental_update(online["params"], critics.target, self.config.target_rate)
         metrics = {"q_loss": q_loss, "q": jnp.mean(q), "entropy": -jnp.mean(log_prob)}
+        metrics |= gradient_norm(gradient)
         return Fit(encoder, CriticState(online, target, optimiser), features, error, metrics)
 
     def learn(
@@ -248,18 +249,22 @@ class XQC(sac.SAC):
             losses = self.actor_loss(logits, log_prob, temperature)
             return jnp.mean(losses), (-jnp.mean(log_prob), statistics)
 
-        def improve(before: tuple[PyTree, Learner]) -> tuple[PyTree, Learner]:
-            actor, learner = before
-            gradient, (entropy, statistics) = jax.grad(loss, has_aux=True)(actor["params"], actor)
+        def improve(before: tuple[PyTree, Learner, Array]) -> tuple[PyTree, Learner, Array]:
+            actor, learner, _ = before
+            (value, (entropy, statistics)), gradient = jax.value_and_grad(loss, has_aux=True)(
+                actor["params"], actor
+            )
             direction, optimiser = config.optimiser.update(gradient, learner.optimiser)
             weights = descend(actor["params"], direction, actor_rate)
             learner = self.steer_temperature(learner._replace(optimiser=optimiser), entropy, rate)
-            return self.variables(weights, statistics), learner
+            return self.variables(weights, statistics), learner, value
 
         # Without the critics, which a branch would copy.
-        before = state.policy.actor, learner._replace(critics=None)
-        actor, learner = update_if(config.policy_delay == 1 or learner.phase == 0, improve, before)
+        before = state.policy.actor, learner._replace(critics=None), jnp.zeros(())
+        due = config.policy_delay == 1 or learner.phase == 0
+        actor, learner, value = update_if(due, improve, before)
         phase = (learner.phase + 1) % config.policy_delay
         learner = learner._replace(critics=fit.critics, phase=phase)
         metrics = fit.metrics | {"temperature": temperature, "learning_rate": rate}
+        metrics["actor_loss"] = config.policy_delay * value  # 0 between turns; logs hold the mean
         return State(Policy(fit.encoder, actor), learner), metrics, fit.error

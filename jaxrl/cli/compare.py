@@ -1,30 +1,44 @@
 """jaxrl compare: curves, statistics and tables that compare methods."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 import tyro
 
-from jaxrl.cli.running import parse
-from jaxrl.compare.comparison import compare
-from jaxrl.compare.figures import draw_figures
+from jaxrl.cli.running import parse, take_repeated
+from jaxrl.compare.comparison import Comparison, compare
+from jaxrl.compare.curves import (
+    EVALUATION,
+    RETURN,
+    Log,
+    MeanCurve,
+    curves_of,
+    iqm_curves,
+    label_of,
+    mean_curves,
+)
+from jaxrl.compare.figures import draw_curves, draw_figures
+from jaxrl.compare.results import Result
 from jaxrl.compare.sources import ScoreKind, name_and_path, read_source
-from jaxrl.compare.tables import make_tables, runs_csv
+from jaxrl.compare.style import Style
+from jaxrl.compare.tables import curves_csv, make_tables, runs_csv
 from jaxrl.console import say
 from jaxrl.errors import require, require_range
 from jaxrl.runs.folder import write_output
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareFlags:
+class CompareFlags(Style):
     """Turn runs into a paper's curves, statistics and tables."""
 
     sources: Annotated[tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="PATH...")]
     """Folders of runs or of monitor.csv files, or CSV files of scores. NAME=PATH names a method."""
     score: ScoreKind = "evaluation"
     """A run's score: that of jaxrl evaluate at its last step, or of its last training episodes."""
+    metric: str = RETURN
+    """Of the curves: the training return, evaluation, or any that jaxrl plot takes."""
     window: int = 100
     """Episodes in the curves' moving average, and in a training score."""
     normalise: str = "auto"
@@ -39,6 +53,7 @@ class CompareFlags:
     """The folder for figures and tables, in which those of the same names are replaced."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.sources, "Name a folder of runs, or a CSV file of scores.")
         require_range(self, "window", 1, 10**15)
         require_range(self, "resamples", 100, 10**6)
@@ -46,13 +61,26 @@ class CompareFlags:
 
 def run(args: Sequence[str]) -> None:
     """Compares the runs that `args` name, writes the figures and tables, and prints the tables."""
-    flags = parse(CompareFlags, args, prog="jaxrl compare")
+    repeated, args = take_repeated(args, "label", "colour")
+    flags = replace(parse(CompareFlags, args, prog="jaxrl compare"), **repeated)
     found = [x for typed in flags.sources for x in read_source(typed, flags.score, flags.window)]
-    comparison = compare(found, flags.normalise, flags.resamples, flags.force)
+    results = [x for x in found if isinstance(x, Result)]
+    methods = [result.method for result in results]
+    names, lines = flags.names(methods), flags.lines(methods)
+    results = [
+        replace(x, method=names[x.method])
+        for method in names
+        for x in results
+        if x.method == method
+    ]
+    unusable = [x for x in found if not isinstance(x, Result)]
+    comparison = compare([*results, *unusable], flags.normalise, flags.resamples, flags.force)
+    curves = _curves(comparison, flags)
     out, tables = Path(flags.out).expanduser(), make_tables(comparison)
 
     warnings = "".join(f"Warning: {warning}\n" for warning in comparison.warnings)
     files = {"runs.csv": runs_csv(comparison), "warnings.txt": warnings}
+    files |= {f"{name}.csv": curves_csv(*figure) for name, figure in curves.items()}
     for name, table in tables.items():
         files |= {f"{name}.md": table.markdown(), f"{name}.tex": table.latex()}
         files[f"{name}.csv"] = table.csv()
@@ -65,6 +93,30 @@ def run(args: Sequence[str]) -> None:
         )
     for name, text in files.items():
         write_output(out / name, text.encode(), replace=True)
-    draw_figures(comparison, out, flags.format, flags.window)
+    for name, figure in curves.items():
+        draw_curves(*figure, flags, lines, out / f"{name}.{flags.format}")
+    draw_figures(comparison, flags, lines, out, flags.format)
     print("\n".join(table.markdown() for table in tables.values()), end="")
     say(f"{warnings}Figures and tables are in {out}.")
+
+
+def _curves(
+    comparison: Comparison, flags: CompareFlags
+) -> dict[str, tuple[dict[str, dict[str, MeanCurve]], tuple[str, str]]]:
+    """Each figure of curves, by its name, with the labels of its axes."""
+    runs = [run for row in comparison.cells.values() for cell in row.values() for run in cell]
+    logs, label = (
+        [Log(x.method, x.env, x.episodes, x.run_dir) for x in runs],
+        label_of(flags.metric),
+    )
+    if not (by_steps := curves_of(logs, flags.metric, "steps", flags.window)):
+        return {}
+    by_time = curves_of(logs, flags.metric, "time", flags.window)
+    figures = {
+        "curves-steps": (mean_curves(by_steps), ("steps", label)),
+        "curves-time": (mean_curves(by_time), ("time", label)),
+    }
+    if flags.metric in (RETURN, EVALUATION) and (iqms := iqm_curves(by_steps, comparison.scale)):
+        by_method = {method: {"": curve} for method, curve in iqms.items()}
+        figures["curves-iqm"] = by_method, ("steps", f"IQM of the {comparison.scale.label}")
+    return figures

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tyro
 
-from jaxrl.cli.running import parse, take_repeated
+from jaxrl.cli.running import parse, split_at_and, take_repeated
 from jaxrl.evaluation.evaluator import evaluate
 from jaxrl.evaluation.options import EvaluationOptions
 from jaxrl.evaluation.result import EvaluationResult
@@ -27,7 +27,12 @@ class EvaluateFlags(EvaluationOptions):
 
 
 def run(args: Sequence[str]) -> None:
-    """Evaluates the run that `args` name, and prints the result."""
+    """Evaluates each run that `args` name, and prints its result."""
+    for own in split_at_and(args):
+        _evaluate(own)
+
+
+def _evaluate(args: Sequence[str]) -> None:
     repeated, args = take_repeated(args, "env_option", "env_param")
     options = parse(EvaluateFlags, args, prog="jaxrl evaluate")
     if options.chosen_device == "cpu":

@@ -7,16 +7,18 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from jaxrl.cli.deadline import deadline_after_signals
-from jaxrl.cli.running import exit_with, parse, take_repeated, whole_number
+from jaxrl.cli.running import exit_with, parse, split_at_and, take_repeated, whole_number
+from jaxrl.cli.short_help import short_help
 from jaxrl.config import Config, config_type
-from jaxrl.console import say
+from jaxrl.console import quietly, say
 from jaxrl.core import AgentConfig
 from jaxrl.errors import InputError, require
 from jaxrl.parallel.runtime import open_only_the_cpu
-from jaxrl.runner import train_with
+from jaxrl.runner import Request, train_requests
 from jaxrl.runs.command import Command
 from jaxrl.user_names import name_of_main
 
@@ -36,20 +38,38 @@ def run_experiment(
     --algorithm NAME puts one of `algorithms` in the place of that config's agent.
     """
     args = sys.argv[1:] if args is None else args
-    exit_with(lambda: _run(defaults, presets or {}, algorithms or {}, args))
+    read = partial(_read, defaults, presets or {}, algorithms or {})
+    exit_with(lambda: _train([read(own) for own in split_at_and(args)]))
 
 
-def _run(
+def _train(parsed: list[tuple[Request, bool]]) -> int:
+    requests, as_json = zip(*parsed, strict=True)
+    config = requests[0].config
+    if config.device == "cpu":
+        open_only_the_cpu()
+    deadline = nullcontext() if config.debug else deadline_after_signals()  # a debugger may wait
+    with deadline, redirect_stdout(sys.stderr):  # whatever an environment prints
+        results = train_requests(requests)
+    if any(as_json):
+        runs = [asdict(result) for result in results]
+        print(json.dumps(runs[0] if len(runs) == 1 else {"runs": runs}))
+    return max(128 + result.stopped_by if result.stopped_by else 0 for result in results)
+
+
+def _read(
     defaults: Config[Any],
     presets: Mapping[str, Config[Any]],
     algorithms: Mapping[str, AgentConfig],
     args: Sequence[str],
-) -> int:
+) -> tuple[Request, bool]:
+    """One run's flags as a request, and whether they ask for JSON."""
     # These flags are not fields, or are read before the defaults are known.
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
     parser.add_argument("--preset")
     parser.add_argument("--algorithm")
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("--help-all", action="store_true")
     parser.add_argument("--env")
     parser.add_argument("--seed", nargs="+", default=[])
     added, args = take_repeated(args, "env_option", "env_param", "log_info")
@@ -64,7 +84,8 @@ def _run(
         named = [word for word in [*words, "".join(words[:2])] if word in presets]
         if named and early.preset is None:
             early.preset = named[0]
-            say(f"Preset: {early.preset}, as the environment's id names it")
+            with quietly("--quiet" in args):
+                say(f"Preset: {early.preset}, as the environment's id names it")
     base = _choose("preset", early.preset, presets, defaults)
     agent = _choose("algorithm", early.algorithm, algorithms, base.agent)
     # Another algorithm gets another default folder.
@@ -78,12 +99,24 @@ def _run(
         f"Train an agent; the same command again resumes the run. --preset NAME starts from "
         f"other defaults ({', '.join(presets) or 'none'}). "
         + (f"--algorithm NAME picks the agent ({', '.join(algorithms)}). " if algorithms else "")
-        + "--seed 1 2 3 trains several seeds together. "
+        + "--seed 1 2 3 trains several seeds together, and --and starts the flags of another run "
+        "that trains with them. "
         "--json prints the result as one JSON object."
     )
+    prog = f"python -m {name_of_main()}"
+    if early.help and not early.help_all:
+        others = (
+            {"--preset NAME": f"Start from other defaults: {', '.join(presets)}."}
+            if presets
+            else {}
+        )
+        others |= {"--algorithm NAME": f"The agent: {', '.join(algorithms)}."} if algorithms else {}
+        print(short_help(prog, replace(base, agent=agent), others))
+        sys.exit(0)
+    args += ["--help"] * early.help_all
 
     def apply_flags(default: Config[Any]) -> Config[Any]:
-        prog, shape = f"python -m {name_of_main()}", config_type(type(agent))
+        shape = config_type(type(agent))
         config = parse(shape, args, default=default, prog=prog, description=description)
         return replace(config, **{k: (*getattr(config, k), *x) for k, x in added.items()})
 
@@ -95,16 +128,7 @@ def _run(
         apply_flags,
         is_sized_for_cpu=early.preset is None and "accelerator" in presets,
     )
-    config = command.config
-    if config.device == "cpu":
-        open_only_the_cpu()
-    deadline = nullcontext() if config.debug else deadline_after_signals()  # a debugger may wait
-    with deadline, redirect_stdout(sys.stderr):  # whatever an environment prints
-        results = train_with(config, seeds or [config.seed], command=command)
-    if early.json:
-        runs = [asdict(result) for result in results]
-        print(json.dumps(runs[0] if len(runs) == 1 else {"runs": runs}))
-    return max(128 + result.stopped_by if result.stopped_by else 0 for result in results)
+    return Request(command.config, seeds or [command.config.seed], command), early.json
 
 
 def _choose(kind: str, name: str | None, choices: Mapping[str, T], default: T) -> T:

@@ -12,7 +12,7 @@ from jaxrl.errors import near_matches, require
 from jaxrl.parallel.runtime import open_only_the_cpu
 
 # Each is a module of this package with a `run`, imported only when it is asked for.
-VERBS = "evaluate", "plot", "watch", "play", "export", "sweep", "status", "compare", "envs"
+VERBS = "evaluate", "plot", "watch", "play", "export", "sweep", "tune", "status", "compare", "envs"
 
 USAGE = """usage: jaxrl evaluate RUN_DIR [--video]          score a run or an exported file
        jaxrl plot RUN_DIR...                     draw learning curves
@@ -20,6 +20,7 @@ USAGE = """usage: jaxrl evaluate RUN_DIR [--video]          score a run or an ex
        jaxrl play --env ID [--record DIR]        play by keyboard
        jaxrl export RUN_DIR                      write the policy as one file
        jaxrl sweep EXPERIMENT... --env ID...     train many runs, here or on SLURM
+       jaxrl tune EXPERIMENT --search FLAG ...   search for the best settings
        jaxrl status DIR                          list runs as running, stale, failed or done
        jaxrl compare DIR...                      a paper's curves, statistics and tables
        jaxrl envs [PATTERN]                      list the environments and their spaces
@@ -36,7 +37,7 @@ def _dispatch(args: Sequence[str]) -> int:
     if args[0] != "evaluate":  # no other verb needs an accelerator, which a run may be holding
         open_only_the_cpu()
     # A sweep waits for its runs, each of which has the deadline.
-    with nullcontext() if args[0] == "sweep" else deadline_after_signals():
+    with nullcontext() if args[0] in ("sweep", "tune") else deadline_after_signals():
         import_module(f"jaxrl.cli.{args[0]}").run(args[1:])
     return 0
 

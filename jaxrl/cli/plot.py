@@ -1,36 +1,51 @@
 """jaxrl plot: draws learning curves."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 import tyro
 
-from jaxrl.cli.running import parse
+from jaxrl.cli.running import parse, take_repeated
+from jaxrl.compare.curves import RETURN, Along, curves_of, label_of, mean_curves
+from jaxrl.compare.figures import draw_curves
+from jaxrl.compare.study import read_logs
+from jaxrl.compare.style import Style
+from jaxrl.compare.tables import curves_csv
 from jaxrl.errors import require, require_range
-from jaxrl.evaluation.plots import plot_runs
+from jaxrl.runs.folder import write_output
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlotFlags:
-    """Draw the training episodes of one run or many, with a panel for each environment."""
+class PlotFlags(Style):
+    """Draw each method's mean over its seeds, with a panel for each environment."""
 
     runs: tyro.conf.Positional[tuple[str, ...]]
-    """Run folders, or folders that hold some."""
-    x: Literal["steps", "episodes", "time"] = "steps"
+    """Run folders, or folders that hold some. NAME=PATH names a method."""
+    metric: str = RETURN
+    """The training return, evaluation, evaluation/success_rate, or a key of metrics.jsonl."""
+    x: Along = "steps"
     """What the curves run along."""
     window: int = 100
-    """Episodes in the moving average."""
+    """Episodes in the moving average of the training return."""
+    each_seed: bool = False
+    """Draw a thin line for each seed in place of the band."""
     out: str = "curves.png"
-    """A .png or .pdf file, which is replaced."""
+    """A .png or .pdf file, which is replaced. The data goes beside it, with .csv added."""
 
 
 def run(args: Sequence[str]) -> None:
     """Plots the runs that `args` name, and prints the figure's path."""
-    flags = parse(PlotFlags, args, prog="jaxrl plot")
+    repeated, args = take_repeated(args, "label", "colour")
+    flags = replace(parse(PlotFlags, args, prog="jaxrl plot"), **repeated)
     require(flags.runs, "Name a run folder, or a folder that holds some.")
     require_range(flags, "window", 1, 10**15)
-    out = Path(flags.out).expanduser()
-    plot_runs([Path(run).expanduser() for run in flags.runs], out, flags.x, flags.window)
+    out, logs = Path(flags.out).expanduser(), read_logs(flags.runs)
+    methods = [log.method for log in logs]
+    found = curves_of(logs, flags.metric, flags.x, flags.window)
+    require(found, "No episode has ended in these runs yet. Plot them later.")
+    curves = {name: found[x] for x, name in flags.names(methods).items() if x in found}
+    means, axes = mean_curves(curves), (flags.x, label_of(flags.metric))
+    draw_curves(means, axes, flags, flags.lines(methods), out, curves if flags.each_seed else None)
+    write_output(Path(f"{out}.csv"), curves_csv(means, axes).encode(), replace=True)
     print(out)

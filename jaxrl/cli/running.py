@@ -54,6 +54,17 @@ def take_repeated(args: Sequence[str], *fields: str) -> tuple[dict[str, Any], li
     return {field: tuple(values) for field, values in vars(found).items()}, others
 
 
+def split_at_and(args: Sequence[str]) -> list[list[str]]:
+    """Splits the flags of several runs, which have --and between them."""
+    groups: list[list[str]] = [[]]
+    for word in args:
+        if word == "--and":
+            groups.append([])
+        else:
+            groups[-1].append(word)
+    return groups
+
+
 def exit_with(command: Callable[[], int]) -> NoReturn:
     """Runs `command` and exits with the status that it returns.
 

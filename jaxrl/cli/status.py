@@ -14,7 +14,7 @@ from jaxrl.sweeps.status import statuses
 
 @dataclass(frozen=True, kw_only=True)
 class StatusFlags:
-    """List runs as waiting, running, stale, failed or done."""
+    """List runs as waiting, running, stale, failed, pruned or done."""
 
     folders: tyro.conf.Positional[tuple[str, ...]] = ("runs",)
     """Run folders, or folders that hold some."""

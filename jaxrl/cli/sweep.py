@@ -6,73 +6,48 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 import tyro
 
-from jaxrl.cli.running import parse
-from jaxrl.config import MAX_EPISODES
+from jaxrl.cli.workers import Repeated, WorkerFlags, parse_own
 from jaxrl.console import say
-from jaxrl.errors import RunError, require, require_range
+from jaxrl.errors import RunError, require
 from jaxrl.runs.folder import is_training
-from jaxrl.sweeps import slurm
 from jaxrl.sweeps.grid import make_methods, read_seeds
 from jaxrl.sweeps.job_status import JobStatus, in_slurm_queue, write_job_status
 from jaxrl.sweeps.jobs import Job
-from jaxrl.sweeps.local import run_here
 from jaxrl.sweeps.planning import plan
-
-# The words of each time that the flag is given; tyro would keep only the last.
-Repeated: TypeAlias = tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class SweepFlags:
+class SweepFlags(WorkerFlags):
     """Train and score each experiment on each environment and seed. Flags after -- go to every
     run. The same command again does only what is missing."""
 
     experiments: Annotated[tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="NAME...")]
     """Built-in names such as ppo_control, modules, or .py files."""
-    env: Annotated[Repeated, tyro.conf.arg(metavar="ID...", aliases=["--envs"])] = ()
-    """The environments."""
     seeds: Annotated[Repeated, tyro.conf.arg(metavar="N...", aliases=["--seed"])] = ()
     """Numbers and ranges. Without any, 1-5."""
     vary: Annotated[Repeated, tyro.conf.arg(metavar="FLAG VALUE...")] = ()
     """As in --vary agent.learning-rate 1e-3 3e-4. Several give every combination."""
     dir: str = "runs"
     """Runs go to DIR/<method>/<env>/seed<N>."""
-    episodes: int | None = None
-    """For each run's score. None is as for jaxrl evaluate."""
-    jobs: int | None = None
-    """Runs that share this machine, or one SLURM task. None is 1, or here one for each GPU."""
     dry_run: bool = False
     """Print the commands that are missing, and start none."""
-    slurm: bool = False
-    """Submit the runs as a SLURM array."""
-    sbatch: Annotated[Repeated, tyro.conf.arg(metavar="NAME=VALUE...")] = ()
-    """Options of sbatch for each task, such as time=4:00:00 gpus=1 cpus-per-task=8."""
-    array_limit: int = 256
-    """SLURM tasks that may run at once."""
 
     def __post_init__(self) -> None:
         require(self.experiments, "Name an experiment first: jaxrl sweep ppo_control --env ID...")
-        require(any(self.env), "Name the environments, as in --env CartPole Pendulum.")
-        require(self.slurm or not self.sbatch, "--sbatch is for --slurm.")
-        require_range(self, "jobs", 1, 1024)
-        require_range(self, "episodes", 1, MAX_EPISODES)
-        require_range(self, "array_limit", 1, 2**31 - 1)
+        super().__post_init__()
 
 
 def run(args: Sequence[str]) -> None:
     """Plans the sweep that `args` describe, and runs or submits the jobs that are not done."""
-    end = args.index("--") if "--" in args else len(args)
-    flags, unknown = parse(SweepFlags, args[:end], prog="jaxrl sweep", return_unknown_args=True)
-    require(
-        not unknown,
-        f"jaxrl sweep does not know {shlex.join(unknown)}. Flags for the runs go last, after --.",
+    flags, shared = parse_own(SweepFlags, args, "sweep")
+    root, methods = (
+        Path(flags.dir).expanduser(),
+        make_methods(flags.experiments, flags.vary, shared),
     )
-    root, options = Path(flags.dir).expanduser(), slurm.read_sbatch_options([*chain(*flags.sbatch)])
-    methods = make_methods(flags.experiments, flags.vary, args[end + 1 :])
     seeds = read_seeds([*chain(*flags.seeds)] if flags.seeds else ["1-5"])
     planned = plan(methods, [*chain(*flags.env)], seeds, root, flags.episodes)
     jobs = _missing(planned)
@@ -85,10 +60,10 @@ def run(args: Sequence[str]) -> None:
     for job in jobs:
         write_job_status(job.run_dir, JobStatus())
     if flags.slurm:
-        array = slurm.submit(jobs, root, flags.jobs or 1, flags.array_limit, options)
+        array = flags.submit(jobs, root)
         say(f"Submitted SLURM job {array}. Follow it with: jaxrl status {shlex.quote(str(root))}")
         return
-    outcome = run_here(jobs, flags.jobs)
+    outcome = flags.run_here(jobs)
     if outcome.signal:
         say("\n".join([*outcome.failures, "Stopped. The same command goes on from here."]))
         sys.exit(128 + outcome.signal)

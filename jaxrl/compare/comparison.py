@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -60,6 +60,7 @@ def compare(
     scale = choose_scale(
         normalise, {env: [x.score for row in cells.values() for x in row[env]] for env in shared}
     )
+    scale = replace(scale, bounds={env: scale.bounds[env] for env in shared})
     warnings += filter(None, [scale.warning])
     scores = {method: list(map(scale.normalise, shared, runs)) for method, runs in raw.items()}
     pooled = np.concatenate([runs for row in scores.values() for runs in row])

@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -39,6 +40,7 @@ class Result:
     protocol: dict[str, Any] = field(default_factory=dict)  # the same for all on an environment
     settings: dict[str, Any] = field(default_factory=dict)  # the same for a method's seeds
     episodes: Episodes | None = None
+    run_dir: Path | None = None  # if it is jaxrl's
 
 
 @dataclass(frozen=True)

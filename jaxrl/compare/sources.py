@@ -52,6 +52,12 @@ def read_source(typed: str, score: ScoreKind, window: int) -> list[Result | Unus
     return [replace(x, method=name) if name and isinstance(x, Result) else x for x in found]
 
 
+def episodes_of(run_dir: Path) -> Episodes | None:
+    """A run's training episodes, if any has ended."""
+    log = read_episodes(run_dir)
+    return Episodes(log["step"], log["seconds"], log["return"]) if len(log) else None
+
+
 def _read_run(run_dir: Path, score: ScoreKind, window: int) -> Result | Unusable:
     if not (run_dir / CONFIG_FILE).exists():
         return Unusable(f"{run_dir} has not started. Run its sweep again.")
@@ -66,12 +72,12 @@ def _read_run(run_dir: Path, score: ScoreKind, window: int) -> Result | Unusable
     if not budget.is_spent(record := latest_record(run_dir)):
         return Unusable(f"{run_dir} is at {budget.used_by(record):,} of {budget}. Finish it.")
 
-    if len(log := read_episodes(run_dir)) < record.episodes:
+    episodes = episodes_of(run_dir)
+    if (count := len(episodes.steps) if episodes else 0) < record.episodes:
         return Unusable(
-            f"{run_dir}/episodes.csv has {len(log):,} of the run's {record.episodes:,} episodes. "
+            f"{run_dir}/episodes.csv has {count:,} of the run's {record.episodes:,} episodes. "
             "Restore it from a copy."
         )
-    episodes = Episodes(log["step"], log["seconds"], log["return"]) if len(log) else None
     protocol = {f"--{flag}": settings.pop(flag) for flag in PROTOCOL if flag in settings}
     protocol[SCORE_KIND] = score
     settings = {f"--{flag}": value for flag, value in settings.items()}
@@ -100,4 +106,5 @@ def _read_run(run_dir: Path, score: ScoreKind, window: int) -> Result | Unusable
         protocol=protocol,
         settings=settings,
         episodes=episodes,
+        run_dir=run_dir,
     )

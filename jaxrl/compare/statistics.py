@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from scipy.stats import trim_mean
 
 Scores: TypeAlias = Sequence[np.ndarray]
 
@@ -25,7 +24,9 @@ class Estimate(NamedTuple):
 
 def iqm(scores: Scores) -> np.ndarray:
     """Returns the interquartile mean: that of the middle half of all runs."""
-    return trim_mean(np.concatenate(scores, -1), 0.25, axis=-1)
+    runs = np.sort(np.concatenate(scores, -1))
+    quarter = runs.shape[-1] // 4
+    return runs[..., quarter : runs.shape[-1] - quarter].mean(-1)
 
 
 def median(scores: Scores) -> np.ndarray:

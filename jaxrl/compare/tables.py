@@ -4,11 +4,12 @@ import csv
 import io
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxrl.compare.comparison import AGGREGATES, Comparison
+from jaxrl.compare.curves import MeanCurve
 from jaxrl.compare.results import Result, envs_of
 from jaxrl.compare.statistics import Estimate
 from jaxrl.evaluation.result import mean_interval
@@ -97,6 +98,18 @@ def make_tables(comparison: Comparison) -> dict[str, Table]:
         ),
     }
     return {name: table for name, table in tables.items() if table.rows}
+
+
+def curves_csv(means: Mapping[str, Mapping[str, MeanCurve]], labels: tuple[str, str]) -> str:
+    """Writes the points of a figure of curves, with the ends of their bands."""
+    header = ["method", "env", "minutes" if labels[0] == "time" else labels[0], labels[1]]
+    rows = [
+        [method, env, *point]
+        for method, row in means.items()
+        for env, curve in row.items()
+        for point in zip(*(column.tolist() for column in curve), strict=True)
+    ]
+    return _csv([[*header, "low", "high"], *rows])
 
 
 def runs_csv(comparison: Comparison) -> str:

@@ -1,13 +1,12 @@
-"""Learning curves, the scores of checkpoints, and one episode over time."""
+"""What all figures share, the scores of checkpoints, and one episode over time."""
 
 import io
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +16,10 @@ from jaxrl.evaluation.episodes import Episode
 from jaxrl.evaluation.result import CurvePoint
 from jaxrl.evaluation.trajectories import step_arrays, vector_columns
 from jaxrl.runs import folder
-from jaxrl.runs.checkpoints import latest_record
-from jaxrl.runs.logs import read_episodes
 from jaxrl.runs.trees import by_name
 from jaxrl.spaces import as_image, image_axes
 
-MAX_LINES, MAX_LEGEND, MAX_POINTS = 32, 8, 5000
+MAX_LINES, MAX_LEGEND = 32, 8
 STRIP = 8  # images shown of an episode
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # names are users' text, in which a dollar sign is no formula
@@ -74,45 +71,19 @@ def _legend(axes: Any, lines: dict[str, Any], most: int) -> None:
         )
 
 
+def shorten_counts(axis: Any) -> None:
+    """Makes an axis read 10k and 1.5M, on ticks few enough for those to fit."""
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
+    axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=True))
+    axis.set_major_formatter(EngFormatter(sep=""))
+
+
 def moving_average(values: np.ndarray, window: int) -> np.ndarray:
     """Averages each value with those before it, up to `window` in all."""
     sums, ends = np.concatenate([[0], np.cumsum(values)]), np.arange(1, len(values) + 1)
     starts = np.maximum(ends - window, 0)
     return (sums[ends] - sums[starts]) / (ends - starts)
-
-
-def plot_runs(
-    paths: Sequence[Path], out: Path, x: Literal["steps", "episodes", "time"], window: int
-) -> None:
-    """Draws the learning curve of each run in or under `paths`, with a panel per environment."""
-    runs = list(dict.fromkeys(run.resolve() for path in paths for run in folder.find_runs(path)))
-    common = Path(os.path.commonpath([run.parent for run in runs]))
-    by_env: dict[str, dict[str, np.ndarray]] = {}
-    for run in runs:
-        env = str(folder.read_manifest(run).config.get("env"))
-        expected = latest_record(run).episodes  # first, since a run in progress adds to its log
-        if len(episodes := read_episodes(run)) < expected:
-            say(
-                f"Warning: {run}/episodes.csv has {len(episodes):,} of the run's {expected:,} "
-                "episodes, so its curve is not whole. Restore it from a copy."
-            )
-        if len(episodes):
-            by_env.setdefault(env, {})[str(run.relative_to(common))] = episodes
-    require(by_env, "No episode has ended in these runs yet. Plot them later.")
-    with _panels(out, len(by_env), 4.5) as panels:
-        for axes, (env, logs) in zip(panels, by_env.items(), strict=True):
-            lines = {}
-            for name, log in logs.items():
-                counted = np.arange(1, len(log) + 1)
-                along = {"steps": log["step"], "episodes": counted, "time": log["seconds"] / 60}[x]
-                shown = np.unique(np.linspace(0, len(log) - 1, MAX_POINTS, dtype=int))
-                average = moving_average(log["return"], window)[shown]
-                [lines[name]] = axes.plot(along[shown], average, marker="." * (len(log) == 1))
-                if len(logs) == 1:
-                    axes.plot(along[shown], log["return"][shown], "C0.", markersize=2, alpha=0.2)
-            axes.set(title=env, xlabel="minutes" if x == "time" else x)
-            axes.set_ylabel(f"return, mean of {window} episodes")
-            _legend(axes, lines, MAX_LINES)
 
 
 def plot_scores(curve: Sequence[CurvePoint], env: str, path: Path) -> None:
@@ -127,6 +98,7 @@ def plot_scores(curve: Sequence[CurvePoint], env: str, path: Path) -> None:
             panels[1].plot(steps, [point.success_rate for point in curve], marker="o")
             panels[1].set(ylabel="success rate", ylim=(-0.03, 1.03))
         panels[-1].set_xlabel("steps")
+        shorten_counts(panels[-1].xaxis)
 
 
 def plot_episode(episode: Episode, path: Path) -> None:

@@ -43,7 +43,7 @@ def _after_clipping(
     max_norm: float | None, scale: optax.GradientTransformation
 ) -> optax.GradientTransformation:
     """Chains gradient clipping and `scale` into an optimiser that gives a direction to descend."""
-    clip = optax.clip_by_global_norm(max_norm) if max_norm else optax.identity()
+    clip = optax.clip_by_global_norm(max_norm) if max_norm is not None else optax.identity()
     chain = optax.chain(clip, scale)
 
     def update(gradient: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState]:
@@ -51,6 +51,12 @@ def _after_clipping(
         return unpack(direction), state
 
     return optax.GradientTransformation(lambda params: chain.init(pack_if_small(params)), update)
+
+
+def gradient_norm(gradient: PyTree) -> Metrics:
+    """The metric of a gradient's global norm, before any clipping."""
+    # In the optimiser's own form, so that XLA computes it once for both.
+    return {"gradient_norm": optax.tree.norm(pack_if_small(computed_once(gradient)))}
 
 
 def descend(params: PyTree, direction: PyTree, rate: Array | float) -> PyTree:

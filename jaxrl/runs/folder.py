@@ -3,6 +3,7 @@
 import fcntl
 import os
 import platform
+import shutil
 import subprocess
 import time
 from collections.abc import Iterator
@@ -25,6 +26,10 @@ RESULT_VERSION = 1  # of what an evaluation writes
 CONFIG_FILE = "config.json"
 LOCK_FILE = ".lock"
 RESTORE_ADVICE = "Restore it from a copy, or train a new run."
+_WRITTEN = (
+    *("episodes.csv", "metrics.jsonl", "evaluations.jsonl", "events.jsonl", "wandb-id.txt"),
+    *("checkpoints", "actions", "replay", "tensorboard", "videos", "evaluation", "profile"),
+)
 _PACKAGES = ["jaxrl", "jax", "flax", "optax", "envpool", "gymnasium", "orbax-checkpoint", "numpy"]
 
 
@@ -170,6 +175,31 @@ def claim(run_dir: Path) -> Iterator[None]:
                 f"Cannot use {run_dir} ({error}). Choose another --run-dir."
             ) from error
         yield
+
+
+@contextmanager
+def sole_use(folder: Path, flag: str) -> Iterator[None]:
+    """Creates a folder that is no run's, and keeps other processes from using it meanwhile."""
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context((folder / LOCK_FILE).open("ab"))
+        except OSError as error:
+            raise InputError(f"Cannot use {folder} ({error}). Choose another {flag}.") from error
+        require(
+            _lock(lock, fcntl.LOCK_EX),
+            f"Another process is using {folder}. Stop it, or choose another {flag}.",
+        )
+        yield
+
+
+def clear(run_dir: Path) -> None:
+    """Deletes what jaxrl wrote in a claimed run folder. A user's own files stay."""
+    for path in map(run_dir.joinpath, _WRITTEN):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
 
 
 def is_training(run_dir: Path) -> bool:

@@ -116,7 +116,8 @@ def shared_flags(config: Config[Any]) -> dict[str, Any]:
 
 
 def _portable(config: Config[Any]) -> Config[Any]:
-    return replace(config, run_dir=None, demonstrations=None, init_from=None, hosts=HostsConfig())
+    paths: dict[str, Any] = dict.fromkeys(("run_dir", "demonstrations", "init_from"))
+    return replace(config, **paths, hosts=HostsConfig(), fresh=False)
 
 
 def load_config(run_dir: Path, trust: bool) -> Config[Any]:

@@ -7,6 +7,11 @@ from typing import Any, Protocol
 from jaxrl.config import WandbConfig
 from jaxrl.errors import InputError
 
+_GROUPS = {
+    "episodes": ("mean_return", "episode_length", "success_rate", "episodes"),
+    "speed": ("steps_per_second", "seconds", "collect_share", "updates", "replay_size"),
+}
+
 
 class Tracker(Protocol):
     """An experiment tracker that receives a run's metrics and videos."""
@@ -34,7 +39,7 @@ class TensorBoard:
     def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
         """Logs each metric as a scalar."""
         for name, value in metrics.items():
-            self._writer.add_scalar(name, value, step)
+            self._writer.add_scalar(_grouped(name), value, step)
 
     def write_video(self, step: int, mp4: Path, preview_gif: Path) -> None:
         """Logs the GIF as an image."""
@@ -48,6 +53,14 @@ class TensorBoard:
     def close(self) -> None:
         """Closes the event file."""
         self._writer.close()
+
+
+def _grouped(name: str) -> str:
+    """TensorBoard shows the tags that share a part before a slash as one section."""
+    if "/" in name:
+        return name
+    group = "losses" if name.endswith("loss") else "agent"
+    return f"{next((x for x, names in _GROUPS.items() if name in names), group)}/{name}"
 
 
 class Wandb:

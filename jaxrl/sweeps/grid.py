@@ -96,7 +96,7 @@ def make_methods(
         for values in itertools.product(*(axis[1:] for axis in vary)):
             chosen = list(zip(varied, values, strict=True))
             name = ",".join([experiment.name, *(f"{flag}={value}" for flag, value in chosen)])
-            flags = [*shared, *(word for pair in chosen for word in _as_flag(*pair))]
+            flags = [*shared, *(word for pair in chosen for word in as_flag(*pair))]
             methods.append(Method(re.sub(r"[^\w.+=,-]+|^\.", "_", name), experiment, tuple(flags)))
     for name, count in Counter(method.name for method in methods).items():
         require(count == 1, f"Two methods would share the folder {name}. Drop or rename one.")
@@ -104,7 +104,8 @@ def make_methods(
     return methods
 
 
-def _as_flag(flag: str, value: str) -> list[str]:
+def as_flag(flag: str, value: str) -> list[str]:
+    """The words that give a flag this value. True and false turn a switch on and off."""
     group, dot, name = flag.rpartition(".")
     if value.lower() in ("true", "false"):
         return [f"--{flag}" if value.lower() == "true" else f"--{group}{dot}no-{name}"]

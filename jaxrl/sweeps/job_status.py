@@ -16,10 +16,11 @@ STATUS_FILE = ".sweep.json"  # hidden, since a run starts only in a folder that 
 
 @dataclass(frozen=True)
 class JobStatus:
-    """A run's SLURM job id, and the cause of its failure if it failed."""
+    """A run's SLURM job id, and whether it failed or was pruned."""
 
     slurm_job: str | None = None
     failure: str | None = None  # a process that crashes cannot note it itself
+    pruned: bool = False  # a search gave it up
 
 
 def read_job_status(run_dir: Path) -> JobStatus:

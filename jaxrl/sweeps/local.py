@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TextIO
@@ -24,6 +24,7 @@ from jaxrl.runs.folder import CONFIG_FILE, is_training
 from jaxrl.signals import StopRequest, stop_requests
 from jaxrl.sweeps.job_status import log_of, read_job_status, write_job_status
 from jaxrl.sweeps.jobs import Job, lone_environment
+from jaxrl.sweeps.packs import joined_commands, make_packs
 
 POLL_SECONDS = 0.05
 GPU_FRACTION = 0.75  # what JAX takes for one process; the rest is for each one's CUDA context
@@ -38,25 +39,28 @@ class SweepResult:
     signal: int  # 0 if none stopped it
 
 
-def run_here(jobs: Sequence[Job], at_once: int | None) -> SweepResult:
-    """Runs jobs on this machine, `at_once` at a time; by default one, or one for each GPU.
+def run_here(jobs: Sequence[Job], at_once: int | None, pack_size: int = 1) -> SweepResult:
+    """Runs jobs here in `at_once` processes; by default one, or one for each GPU.
 
     After a signal no job starts, and those in progress save.
     """
-    gpus, waiting = visible_gpus(), deque(jobs)
+    gpus = visible_gpus()
     failures: list[str] = []
     if (at_once or 1) > 1 and _would_open_tpu(jobs[0]):
         say("A TPU serves one process, so the runs take turns. -- --device cpu runs them at once.")
         at_once = 1
     shares = share_machine(min(at_once or len(gpus) or 1, len(jobs)), available_cpus(), gpus)
+    waiting = deque(make_packs(jobs, pack_size, len(shares)))
 
     def work(share: dict[str, str]) -> None:
         while not stop.signal:
             try:
-                job = waiting.popleft()
+                job, *others = pack = waiting.popleft()
             except IndexError:
                 return
-            if failure := _run(job, lone_environment() | share, stop):
+            if others:
+                waiting.extendleft(reversed(_run_pack(pack, lone_environment() | share, stop)))
+            elif failure := _run(job, lone_environment() | share, stop):
                 failures.append(f"{job.run_dir}: {failure} See {log_of(job.run_dir)}")
                 say(f"{job.run_dir}: failed")
                 if failure.startswith(_REFUSED):  # as the rest would be, one after another
@@ -100,11 +104,7 @@ def share_machine(count: int, cpus: int, gpus: Sequence[str]) -> list[dict[str, 
 
 def _run(job: Job, environment: dict[str, str], stop: StopRequest) -> str | None:
     """Runs a job's remaining commands, and returns the cause of any failure."""
-    try:
-        log = log_of(job.run_dir).open("a")
-    except OSError as error:
-        raise RunError(f"Cannot write the log of {job.run_dir}: {error}") from error
-    with log:
+    with _open_log(job) as log:
         if not _try_lock(log) or is_training(job.run_dir):
             say(f"{job.run_dir}: another process is on it")
             return None
@@ -121,6 +121,33 @@ def _run(job: Job, environment: dict[str, str], stop: StopRequest) -> str | None
                 )
                 return failure
     return None
+
+
+def _run_pack(pack: list[Job], environment: dict[str, str], stop: StopRequest) -> list[list[Job]]:
+    """Runs a pack's commands. If that fails, returns smaller packs, which find the run at fault."""
+    alone, first = [[job] for job in pack], pack[0].run_dir
+    with ExitStack() as stack:
+        log, *other_logs = logs = [stack.enter_context(_open_log(job)) for job in pack]
+        if not all(map(_try_lock, logs)) or any(is_training(job.run_dir) for job in pack):
+            return alone
+        for other in other_logs:
+            print(f"Packed with {first}. See {log_of(first)}", file=other, flush=True)
+        for stage, command in joined_commands(pack).items():
+            say(f"{first} and {len(pack) - 1} more: {stage.lower()}")
+            print(f"$ {shlex.join(command)}", file=log, flush=True)
+            status = _call(command, environment, log, stop)
+            if stop.signal:
+                return []
+            if status:  # 2 is a refusal, which any smaller pack would get too
+                return alone if status == 2 or stage == "Scoring" else [pack[::2], pack[1::2]]
+    return []
+
+
+def _open_log(job: Job) -> TextIO:
+    try:
+        return log_of(job.run_dir).open("a")
+    except OSError as error:
+        raise RunError(f"Cannot write the log of {job.run_dir}: {error}") from error
 
 
 def _describe_failure(job: Job, stage: str, status: int) -> str:

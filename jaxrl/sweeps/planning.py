@@ -9,7 +9,7 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from jaxrl.config import Config
 from jaxrl.console import say
@@ -24,14 +24,17 @@ from jaxrl.runs.command import Command
 from jaxrl.runs.folder import CONFIG_FILE
 from jaxrl.sweeps.grid import MAX_RUNS, Method
 from jaxrl.sweeps.jobs import Job, lone_environment
+from jaxrl.sweeps.packs import kind_of
 from jaxrl.sweeps.progress import Budget
+
+T = TypeVar("T")
 
 
 class _Planned(BaseException):
     """Ends an experiment at the point where it would train."""
 
-    def __init__(self, jobs: list[Job]) -> None:
-        self.jobs = jobs
+    def __init__(self, result: Any) -> None:
+        self.result = result
 
 
 def plan(
@@ -58,9 +61,14 @@ def plan(
     return list({job.run_dir: job for jobs in zip(*cells, strict=True) for job in jobs}.values())
 
 
+def config_of(method: Method, env: str) -> Config[Any]:
+    """The config that a method trains on an environment."""
+    return _dry_run(method, [*method.flags, "--env", env], lambda config, _: config)
+
+
 def _dry_run(
-    method: Method, flags: list[str], make_jobs: Callable[[Config[Any], Command | None], list[Job]]
-) -> list[Job]:
+    method: Method, flags: list[str], use: Callable[[Config[Any], Command | None], T]
+) -> T:
     """Runs the experiment's own file up to its training, since only it knows its flags."""
     module, file, folder = (
         method.experiment.module,
@@ -69,13 +77,13 @@ def _dry_run(
     )
     shown = shlex.join([method.experiment.name, *flags])
 
-    def make_the_jobs(config: Config[Any], command: Command | None) -> NoReturn:
+    def instead(config: Config[Any], command: Command | None) -> NoReturn:
         require(config.env == flags[-1], "It ignores --env. It must call jaxrl.run_experiment.")
-        raise _Planned(make_jobs(config, command))
+        raise _Planned(use(config, command))
 
     try:
         with (
-            instead_of_training(make_the_jobs),
+            instead_of_training(instead),
             _as_a_process(["", *flags], [str(folder)] if folder else []),
             jax_option("jax_platforms", "cpu"),  # the GPUs are for the runs
             redirect_stdout(sys.stderr),
@@ -85,7 +93,7 @@ def _dry_run(
             else:
                 runpy.run_path(str(file), run_name="__main__")
     except _Planned as planned:
-        return planned.jobs
+        return planned.result
     except SystemExit as refusal:  # it has said why
         raise InputError(f"Nothing was started, because of the above from: {shown}") from refusal
     except (ImportError, SyntaxError) as error:
@@ -120,7 +128,10 @@ def _jobs(
     config.wandb.check()
     config = ids.resolve(config)
     spec = find_spec(config, config.num_envs)
-    config.agent.build(spec)  # refuses spaces that do not suit it
+    needs = config.agent.build(spec).plan  # it refuses spaces that do not suit it
+    require(not config.fresh, "With --fresh, every resume would start again. Choose another --dir.")
+    program = method.experiment.command
+    kind = kind_of(program, config, spec, needs)
 
     scorer = [*method.experiment.python, "-m", "jaxrl", "evaluate", "--trust"]
     scorer += ["--device", config.device, *([] if config.cpu_kernel else ["--no-cpu-kernel"])]
@@ -142,9 +153,9 @@ def _jobs(
                 raise InputError(str(error).replace("--run-dir", "--dir")) from error
         kept["".join(stored.learning_changes(asked, config).values())] = run_dir
         own = [f"--seed={seed}", f"--experiment={method.name}", f"--run-dir={run_dir}"]
-        train = [*method.experiment.command, *flags, *own]
+        train = [*program, *flags, *own]
         evaluate = [*scorer, str(run_dir.absolute() if str(run_dir)[0] == "-" else run_dir)]
-        jobs.append(Job(run_dir, Budget.of(config), train, evaluate, episodes))
+        jobs.append(Job(run_dir, Budget.of(config), train, evaluate, episodes, kind, len(program)))
     for changes in filter(None, kept):
         notice = f"{kept[changes]} keeps the values with which it began:{changes}"
         require(

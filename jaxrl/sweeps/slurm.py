@@ -8,6 +8,8 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from jaxrl.console import say
@@ -16,6 +18,7 @@ from jaxrl.runs.checkpoints import latest_record
 from jaxrl.sweeps.job_status import JobStatus, write_job_status
 from jaxrl.sweeps.jobs import Job
 from jaxrl.sweeps.local import run_here
+from jaxrl.sweeps.packs import make_packs
 
 WARNING_SECONDS = 60  # before the time limit; a save takes at most 30
 _SET_BY_SWEEP = {"array", "signal", "output", "error", "nodes", "ntasks", "ntasks_per_node"}
@@ -34,9 +37,14 @@ def read_sbatch_options(words: Sequence[str]) -> dict[str, str | bool]:
 
 
 def submit(
-    jobs: Sequence[Job], root: Path, per_task: int, limit: int, options: dict[str, str | bool]
+    jobs: Sequence[Job],
+    root: Path,
+    at_once: int,
+    pack_size: int,
+    limit: int,
+    options: dict[str, str | bool],
 ) -> str:
-    """Submits the jobs as a SLURM array with `per_task` jobs in each task, and returns its id."""
+    """Submits the jobs as a SLURM array with `at_once` packs in each task, and returns its id."""
     try:
         import submitit
     except ImportError as error:
@@ -56,9 +64,10 @@ def submit(
         # SLURM signals the runs too, which submitit's SIGUSR2 would kill before they save.
         additional_parameters={"requeue": True, "signal": f"USR1@{WARNING_SECONDS}"} | options,
     )
-    groups = [jobs[start : start + per_task] for start in range(0, len(jobs), per_task)]
+    packs = make_packs(jobs, pack_size, at_once)
+    groups = [[*chain(*packs[i : i + at_once])] for i in range(0, len(packs), at_once)]
     try:
-        tasks = executor.map_array(run_task, groups)
+        tasks = executor.map_array(partial(run_task, at_once=at_once, pack_size=pack_size), groups)
     except submitit.core.utils.FailedJobError as error:
         raise InputError("SLURM refused the array, as it says above. Change --sbatch.") from error
     for task, group in zip(tasks, groups, strict=True):
@@ -67,13 +76,13 @@ def submit(
     return str(tasks[0].job_id).partition("_")[0]
 
 
-def run_task(jobs: Sequence[Job]) -> None:
+def run_task(jobs: Sequence[Job], at_once: int = 1, pack_size: int = 1) -> None:
     """Runs one array task's jobs, and requeues the task if its time limit comes first.
 
     SLURM itself requeues a task that it preempts, or whose node fails.
     """
     before = _progress(jobs)
-    outcome = run_here(jobs, len(jobs))
+    outcome = run_here(jobs, at_once, pack_size)
     if outcome.signal == signal.SIGUSR1 and any(job.remaining() for job in jobs):
         if _progress(jobs) == before:
             stuck = "It got nowhere within SLURM's time limit. Raise --sbatch time."

@@ -1,4 +1,4 @@
-"""Whether each run under a folder is waiting, running, stale, failed or done."""
+"""Whether each run under a folder is waiting, running, stale, failed, pruned or done."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from jaxrl.runs.folder import CONFIG_FILE, LOCK_FILE, is_training
 from jaxrl.sweeps.job_status import STATUS_FILE, in_slurm_queue, log_of, read_job_status
 from jaxrl.sweeps.progress import Budget, evaluation_at, read_budget
 
-State: TypeAlias = Literal["waiting", "running", "stale", "failed", "done"]
+State: TypeAlias = Literal["waiting", "running", "stale", "failed", "pruned", "done"]
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,8 @@ def _status(run_dir: Path, slurm_job: str | None) -> RunStatus:
 
     if running:
         return status(state="running", note=job)
+    if read_job_status(run_dir).pruned:
+        return status(state="pruned")
     if budget and budget.is_spent(record) and (evaluation or not failure):
         return status(state="done", note="" if evaluation else "not scored yet")
     if slurm_job and not failure:

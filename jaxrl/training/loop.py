@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 
 from jaxrl.console import Display
 from jaxrl.errors import RunError
@@ -22,7 +23,7 @@ def loop(
     runs: Sequence[Run],
     state: TrainState,
     parts: Parts,
-    callbacks: Mapping[int, Sequence[Callback]],
+    callbacks: Mapping[Path, Sequence[Callback]],
     stop: StopRequest,
     stack: ExitStack,
 ) -> None:
@@ -38,14 +39,14 @@ def loop(
     profile = stack.enter_context(closing(Profile(runs[0].log_folder if config.profile else None)))
 
     def policy_of(seed: int) -> object:
-        return axis.pick(setup.mesh.local(state.agent.policy), seed)
+        return setup.as_stored(
+            axis.pick(setup.mesh.local(state.agent._replace(learner=None)), seed)
+        ).policy
 
     while True:
         try:
             asked = [
-                call_back(
-                    callbacks[run.config.seed], run.folder, logger, stop, partial(policy_of, seed)
-                )
+                call_back(callbacks[run.folder], run.folder, logger, stop, partial(policy_of, seed))
                 for seed, (run, logger) in enumerate(zip(runs, loggers, strict=True))
             ]
         except Exception:  # the training itself is sound

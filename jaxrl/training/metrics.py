@@ -153,6 +153,8 @@ class MetricTally:
         for key, sums in episodes.info.items():
             if finite := sums[np.isfinite(sums)].tolist():
                 self._metrics[f"info/{key}"] += finite
+        if len(episodes.length):
+            self._metrics["episode_length"] += episodes.length.tolist()
         for update in metrics:
             for name, value in update.items():
                 self._metrics[name].append(value)
@@ -195,7 +197,7 @@ class Logger:
         stack: ExitStack,
     ) -> None:
         """What it opens is closed with `stack`. With no folder, it only counts."""
-        self.record = self._logged = self._saved = record
+        self.record = self._logged = self._timed = self._saved = record
         self._config, self._evaluation = config, record.evaluation
         self._checkpoint_interval = config.checkpoint_every or max(config.total_steps // 10, 1)
         self._totals: dict[str, float] = {}
@@ -216,7 +218,7 @@ class Logger:
         self._origin = time.monotonic() - record.seconds
         self._start, self._slow = record.step, False
         self._waits: list[float] = []
-        self.speed = 0.0  # steps per second since the last row of metrics
+        self.speed = 0.0  # steps per second since the last row of metrics, or the first iteration
 
     @property
     def score(self) -> float | None:
@@ -240,7 +242,9 @@ class Logger:
             seconds=seconds,
             recent_returns=tuple(self._recent),
         )
-        self.speed = (self.record.step - self._logged.step) / (seconds - self._logged.seconds)
+        self.speed = (self.record.step - self._timed.step) / (seconds - self._timed.seconds)
+        if self._timed.step == self._start:
+            self._timed = self.record
         if crossed(self._logged.step, self.record.step, self._config.log_every):
             self.log()
 
@@ -263,7 +267,7 @@ class Logger:
             self._logs.write_metrics(record.step, row)
         for tracker in self._trackers:
             tracker.write_metrics(record.step, row)
-        self._logged, self._waits = record, []
+        self._logged, self._timed, self._waits = record, record, []
 
     def add_evaluation(self, scores: dict[str, float]) -> None:
         """Logs a periodic evaluation. A checkpoint is then due, as this policy may be the best."""

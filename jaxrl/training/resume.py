@@ -79,9 +79,8 @@ def save(
         for part in parts if at_rest else []:
             trees |= part.state_dict(seed)
         state_dict = StateDict(flatten(trees)) if at_rest else None
-        run.save(
-            logger.take_checkpoint(), agent, parts.source.saved_replay(state, seed), state_dict
-        )
+        replay = parts.source.saved_replay(state, seed)
+        run.save(logger.take_checkpoint(), setup.as_stored(agent), replay, state_dict)
 
 
 def restore(
@@ -96,6 +95,7 @@ def restore(
     source, replay = make_source(setup, runs)
     for run, agent in zip(runs, agents, strict=True):
         run.begin(agent, replay_on="device" if replay else "host")
+    agents = [setup.as_trained(run.config, x) for run, x in zip(runs, agents, strict=True)]
     agent = setup.mesh.replicate(axis.stack(agents))
     episodes = EpisodeTally(
         setup.config.num_envs, setup.plan.restarts, len(runs), setup.spec.info_keys

@@ -16,7 +16,7 @@ from jaxrl.runs import stored
 from jaxrl.runs.action_log import ActionLog, Mark, is_intact
 from jaxrl.runs.checkpoints import Checkpoints, Record
 from jaxrl.runs.events import Event, EventKind, add_event
-from jaxrl.runs.folder import Defaults, Manifest, claim, package_versions, read_manifest
+from jaxrl.runs.folder import Defaults, Manifest, claim, clear, package_versions, read_manifest
 from jaxrl.runs.logs import has_rows
 from jaxrl.runs.replay_files import SavedReplay
 from jaxrl.runs.trees import StateDict
@@ -79,6 +79,8 @@ class Run:
         self.log_folder = self.folder if hosts.is_chief else None
         if hosts.is_chief:
             stack.enter_context(claim(self.folder))
+            if config.fresh:
+                clear(self.folder)
         hosts.wait()
         require(
             self.folder.is_dir(),
@@ -124,7 +126,7 @@ class Run:
         """The agent's state at the latest checkpoint, or a new one."""
         if self._resuming:
             return self.checkpoints.load_state(self.record.step, self._setup.template)
-        return self._setup.initial_state(self.config.seed)
+        return self._setup.initial_state(self.config)
 
     def begin(self, state: State, replay_on: ReplayPlace) -> None:
         """Writes the config of this start, and for a new run the checkpoint of step 0."""

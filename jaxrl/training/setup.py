@@ -1,5 +1,6 @@
 """What a config asks for, built and checked before any run folder is touched."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,7 @@ from jaxrl.replay.host import HostReplay
 from jaxrl.runs.dataset import Dataset
 from jaxrl.runs.warm_start import initial_state
 from jaxrl.spaces import example_rollout, placeholders
+from jaxrl.training import varied
 
 SAMPLE = 32  # environments that are opened to measure their size
 REPLAY_SHARE = 0.5  # of a device's memory, up to which replay goes there unless it is told
@@ -29,17 +31,17 @@ FEWEST_ROWS = 512  # of a gradient step on each accelerator, for sharing to be w
 
 
 class Setup:
-    """The agent, the devices and the data of a config, which all of its seeds share."""
+    """The agent, the devices and the data that runs share when they train together."""
 
     def __init__(
         self,
-        config: Config[Any],
-        seeds: int,
+        configs: Sequence[Config[Any]],
         device: Any,
         hosts: Hosts,
         learners: int | None,
         has_callbacks: bool,
     ) -> None:
+        config, seeds = configs[0], len(configs)
         self._seeds, self.has_pure_env = seeds, backend_of(config).is_pure
         # A user's callbacks are promised a call after every rollout.
         self.iterations_per_call = config.iterations_per_call or (1 if has_callbacks else None)
@@ -48,8 +50,11 @@ class Setup:
         self.config, self.hosts = config, hosts
         self.pools_per_actor = 2 if config.half_pools and not self.has_pure_env else 1
         self.spec = find_spec(config, config.num_envs)
-        self.agent = config.agent.build(self.spec)
+        self.agent = self._plain = config.agent.build(self.spec)
         self.plan = plan = self.agent.plan
+        self._varied = None
+        if seeds > 1 and (fields := varied.varied_fields(configs, self.spec)):
+            self.agent = self._varied = varied.Varied(config.agent, self.spec, plan, fields)
         self._goals = None
         if plan.replay and plan.replay.hindsight != "off":
             self._goals = goals_of(config, self.spec)._replace(moves_endings=not plan.keeps_endings)
@@ -115,11 +120,23 @@ class Setup:
         """Whether that rollout has random actions. A trained policy fills replay with its own."""
         return self.is_warm_up(step) and not self.starts_trained
 
-    def initial_state(self, seed: int) -> State:
-        """The agent's state at the start of the run with this seed."""
-        state: State = self._init(derive_key(seed, Stream.PARAMETERS))
+    def initial_state(self, config: Config[Any]) -> State:
+        """The agent's state at the start of the run with this config."""
+        values = [self._varied.values_of(config.agent)] if self._varied else []
+        state: State = self._init(derive_key(config.seed, Stream.PARAMETERS), *values)
         given = jax.tree.map(jax.numpy.copy, self._given)
         return State(given.policy or state.policy, given.learner or state.learner)
+
+    def as_trained(self, config: Config[Any], state: State) -> State:
+        """One run's state as `agent` takes it, which is with any floats of its own."""
+        if not self._varied:
+            return state
+        values = jax.tree.map(jax.numpy.asarray, self._varied.values_of(config.agent))
+        return state._replace(policy=varied.Policy(values, state.policy))
+
+    def as_stored(self, state: State) -> State:
+        """Undoes `as_trained`."""
+        return state._replace(policy=state.policy.agent) if self._varied else state
 
     def replay_buffer(self, earlier: ReplayPlace = "auto") -> ReplayBuffer | None:
         """One seed's replay: where the config says, or else where it was, or where it fits."""
@@ -133,7 +150,7 @@ class Setup:
             f"--agent.replay.capacity of at least {least}, not {plan.replay.capacity}.",
         )
         spec = replace(self.spec, num_envs=num_envs // hosts)
-        example = example_rollout(self.agent, self.template.policy, spec)
+        example = example_rollout(self._plain, self.template.policy, spec)
         own = replace(plan.replay, capacity=-(-plan.replay.capacity // hosts))
         shape = example, stack_depths(self.config, spec), own, plan.window, self._goals
         buffer = HostReplay(*shape)
@@ -219,16 +236,7 @@ class Setup:
         )
 
     def _require_seeds_suit(self) -> None:
-        config = self.config
-        obstacles = {
-            "--lag": config.lag,
-            "--actors": config.actors > 1,
-            "several devices": (config.devices or 1) > 1 or config.actor_devices,
-            "several hosts": self.hosts.count > 1,
-            "--total-episodes": config.total_episodes,
-            "cloning": self.plan.cloning,
-        }
-        found = [name for name, present in obstacles.items() if present]
+        found = varied.obstacles_to_sharing(self.config, self.plan, self.hosts.count)
         require(
             not found,
             f"Several seeds in one process do not go with {' or '.join(found)}. Give one --seed, "

@@ -233,4 +233,6 @@ def test_help_imports_neither_envpool_nor_orbax():
     command = [sys.executable, "-X", "importtime", "-m", "experiments.ppo_atari", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     packages = set(re.findall(r"\| +(\w+)", done.stderr))
-    assert "--total-steps" in done.stdout and packages & {"jax", "envpool", "orbax"} == {"jax"}
+    flags = re.findall(r"^  (--\S+)", done.stdout, re.MULTILINE)
+    assert flags[0] == "--agent.learning-rate" and "--total-steps" in flags and len(flags) < 15
+    assert "Adam's rate" in done.stdout and packages & {"jax", "envpool", "orbax"} == {"jax"}

@@ -189,7 +189,7 @@ def test_idle_accelerators_and_small_shares_are_mentioned(
 ):
     agent = replace(ppo_control.DEFAULTS.agent, num_minibatches=minibatches)
     config = ids.resolve(replace(ppo_control.DEFAULTS, agent=agent))
-    setup = Setup(config, 1, jax.devices()[0], Hosts(), 1, False)
+    setup = Setup([config], jax.devices()[0], Hosts(), 1, False)
     setup.mesh.size, setup.mesh.idle = size, idle
     on_a("cpu", monkeypatch)
     assert not setup.advice()

@@ -19,7 +19,7 @@ from jaxrl.cli.main import VERBS, main
 
 NAMES = {
     "jaxrl": "AtariProtocol Config HostsConfig InputError RunError Task TransformConfig "
-    "WandbConfig evaluate load rollout run_experiment train train_seeds",
+    "WandbConfig evaluate load load_study rollout run_experiment train train_many train_seeds",
     "jaxrl.core": "Agent AgentConfig Array Box CloningConfig Discrete Hybrid Metrics "
     "MultiDiscrete Plan PyTree ReplayConfig Spec State TimeStep Trajectory Agent.act Agent.init "
     "Agent.init_carry Agent.learn Agent.plan AgentConfig.build",
@@ -91,9 +91,9 @@ def names() -> Iterator[str]:
         yield from _parameters(f"jaxrl.load().{method}", pkgutil.resolve_name(f"{POLICY}.{method}"))
 
 
-def _help(command, *arguments: str) -> str:
+def _help(command, *arguments: str, flag="--help") -> str:
     with (
-        patch.object(sys, "argv", ["", *arguments, "--help"]),
+        patch.object(sys, "argv", ["", *arguments, flag]),
         contextlib.redirect_stdout(text := io.StringIO()),
         contextlib.suppress(SystemExit),
     ):
@@ -116,7 +116,7 @@ def flags() -> Iterator[str]:
             run |= runpy.run_module(name)
             runpy.run_module(name, run_name="__main__")
 
-        text = " ".join(re.sub(r"[│╭╮╰╯─]", " ", _help(command)).split()) + " "
+        text = " ".join(re.sub(r"[│╭╮╰╯─]", " ", _help(command, flag="--help-all")).split()) + " "
         found[name] = _flags(text)
         yield from (f"{name}:{x}" for x in ("DEFAULTS", "PAPER") if x in run)
         for flag, listed in re.findall(r"(--preset|--algorithm) NAME [a-z ]+\((.*?)\)", text):

@@ -20,7 +20,8 @@ def rows(name):
 
 @pytest.fixture
 def compare(jaxrl, monkeypatch):
-    monkeypatch.setattr("jaxrl.cli.compare.draw_figures", lambda *_: None)
+    for name in "draw_figures", "draw_curves":
+        monkeypatch.setattr(f"jaxrl.cli.compare.{name}", lambda *_: None)
     return lambda line: jaxrl(f"compare {line} --resamples 100")
 
 
@@ -41,11 +42,13 @@ def test_from_run_folders_to_figures_and_tables(jaxrl, write_run, monkeypatch):
     assert status == 0 and "| absent:Task-v0 | 20.0 [-107.1, 147.1] | 10.0 [" in out
     assert [float(row[1]) for row in rows("aggregates.csv")] == pytest.approx([2 / 3, 1 / 3])
     assert rows("improvement.csv")[0][:3] == ["a", odd, "0.75"]
-    assert [x.read_bytes()[:4] for x in Path("comparison").glob("*.pdf")] == [b"%PDF"] * 5
+    assert [x.read_bytes()[:4] for x in Path("comparison").glob("*.pdf")] == [b"%PDF"] * 6
     by_steps, by_time, *_ = figures
     assert by_steps.axes[0].lines[0].get_xydata()[[0, -1]].tolist() == [[50, 0], [100, 20]]
     assert by_time.axes[0].lines[0].get_xydata()[[0, -1]].tolist() == [[1, 0], [2, 20]]
     assert [text.get_text() for text in by_steps.legends[0].texts] == ["a", odd]
+    # The curves end at 10 and 30, on a scale from 0 to 30.
+    assert rows("curves-iqm.csv")[1][:4] == ["a", "", "100.0", str(2 / 3)]
 
 
 def test_its_own_scores_read_back_and_are_never_replaced(compare, write_run):

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -103,6 +104,26 @@ def test_a_failure_names_its_log_and_the_others_go_on(jaxrl, plan):
     assert (status, acts(other)) == (1, ["train", "score"])
     assert err.endswith("runs/seed0: Training failed (Killed). See runs/seed0.log\n")
     assert jaxrl("status")[1].startswith("failed   runs/seed0")
+
+
+def test_a_pack_that_fails_is_halved_until_the_run_at_fault_is_alone(jaxrl, plan, monkeypatch):
+    jobs = [
+        replace(job, kind="one", first_flag=3) for job in plan("train", "train", "crash", "train")
+    ]
+    jobs = [replace(job, evaluate=[*job.evaluate, "evaluate"]) for job in jobs]
+    monkeypatch.setattr("jaxrl.cli.sweep.plan", lambda *_: jobs)
+    trained = []
+
+    def call(command, *_):
+        if "score" in command:
+            return 0
+        trained.append("".join(word[-1] for word in command if word.startswith("runs/")))
+        return int("crash" in command)
+
+    monkeypatch.setattr("jaxrl.sweeps.local._call", call)
+    status, _, err = jaxrl(f"{SWEEP} --jobs 1")
+    assert trained == ["0123", "02", "0", "2", "13"]
+    assert status == 1 and "1 of the runs failed:\n  runs/seed2" in err
 
 
 def test_a_flag_that_only_a_run_can_refuse_stops_the_sweep(jaxrl, plan):

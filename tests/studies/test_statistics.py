@@ -5,7 +5,7 @@ import pytest
 
 from jaxrl.compare import statistics
 from jaxrl.compare.comparison import AGGREGATES
-from jaxrl.compare.figures import mean_curve
+from jaxrl.compare.curves import Curve, mean_curve
 
 # [runs, environments], as rliable takes them.
 OURS = np.array([[0.1, 0.9, 1.4], [0.3, 0.7, 0.2], [0.5, 1.1, 0.8], [0.2, 0.4, 2.5], [0.6, 0.9, 1]])
@@ -56,7 +56,7 @@ def test_one_seed_gives_no_interval():
 
 
 def test_a_curve_spans_what_all_seeds_cover():
-    x, (mean, low, _) = mean_curve([np.array([[0, 10], [0, 10]]), np.array([[2, 12], [4, 14]])])
+    x, mean, low, _ = mean_curve([Curve([0, 10], [0, 10]), Curve([2, 12], [4, 14])])
     assert (x[0], x[-1]) == (2, 10)
     np.testing.assert_allclose(mean, x + 1)
     np.testing.assert_allclose(mean - low, 12.706, atol=1e-3)  # Student's t of two values

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from jaxrl.sweeps.grid import read_seeds
+from jaxrl.sweeps.grid import make_methods, read_seeds
+from jaxrl.sweeps.packs import joined_commands, make_packs
+from jaxrl.sweeps.planning import plan
 
 FORK = """
 from dataclasses import dataclass
@@ -59,6 +61,7 @@ def test_a_dry_run_prints_each_combination_once_and_writes_nothing(jaxrl):
         ("ppo_control --env CartPole --total-steps 5", "go last, after --"),
         ("ppo_control --env CartPole -- --agent.lr 1", "Unrecognized options: --agent.lr"),
         ("ppo_control --env CartPole -- --seed 1", "Use its own --seeds"),
+        ("ppo_control --env CartPole -- --fresh", "every resume would start again"),
         ("ppo_control --env CartPole --seeds 5-1", "numbers and ranges"),
         ("ppo_control --env CartPole --vary num-envs 2 0", "num-envs must be between"),
         ("ppo_control --env CartPole --vary num-envs=2,4", "a flag and its values"),
@@ -72,6 +75,17 @@ def test_bad_input_is_refused_once_before_any_run(jaxrl, line, cause):
     Path("empty.py").touch()
     status, _, err = jaxrl(f"sweep {line}")
     assert (status, err.count(cause), Path("runs").exists()) == (2, 1, False)
+
+
+def test_runs_that_differ_only_in_seeds_and_floats_share_a_pack():
+    vary = [["agent.learning-rate", "1e-3", "1e-4"], ["agent.epochs", "1", "2"]]
+    jobs = plan(make_methods(["ppo_control"], vary, []), ["CartPole"], [1, 2], Path("runs"), None)
+    packs = make_packs(jobs, size=32, slots=1)
+    assert [{"epochs=1" in str(job.run_dir) for job in x} for x in packs] == [{True}, {False}]
+    assert [len(make_packs(jobs, *x)) for x in ((3, 1), (32, 4), (1, 1))] == [4, 4, 8]
+    assert [x.count("--and") for x in joined_commands(packs[0]).values()] == [3, 3]
+    lagging = make_methods(["ppo_control"], [], ["--lag", "1"])
+    assert len(make_packs(plan(lagging, ["CartPole"], [1, 2], Path("runs"), None), 32, 1)) == 2
 
 
 def test_a_fork_in_another_folder_is_trained_and_scored_by_its_commands(jaxrl, monkeypatch):

@@ -2,6 +2,7 @@ import json
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +14,16 @@ from jaxrl import Config, InputError, RunError, evaluate, train_seeds
 from jaxrl.agents.ppo import PPOConfig
 from jaxrl.agents.uniform import RandomAgent, RandomConfig
 from jaxrl.config import WandbConfig
+from jaxrl.console import Display
 from jaxrl.core import Plan, State
+from jaxrl.envs import ids
+from jaxrl.parallel.hosts import Hosts
 from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.runs.folder import claim
 from jaxrl.testing import probe
 from jaxrl.testing.trial import logged_episodes, logged_metrics
+from jaxrl.training.banner import banner
+from jaxrl.training.setup import Setup
 
 
 def test_the_run_folder(run, tmp_path):
@@ -45,7 +51,42 @@ def test_the_run_folder(run, tmp_path):
         size = int.from_bytes(data[:8], "little")
         event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
         scalars |= {(event.step, value.tag): value.simple_value for value in event.summary.value}
-    assert scalars[4000, "mean_return"] == pytest.approx(last["mean_return"])
+    assert scalars[4000, "episodes/mean_return"] == pytest.approx(last["mean_return"])
+    assert {tag.split("/")[0] for _, tag in scalars} == {"episodes", "speed", "action"}
+    lengths = [row["length"] for row in episodes if row["step"] > 3200]
+    assert last["episode_length"] == pytest.approx(np.mean(lengths))
+
+
+def test_a_run_says_what_it_trains_unless_it_is_quiet_and_starts_afresh_on_request(run, capsys):
+    run_dir = run()
+    said = capsys.readouterr().err
+    assert "Observations: 4 floats. Actions: a choice of 2\n" in said
+    assert f"Network: mlp, layers of 8, {2 * 40 + 18 + 9} parameters" in said
+    assert logged_metrics(run_dir)[-1]["gradient_norm"] > 0
+    (run_dir / "notes.txt").touch()
+    run(seed=2, total_steps=64, quiet=True, fresh=True)
+    assert not capsys.readouterr().err and (run_dir / "notes.txt").exists()
+    assert [row["step"] for row in logged_metrics(run_dir)] == [64]
+    run(seed=2)
+    assert "Resuming from step 64" in capsys.readouterr().err
+
+
+def test_the_progress_line_has_digits_and_leaves_out_compiling(capsys, monkeypatch):
+    clock = iter([100, 110])
+    monkeypatch.setattr("jaxrl.console.time", SimpleNamespace(monotonic=lambda: next(clock)))
+    display = Display("steps", 0, 100)
+    display.update(10, 0.9612, 0.1)
+    display.update(20, 1234.56, 1.0)
+    assert capsys.readouterr().err.splitlines() == [
+        "10/100 steps  score 0.961",
+        "20/100 steps  score 1234.6  1 steps/s  0:01:20 left",
+    ]
+
+
+def test_an_image_in_an_mlp_is_warned_of():
+    config = ids.resolve(Config(env="Pong", agent=PPOConfig(), num_envs=1, schedule_steps=10**6))
+    lines = banner(Setup([config], jax.devices()[0], Hosts(), 1, False), config)
+    assert lines[-1].startswith("Warning: an image of 4 x 84 x 84 is flattened")
 
 
 def test_action_statistics_are_in_the_environment_s_units(run):

@@ -6,7 +6,7 @@ import chex
 import pytest
 
 from experiments import dqn_control, ppo_control
-from jaxrl import InputError, RunError, evaluate, run_experiment, train, train_seeds
+from jaxrl import InputError, RunError, evaluate, run_experiment, train, train_many, train_seeds
 from jaxrl.agents.uniform import RandomConfig
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.runs.events import read_events
@@ -46,6 +46,38 @@ def test_each_seed_learns_as_it_would_alone_and_resumes_either_way(tmp_path, nam
     assert logged_episodes(seven) != logged_episodes(three)
     chex.assert_trees_all_close(saved_state(seven), saved_state(alone), rtol=1e-3, atol=1e-5)
     assert evaluate(three, episodes=1).step == 256
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "gymnax/CartPole-v1"])
+def test_runs_with_other_floats_learn_as_they_would_alone(tmp_path, env):
+    agent = replace(AGENTS["ppo"], network=NETWORK)
+    base = replace(BASE, env=env, agent=agent, schedule_steps=256, evaluate_every=256)
+    floats = {"learning_rate": 0.01, "discount": 0.5, "clip": 0.05, "entropy_weight": 0.3}
+    plain = replace(base, run_dir=tmp_path / "plain", evaluate_episodes=1)
+    other = replace(plain, agent=replace(agent, **floats), run_dir=tmp_path / "other")
+    train_many([replace(x, total_steps=128) for x in (plain, other)])
+    train_many([other, plain])
+    train(replace(other, run_dir=tmp_path / "alone"))
+    plain, other, alone = (tmp_path / name for name in ("plain", "other", "alone"))
+    chex.assert_trees_all_close(saved_state(other), saved_state(alone), rtol=1e-3, atol=1e-5)
+    assert logged_episodes(alone) == logged_episodes(other) != logged_episodes(plain)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"n_steps": 2}, "and not in --agent.n-steps"),
+        ({"replay": replace(REPLAY, steps_per_update=2.0)}, "share their replay's"),
+    ],
+)
+def test_runs_that_need_other_programs_are_refused(tmp_path, changes, message):
+    one = replace(BASE, agent=AGENTS["dqn"], run_dir=tmp_path / "one")
+    other = replace(one, agent=replace(one.agent, **changes), run_dir=tmp_path / "other")
+    with pytest.raises(InputError, match=message):
+        train_many([one, other])
+    with pytest.raises(InputError, match="the same folder"):
+        train_many([one, replace(one, seed=2)])
+    assert not [*tmp_path.iterdir()]
 
 
 def test_runs_at_different_steps_all_finish_from_the_command_line(tmp_path, monkeypatch, capsys):

@@ -1,0 +1,142 @@
+"""jaxrl tune: searches an experiment's flags, and scores the best setting on fresh seeds."""
+
+import importlib.util
+import json
+import shlex
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from jaxrl.cli.workers import Repeated, WorkerFlags, parse_own
+from jaxrl.console import as_score, say
+from jaxrl.errors import require, require_range
+from jaxrl.runs.folder import is_training, sole_use
+from jaxrl.runs.stored import by_flag
+from jaxrl.sweeps.grid import make_methods, read_seeds
+from jaxrl.sweeps.job_status import JobStatus, in_slurm_queue, read_job_status, write_job_status
+from jaxrl.sweeps.jobs import Job
+from jaxrl.sweeps.planning import config_of
+
+POLL_SECONDS = 10  # while SLURM or another process has runs
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneFlags(WorkerFlags):
+    """Search an experiment's flags, then score the best setting on fresh seeds. Flags after --
+    go to every run. The same command again goes on where it stopped."""
+
+    experiment: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="NAME")]
+    """A built-in name such as ppo_control, a module, or a .py file."""
+    search: Annotated[Repeated, tyro.conf.arg(metavar="FLAG VALUE...")] = ()
+    """As in --search agent.learning-rate 1e-5..1e-2 log, or a list of choices."""
+    trials: int = 32
+    """Settings to try. A larger number extends a search."""
+    round: int = 16
+    """Trials that train side by side, before the sampler sees their scores."""
+    rungs: int = 3
+    """Scores of a trial, at budgets that double. At each but the last, the worse half is pruned."""
+    seeds: Annotated[Repeated, tyro.conf.arg(metavar="N...", aliases=["--seed"])] = ()
+    """Those of each trial, as numbers and ranges. Without any, 1-2."""
+    fresh_seeds: int = 5
+    """How many further seeds score the best setting."""
+    dir: str = "tuning"
+    """For tune.json, the trials' runs and the best setting's."""
+    json: bool = False
+    """Print the result as one JSON object."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.search, "Name a flag to search: --search agent.learning-rate 1e-5..1e-2 log")
+        require_range(self, "trials round fresh_seeds", 1, 10_000)
+        require_range(self, "rungs", 1, 10)
+
+
+def run(args: Sequence[str]) -> None:
+    """Runs the search that `args` describe, and prints the best setting's score and command."""
+    flags, shared = parse_own(TuneFlags, args, "tune")
+    require(
+        importlib.util.find_spec("optuna"),
+        'jaxrl tune needs the tune extra. In the checkout: pip install ".[tune]"',
+    )
+    from jaxrl.tuning import choices, search, space, trials
+
+    root, envs = Path(flags.dir).expanduser(), [*chain(*flags.env)]
+    seeds = read_seeds([*chain(*flags.seeds)] if flags.seeds else ["1-2"])
+    [base] = make_methods([flags.experiment], [], shared)
+    config, *others = (config_of(base, env) for env in envs)
+    ranges = space.read_space(flags.search, by_flag(asdict(config)))
+    make_methods([flags.experiment], [(flag, "") for flag in ranges], shared)  # refuses a clash
+    require(
+        not config.total_episodes and all(x.total_steps == config.total_steps for x in others),
+        "A search needs one budget in steps for all environments. Give --total-steps after --.",
+    )
+    budgets = [max(config.total_steps >> x, 1) for x in reversed(range(flags.rungs))]
+    definition = {
+        "the experiment": base.experiment.name,
+        "the flags after --": shared,
+        "--env": envs,
+        "--search": {words[0].replace("_", "-"): words[1:] for words in flags.search},
+        "--seeds": seeds,
+        "--episodes": flags.episodes,
+        "the steps at each rung": budgets,
+    }
+    horizon, finish = config.schedule_steps or config.total_steps, partial(_finish, flags, root)
+    tuner = search.Tuner(base, envs, root, flags.episodes, budgets, horizon, finish)
+    with sole_use(root, "--dir"):
+        record = trials.open_search(root, definition)
+        tuner.search(record, ranges, seeds, flags.trials, flags.round)
+        merits = choices.merits(record.trials, flags.rungs - 1)
+        require(merits, f"No trial reached the full budget. See: jaxrl status {root}")
+        number = max(merits, key=merits.__getitem__)
+        best, fresh = record.trials[number], [max(seeds) + 1 + x for x in range(flags.fresh_seeds)]
+        say(f"Trial {number} is the best. It now trains on fresh seeds.")
+        scores = tuner.rerun(number, best, fresh)
+
+    module, file = base.experiment.module, base.experiment.file
+    program = ["python", *(["-m", module] if module else [str(file)])]
+    commands = [
+        shlex.join([*program, "--env", x, *tuner.method("", best.values).flags]) for x in envs
+    ]
+    if flags.json:
+        result = {"trial": number, "values": best.values, "seeds": fresh, "scores": scores}
+        print(json.dumps(result | {"commands": commands}))
+        return
+    for env, own in scores.items():
+        each = ", ".join(map(as_score, own))
+        print(f"{env}: {as_score(statistics.fmean(own))} on {len(own)} fresh seeds ({each})")
+    print(*commands, sep="\n")
+
+
+def _finish(flags: TuneFlags, root: Path, jobs: list[Job]) -> None:
+    """Returns once each job is done or has failed. Those that failed earlier are tried again."""
+    tried = set[Path]()
+
+    def is_open(job: Job) -> bool:
+        failed = job.run_dir in tried and read_job_status(job.run_dir).failure
+        return bool(job.remaining()) and not failed
+
+    while left := [*filter(is_open, jobs)]:
+        queued = in_slurm_queue([job.run_dir for job in left])
+        idle = [job for job in left if job.run_dir not in queued and not is_training(job.run_dir)]
+        if flags.slurm:  # a task that ends with no word, as at scancel, is not submitted twice
+            for job in [job for job in idle if job.run_dir in tried and is_open(job)]:
+                write_job_status(job.run_dir, JobStatus(failure="SLURM ended its task."))
+            idle = [job for job in idle if job.run_dir not in tried]
+        for job in idle:
+            write_job_status(job.run_dir, JobStatus())
+        tried |= {job.run_dir for job in idle}
+        if idle and flags.slurm:
+            say(f"Submitted SLURM job {flags.submit(idle, root)}.")
+        elif idle and (signal := flags.run_here(idle).signal):
+            say("Stopped. The same command goes on from here.")
+            sys.exit(128 + signal)
+        if any(map(is_open, jobs)):
+            time.sleep(POLL_SECONDS)

@@ -1,0 +1,69 @@
+"""The flags with which `jaxrl sweep` and `jaxrl tune` choose where their runs go."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+import tyro
+
+from jaxrl.cli.running import parse
+from jaxrl.config import MAX_EPISODES
+from jaxrl.errors import require, require_range
+from jaxrl.sweeps import packs, slurm
+from jaxrl.sweeps.jobs import Job
+from jaxrl.sweeps.local import SweepResult, run_here
+
+# The words of each time that the flag is given; tyro would keep only the last.
+Repeated: TypeAlias = tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerFlags:
+    """What both commands take."""
+
+    env: Annotated[Repeated, tyro.conf.arg(metavar="ID...", aliases=["--envs"])] = ()
+    """The environments."""
+    episodes: int | None = None
+    """For each run's score. None is as for jaxrl evaluate."""
+    jobs: int | None = None
+    """Processes that share this machine, or one SLURM task. None is 1, or here one for each GPU."""
+    pack: int | None = None
+    """The most runs that one process trains together. None is 32 here, and 1 on SLURM."""
+    slurm: bool = False
+    """Submit the runs as a SLURM array."""
+    sbatch: Annotated[Repeated, tyro.conf.arg(metavar="NAME=VALUE...")] = ()
+    """Options of sbatch for each task, such as time=4:00:00 gpus=1 cpus-per-task=8."""
+    array_limit: int = 256
+    """SLURM tasks that may run at once."""
+
+    def __post_init__(self) -> None:
+        require(any(self.env), "Name the environments, as in --env CartPole Pendulum.")
+        require(self.slurm or not self.sbatch, "--sbatch is for --slurm.")
+        slurm.read_sbatch_options([*chain(*self.sbatch)])
+        require_range(self, "jobs", 1, 1024)
+        require_range(self, "pack", 1, 256)
+        require_range(self, "episodes", 1, MAX_EPISODES)
+        require_range(self, "array_limit", 1, 2**31 - 1)
+
+    def run_here(self, jobs: Sequence[Job]) -> SweepResult:
+        """Runs the jobs on this machine."""
+        return run_here(jobs, self.jobs, self.pack or packs.DEFAULT_SIZE)
+
+    def submit(self, jobs: Sequence[Job], root: Path) -> str:
+        """Submits the jobs to SLURM, and returns the array's id."""
+        options = slurm.read_sbatch_options([*chain(*self.sbatch)])
+        return slurm.submit(jobs, root, self.jobs or 1, self.pack or 1, self.array_limit, options)
+
+
+def parse_own(shape: Any, args: Sequence[str], verb: str) -> tuple[Any, Sequence[str]]:
+    """Parses a command's own flags, and returns them with the runs' flags, which follow --."""
+    end = args.index("--") if "--" in args else len(args)
+    flags, unknown = parse(shape, args[:end], prog=f"jaxrl {verb}", return_unknown_args=True)
+    require(
+        not unknown,
+        f"jaxrl {verb} does not know {shlex.join(unknown)}. Flags for the runs go last, after --.",
+    )
+    return flags, args[end + 1 :]

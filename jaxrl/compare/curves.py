@@ -1,0 +1,152 @@
+"""Learning curves: each run's, their mean over seeds, and their IQM over environments."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from jaxrl.compare import statistics
+from jaxrl.compare.results import Episodes
+from jaxrl.compare.scales import Scale
+from jaxrl.compare.statistics import Estimate, bootstrap
+from jaxrl.errors import near_matches, require
+from jaxrl.evaluation.plots import moving_average
+from jaxrl.evaluation.result import mean_interval
+from jaxrl.runs.folder import damaged
+
+Along: TypeAlias = Literal["steps", "episodes", "time"]
+
+POINTS, POINTS_OF_ONE = 200, 5000
+IQM_POINTS, IQM_RESAMPLES = 40, 2000
+RETURN, EVALUATION = "return", "evaluation"
+_PERIODIC = "evaluation/"
+
+
+class Curve(NamedTuple):
+    """One run's values, and the steps, episodes or minutes at which it had them."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+
+class MeanCurve(NamedTuple):
+    """A curve over several runs, with its 95% interval, which is NaN for one run."""
+
+    x: np.ndarray
+    y: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+# By method and environment, a curve for each seed.
+Curves: TypeAlias = dict[str, dict[str, list[Curve]]]
+
+
+class Log(NamedTuple):
+    """What one run has logged. Another library's has no folder."""
+
+    method: str
+    env: str
+    episodes: Episodes | None
+    run_dir: Path | None
+
+
+def label_of(metric: str) -> str:
+    """The words for a metric on an axis."""
+    words = {RETURN: "training return", EVALUATION: "evaluation return"}
+    return words.get(metric, metric.replace("_", " ").replace("/", " "))
+
+
+def curves_of(logs: Sequence[Log], metric: str, along: Along, window: int) -> Curves:
+    """Each run's curve, where it has one. Raises if none has a metric other than the return."""
+    curves: Curves = {}
+    known = {RETURN}
+    for log in logs:
+        if metric == RETURN:
+            curve = log.episodes and _of_episodes(log.episodes, along, window)
+        else:
+            logged = _logged(log.run_dir, along) if log.run_dir else {}
+            known |= logged.keys()
+            curve = logged.get(metric)
+        if curve:
+            curves.setdefault(log.method, {}).setdefault(log.env, []).append(curve)
+    advice = " Train with --evaluate-every." if metric.startswith(EVALUATION) else ""
+    require(
+        curves or metric == RETURN,
+        f"No run has logged {metric}.{advice or near_matches(metric, known)} They have: "
+        f"{', '.join(sorted(known))}.",
+    )
+    return curves
+
+
+def _of_episodes(episodes: Episodes, along: Along, window: int) -> Curve:
+    counted = np.arange(1, len(episodes.steps) + 1)
+    x = {"steps": episodes.steps, "episodes": counted, "time": episodes.seconds / 60}[along]
+    return Curve(x, moving_average(episodes.returns, window))
+
+
+def _logged(run_dir: Path, along: Along) -> dict[str, Curve]:
+    """Every curve in metrics.jsonl and evaluations.jsonl."""
+    metrics, periodic = (_columns(run_dir / f"{x}.jsonl") for x in ("metrics", "evaluations"))
+    curves = metrics | {_PERIODIC + name: curve for name, curve in periodic.items()}
+    if "mean_return" in periodic:
+        curves[EVALUATION] = periodic["mean_return"]
+    if along == "steps":
+        return curves
+    clock = metrics.get("seconds" if along == "time" else "episodes", Curve(*np.zeros((2, 0))))
+    steps, counts = np.append(0, clock.x), np.append(0, clock.y) / (60 if along == "time" else 1)
+    return {name: Curve(np.interp(x, steps, counts), y) for name, (x, y) in curves.items()}
+
+
+def _columns(path: Path) -> dict[str, Curve]:
+    points: dict[str, list[tuple[float, float]]] = {}
+    try:
+        # The last line is empty, or is still being written.
+        lines = path.read_text("utf-8-sig").split("\n")[:-1] if path.exists() else []
+        for row in map(json.loads, filter(str.strip, lines)):
+            for name in row.keys() - {"step"}:
+                points.setdefault(name, []).append((float(row["step"]), float(row[name])))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise damaged(path, repr(error)) from error
+    return {name: Curve(*np.array(pairs).T) for name, pairs in points.items()}
+
+
+def _grid(runs: Sequence[Curve], most: int) -> np.ndarray:
+    """Places in the span that all runs cover, so that no point lacks a seed."""
+    end = min(run.x[-1] for run in runs)
+    start = min(max(run.x[0] for run in runs), end)
+    own = np.unique(np.clip(np.concatenate([run.x for run in runs]), start, end))
+    return own if len(own) <= most else np.linspace(start, end, most)
+
+
+def mean_curve(runs: Sequence[Curve]) -> MeanCurve:
+    """The mean over runs, with a t interval."""
+    grid = _grid(runs, POINTS if len(runs) > 1 else POINTS_OF_ONE)
+    values = np.array([np.interp(grid, *run) for run in runs])
+    bounds = np.array([mean_interval(x) or (np.nan, np.nan) for x in values.T.tolist()])
+    return MeanCurve(grid, values.mean(0), *bounds.T)
+
+
+def mean_curves(curves: Curves) -> dict[str, dict[str, MeanCurve]]:
+    """`mean_curve` for each method and environment."""
+    return {name: {env: mean_curve(x) for env, x in row.items()} for name, row in curves.items()}
+
+
+def iqm_curves(curves: Curves, scale: Scale) -> Mapping[str, MeanCurve]:
+    """The IQM of normalised returns, for each method that has all the scale's environments."""
+    found = {}
+    for method, row in curves.items():
+        if row.keys() >= scale.bounds.keys():
+            grid = _grid([run for env in scale.bounds for run in row[env]], IQM_POINTS)
+            scores = [
+                scale.normalise(env, np.array([np.interp(grid, *run) for run in row[env]]))
+                for env in scale.bounds
+            ]
+            points: list[Estimate] = [
+                bootstrap(statistics.iqm, [x[:, i] for x in scores], resamples=IQM_RESAMPLES)
+                for i in range(len(grid))
+            ]
+            found[method] = MeanCurve(grid, *np.array(points).T)
+    return found

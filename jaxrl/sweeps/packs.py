@@ -1,0 +1,50 @@
+"""Packs: jobs that one process trains together, and another scores in turn."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxrl.config import Config
+from jaxrl.core import Plan, Spec
+from jaxrl.runs.checkpoints import latest_record
+from jaxrl.sweeps.jobs import Job
+from jaxrl.training.varied import obstacles_to_sharing, shared_settings
+
+DEFAULT_SIZE = 32
+LARGEST_OBSERVATION = 2048  # numbers. One run on larger ones keeps a machine busy by itself
+
+
+def kind_of(program: Sequence[str], config: Config[Any], spec: Spec, plan: Plan) -> str | None:
+    """A text that is equal for runs that can share a pack, or None if this one trains alone."""
+    large = sum(space.size for space in jax.tree.leaves(spec.obs)) > LARGEST_OBSERVATION
+    # Gymnasium's environments would still step one after another.
+    if large or config.backend == "gymnasium" or obstacles_to_sharing(config, plan):
+        return None
+    return repr((program, shared_settings(config), plan))
+
+
+def make_packs(jobs: Sequence[Job], size: int, slots: int) -> list[list[Job]]:
+    """Packs of up to `size` jobs of one kind at one step, and enough of them to fill `slots`."""
+    groups: dict[object, list[Job]] = {}
+    for job in jobs:
+        packable = job.kind and size > 1
+        key = (job.kind, latest_record(job.run_dir).step) if packable else job.run_dir
+        groups.setdefault(key, []).append(job)
+    packs: list[list[Job]] = []
+    for group in groups.values():
+        count = max(math.ceil(len(group) / size), math.ceil(slots / len(groups)))
+        packs += filter(None, (group[start::count] for start in range(count)))
+    return packs
+
+
+def joined_commands(pack: Sequence[Job]) -> dict[str, list[str]]:
+    """The commands that a pack still needs. Each has all its jobs' flags, with --and between."""
+    first, *others = pack
+    commands = {stage: [*command] for stage, command in first.remaining().items()}
+    for job in others:
+        flags = job.train[job.first_flag :], job.evaluate[job.evaluate.index("evaluate") + 1 :]
+        for stage, own in zip(("Training", "Scoring"), flags, strict=True):
+            commands.get(stage, []).extend(["--and", *own])
+    return commands

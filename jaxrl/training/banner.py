@@ -1,0 +1,74 @@
+"""The lines with which a run says what it is about to train."""
+
+import math
+from typing import Any
+
+import jax
+
+from jaxrl.config import Config
+from jaxrl.core import Box, PyTree, Spec
+from jaxrl.envs import ids
+from jaxrl.spaces import image_axes, select
+from jaxrl.training.setup import Setup
+
+SMALLEST_IMAGE = 32 * 32  # pixels. An MLP copes with a small grid
+
+
+def banner(setup: Setup, config: Config[Any]) -> list[str]:
+    """Names the device, the environment, its spaces and the network, with any advice."""
+    spec, network = setup.spec, getattr(config.agent, "network", None)
+    lines = [
+        f"Device: {setup.mesh}",
+        *setup.advice(),
+        f"Environment: {config.num_envs} x {ids.describe(config)}",
+        f"Observations: {_described(spec.obs)}. Actions: {_described(spec.action)}",
+    ]
+    if spec.actor_keys:
+        lines.append(f"The actor reads only: {', '.join(spec.actor_keys)}")
+    if count := _parameters(setup.template.policy):
+        lines.append(f"Network: {_layers(network)}{count:,} parameters in the policy")
+    if getattr(network, "torso", None) == "mlp" and (shape := _image_in(spec)):
+        lines.append(
+            f"Warning: an image of {' x '.join(map(str, shape))} is flattened into an MLP. For "
+            "convolutions, use --agent.network.torso nature, or an experiment for pixels."
+        )
+    if config.total_episodes or config.total_steps > (config.schedule_steps or 0):
+        lines.append(
+            f"Schedules end at step {config.schedule_steps:,} and then hold their last value. "
+            "A learning rate that falls to 0 learns nothing after that."
+        )
+    return lines
+
+
+def _described(space: Any) -> str:
+    if isinstance(space, dict):
+        return ", ".join(f"{key} ({_described(x)})" for key, x in space.items())
+    parts = [f"a choice of {' x '.join(map(str, space.sizes))}"] if space.sizes else []
+    if space.continuous:
+        shape = space.shape if isinstance(space, Box) and space.shape else (space.continuous,)
+        kind = "byte" if space.dtype == "uint8" else "float"
+        parts.append(f"{' x '.join(map(str, shape))} {kind}{'s' * (space.continuous > 1)}")
+    return " and ".join(parts)
+
+
+def _layers(network: Any) -> str:
+    """A fork's config may have no `network`, or one of another kind."""
+    parts = [getattr(network, "torso", None)]
+    if sizes := getattr(network, "hidden_sizes", ()):
+        parts.append(f"layers of {' '.join(map(str, sizes))}")
+    parts.append(getattr(network, "memory", None))
+    return "".join(f"{part}, " for part in parts if part not in (None, "none"))
+
+
+def _parameters(policy: PyTree) -> int:
+    """Counts what lies under Flax's "params", and so no running statistics."""
+    leaves = jax.tree.leaves_with_path(policy)
+    return sum(x.size for path, x in leaves if "params" in jax.tree_util.keystr(path))
+
+
+def _image_in(spec: Spec) -> tuple[int, ...] | None:
+    for space in jax.tree.leaves(select(spec.obs, spec.actor_keys)):
+        axes = isinstance(space, Box) and image_axes(space.shape)
+        if axes and math.prod(space.shape[axis] for axis in axes) >= SMALLEST_IMAGE:
+            return space.shape
+    return None

@@ -1,0 +1,133 @@
+"""Runs that train in one program although some of their agents' floats differ.
+
+Those floats travel with each run's policy, so the axis of the seeds maps over them too. They are
+taken off before a checkpoint is saved.
+"""
+
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import asdict, dataclass
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl.config import Config
+from jaxrl.core import AgentConfig, Array, Metrics, Plan, PyTree, Spec, State, TimeStep, Trajectory
+from jaxrl.errors import InputError, require
+from jaxrl.runs.stored import by_flag
+
+_OWN = "seed", "run-dir", "experiment"
+
+
+def shared_settings(config: Config[Any]) -> dict[str, Any]:
+    """The flags that must be equal for runs to train together. Of a float, only that it is one."""
+    return {"agent": type(config.agent).__qualname__} | {
+        flag: "a float" if flag.startswith("agent.") and isinstance(value, float) else value
+        for flag, value in by_flag(asdict(config)).items()
+        if flag not in _OWN
+    }
+
+
+def obstacles_to_sharing(config: Config[Any], plan: Plan, hosts: int = 1) -> list[str]:
+    """Names whatever needs a process for each run."""
+    obstacles = {
+        "--lag": config.lag,
+        "--actors": config.actors > 1,
+        "several devices": (config.devices or 1) > 1 or config.actor_devices,
+        "several hosts": hosts > 1,
+        "--total-episodes": config.total_episodes,
+        "cloning": plan.cloning,
+    }
+    return [name for name, present in obstacles.items() if present]
+
+
+def varied_fields(configs: Sequence[Config[Any]], spec: Spec) -> tuple[str, ...]:
+    """The agent's floats that differ, by their dotted names. Raises if anything else does."""
+    first, *others = map(shared_settings, configs)
+    for other in others:
+        differing = [f"--{flag}" for flag in first | other if first.get(flag) != other.get(flag)]
+        require(
+            not differing,
+            "Runs that train together may differ in their seeds and their agent's floats, and not "
+            f"in {', '.join(differing)}. Train them apart.",
+        )
+    flags = [flag for flag, value in first.items() if value == "a float"]
+    names = [flag.removeprefix("agent.").replace("-", "_") for flag in flags]
+    varied = tuple(x for x in names if len({attrgetter(x)(one.agent) for one in configs}) > 1)
+    require(
+        not varied or len({config.agent.build(spec).plan for config in configs}) == 1,
+        "Runs that train together must share their replay's and evaluation's settings. Train them "
+        "apart.",
+    )
+    return varied
+
+
+class Policy(NamedTuple):
+    """One run's floats, and its agent's policy."""
+
+    values: dict[str, Any]
+    agent: PyTree
+
+
+@dataclass(frozen=True)
+class Varied:
+    """An agent that builds itself anew, while it is traced, from the floats in its policy."""
+
+    config: AgentConfig
+    spec: Spec
+    plan: Plan
+    fields: tuple[str, ...]
+
+    def values_of(self, config: AgentConfig) -> dict[str, Any]:
+        """One run's floats."""
+        return {name: np.float32(attrgetter(name)(config)) for name in self.fields}
+
+    def init(self, key: Array, values: dict[str, Any] | None = None) -> State:
+        """The state of an ordinary agent with these floats."""
+        return self._call(values or {}, "init", key)
+
+    def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> PyTree:
+        """The agent's carry."""
+        return self._call(policy.values, "init_carry", policy.agent, env_ids, key)
+
+    def act(
+        self, policy: Policy, carry: PyTree, step: TimeStep, key: Array, *, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
+        """The agent's actions."""
+        return self._call(policy.values, "act", policy.agent, carry, step, key, explore=explore)
+
+    def learn(
+        self, state: State, batch: Trajectory, progress: Array, key: Array
+    ) -> tuple[State, Metrics, Array | None]:
+        """The agent's update."""
+        values, policy = state.policy
+        learn = partial(self._call, values, "learn")
+        (policy, learner), metrics, errors = learn(
+            State(policy, state.learner), batch, progress, key
+        )
+        return State(Policy(values, policy), learner), metrics, errors
+
+    def _call(self, values: dict[str, Any], method: str, *arguments: Any, **keywords: Any) -> Any:
+        config = self.config
+        for name, value in values.items():
+            config = _with(config, name, value)
+        try:
+            return getattr(config.build(self.spec), method)(*arguments, **keywords)
+        except TypeError as error:  # as all of JAX's errors about tracers are
+            flags = ", ".join(f"--agent.{name.replace('_', '-')}" for name in values)
+            raise InputError(
+                f"This agent needs plain numbers for {flags}, so they cannot differ between runs "
+                f"that train together. Train them apart. ({str(error).splitlines()[0]})"
+            ) from error
+
+
+def _with(config: Any, name: str, value: Any) -> Any:
+    """`replace` without the config's checks, which cannot read a traced value."""
+    field, _, rest = name.partition(".")
+    changed = copy(config)
+    object.__setattr__(
+        changed, field, _with(getattr(config, field), rest, value) if rest else value
+    )
+    return changed

@@ -1,0 +1,121 @@
+"""The search: rounds of trials that train from rung to rung, and a rerun of the best.
+
+A rung is a share of the budget. A trial's runs are those of a sweep, whose budget grows.
+"""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from optuna.distributions import BaseDistribution
+
+from jaxrl.console import as_score, say
+from jaxrl.errors import InputError, RunError
+from jaxrl.runs.checkpoints import latest_record
+from jaxrl.sweeps.grid import Method, as_flag
+from jaxrl.sweeps.job_status import JobStatus, log_of, read_job_status, write_job_status
+from jaxrl.sweeps.jobs import Job
+from jaxrl.sweeps.planning import plan
+from jaxrl.sweeps.progress import evaluation_at
+from jaxrl.tuning import choices
+from jaxrl.tuning.trials import Search, Trial
+
+
+@dataclass(frozen=True)
+class Tuner:
+    """All that stays the same through a search."""
+
+    base: Method
+    envs: Sequence[str]
+    root: Path
+    episodes: int | None
+    budgets: Sequence[int]  # the steps at each rung
+    horizon: int  # of the schedules, which a rung must not shorten
+    finish: Callable[[list[Job]], None]  # returns once each job is done or has failed
+
+    def method(self, name: str, values: Mapping[str, Any], *more: str) -> Method:
+        """The experiment with these values of the searched flags."""
+        words = (word for flag, value in values.items() for word in as_flag(flag, str(value)))
+        return replace(self.base, name=name, flags=(*self.base.flags, *words, *more))
+
+    def search(
+        self,
+        record: Search,
+        space: Mapping[str, BaseDistribution],
+        seeds: Sequence[int],
+        count: int,
+        per_round: int,
+    ) -> None:
+        """Goes on until `count` trials have ended, or no setting is left to try."""
+        trials = record.trials
+        while True:
+            if not (running := [i for i, trial in enumerate(trials) if trial.state == "running"]):
+                wanted = min(per_round, count - len(trials))
+                new = wanted > 0 and choices.suggest(space, trials, len(self.budgets), wanted)
+                if not new:
+                    return
+                trials += new
+            else:
+                self._climb(trials, running, seeds)
+            if all(trial.state == "failed" for trial in trials):  # and so nothing is kept
+                record.trials = []
+                record.save(self.root)
+                raise RunError(
+                    f"Every trial of the first round failed. The first: {trials[0].failure}"
+                )
+            record.save(self.root)
+
+    def rerun(self, number: int, trial: Trial, seeds: Sequence[int]) -> dict[str, list[float]]:
+        """Trains a trial's setting on other seeds, and gives their scores on each environment."""
+        method = self.method(f"trial{number}", trial.values)
+        jobs = plan([method], self.envs, seeds, self.root / "best", self.episodes)
+        self.finish(jobs)
+        if failure := _failure(jobs):
+            raise RunError(f"The best setting failed on a fresh seed. {failure}")
+        return _scores(jobs)
+
+    def _climb(self, trials: list[Trial], running: list[int], seeds: Sequence[int]) -> None:
+        """Trains and scores the running trials up to their next rung, and prunes the worse ones."""
+        rung = len(trials[running[0]].scores)
+        budget = f"--total-steps={self.budgets[rung]}", f"--schedule-steps={self.horizon}"
+        say(f"Trials {', '.join(map(str, running))}: on to step {self.budgets[rung]:,}.")
+        jobs: dict[int, list[Job]] = {}
+        for number in running:
+            method = self.method(f"trial{number}", trials[number].values, *budget)
+            try:
+                jobs[number] = plan([method], self.envs, seeds, self.root / "trials", self.episodes)
+            except InputError as error:  # such as minibatches that do not divide a rollout
+                trials[number].state, trials[number].failure = "failed", str(error)
+        self.finish([job for own in jobs.values() for job in own])
+        for number, own in jobs.items():
+            if failure := _failure(own):
+                trials[number].state, trials[number].failure = "failed", failure
+            else:
+                trials[number].scores.append([*map(statistics.fmean, _scores(own).values())])
+        is_last, losers = rung == len(self.budgets) - 1, choices.below_the_median(trials, rung)
+        for number in running:
+            trial = trials[number]
+            if trial.state == "running" and (is_last or number in losers):
+                trial.state = "complete" if is_last else "pruned"
+            for job in jobs[number] if trial.state == "pruned" else []:
+                write_job_status(job.run_dir, JobStatus(pruned=True))
+            values = " ".join(f"{flag}={value}" for flag, value in trial.values.items())
+            result = trial.failure or ", ".join(map(as_score, trial.scores[-1]))
+            say(f"Trial {number}, {values}: {result} ({trial.state})")
+
+
+def _failure(jobs: Sequence[Job]) -> str:
+    failed = (job.run_dir for job in jobs if job.remaining())
+    return next((f"{read_job_status(x).failure} See {log_of(x)}" for x in failed), "")
+
+
+def _scores(jobs: Sequence[Job]) -> dict[str, list[float]]:
+    """Each seed's score, by the environment's folder."""
+    scores: dict[str, list[float]] = {}
+    for job in jobs:
+        evaluation = evaluation_at(job.run_dir, latest_record(job.run_dir).step)
+        assert evaluation
+        scores.setdefault(job.run_dir.parent.name, []).append(evaluation.mean_return)
+    return scores

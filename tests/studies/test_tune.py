@@ -1,0 +1,102 @@
+"""Searches over real plans, with a formula in the place of training."""
+
+import json
+import math
+import shlex
+from pathlib import Path
+
+import pytest
+
+from jaxrl.sweeps.job_status import JobStatus, write_job_status
+from jaxrl.sweeps.local import SweepResult
+from jaxrl.tuning.choices import below_the_median, merits, suggest
+from jaxrl.tuning.space import read_space
+from jaxrl.tuning.trials import Trial
+
+TUNE = "tune ppo_control --env CartPole --search agent.learning-rate 1e-6..1 log"
+
+
+@pytest.fixture
+def trained(monkeypatch, write_evaluation):
+    """Scores 100 x seed, less the decades from a rate of 1e-3. Rates over 0.1 fail."""
+    calls = []
+
+    def run_here(jobs, *_):
+        for job in jobs:
+            if len(calls) == 6 and not Path("stopped").exists():
+                Path("stopped").touch()
+                return SweepResult([], 2)
+            rate = float(job.train[job.train.index("--agent.learning-rate") + 1])
+            seed, step = int(job.run_dir.name.removeprefix("seed")), job.budget.size
+            calls.append((rate, seed, step, "--schedule-steps=400" in job.train))
+            if rate > 0.1:
+                write_job_status(job.run_dir, JobStatus(failure="NaN."))
+                continue
+            (job.run_dir / f"checkpoints/{step}").mkdir(parents=True)
+            (job.run_dir / f"checkpoints/{step}/record.json").write_text(f'{{"step": {step}}}')
+            write_evaluation(job.run_dir, 100 * seed - abs(math.log10(rate) + 3), step)
+        return SweepResult([], 0)
+
+    monkeypatch.setattr("jaxrl.cli.workers.run_here", run_here)
+    return calls
+
+
+def test_a_search_prunes_survives_a_stop_and_reports_fresh_seeds(jaxrl, trained):
+    line = f"{TUNE} --trials 6 --round 4 --rungs 2 --seeds 1 --fresh-seeds 2 --json"
+    line += " -- --total-steps 400"
+    Path("stopped").unlink(missing_ok=True)
+    assert jaxrl(line)[0] == 130
+    status, out, _ = jaxrl(line)
+    result, trials = json.loads(out), json.loads(Path("tuning/tune.json").read_text())["trials"]
+    rates = [x["values"]["agent.learning-rate"] for x in trials]
+    best = min(rates, key=lambda rate: abs(math.log10(rate) + 3))
+    assert (status, len(trials), result["values"]) == (0, 6, {"agent.learning-rate": best})
+    assert [round(x, -2) for x in result["scores"]["CartPole-v1"]] == [200, 300]
+    assert shlex.split(result["commands"][0])[2:] == [
+        *("experiments.ppo_control", "--env", "CartPole", "--total-steps", "400"),
+        *("--agent.learning-rate", str(best)),
+    ]
+    assert len({*trained}) == len(trained)  # nothing twice
+    assert all(keeps_schedule == (seed == 1) for _, seed, _, keeps_schedule in trained)
+    states = [x["state"] for x in trials]
+    assert [x == "failed" for x in states] == [rate > 0.1 for rate in rates]
+    assert [x == "complete" for x in states] == [(x, 1, 400, True) in trained for x in rates]
+    counts = json.loads(jaxrl("status tuning/trials --json")[1])["counts"]
+    assert counts["pruned"] == states.count("pruned") > 0
+    assert "holds another search:\n  --seeds" in jaxrl(line.replace("--seeds 1", "--seeds 7"))[2]
+
+
+def test_no_environment_outweighs_another_and_ties_are_kept():
+    trials = [Trial({}, [x]) for x in ([1000, 0.0], [900, 1.0], [0, 0.5], [0, 0.5])]
+    assert merits(trials, 0) == {0: 0.5, 1: 0.95, 2: 0.25, 3: 0.25}
+    assert below_the_median(trials, 0) == {2, 3}
+    assert not below_the_median([Trial({}, [[-500]])] * 4, 0)
+
+
+def test_the_sampler_follows_the_scores_and_repeats_nothing():
+    space = read_space([["x", "0..1"]], {"x": 0.5})
+    tried = [Trial({"x": x / 19}, [[-abs(x / 19 - 0.8)]], "complete") for x in range(20)]
+    assert all(0.6 < x.values["x"] <= 1 for x in suggest(space, tried, 1, 5))
+    space = read_space([["n", "1..2"], ["on", "true", "false"]], {"n": 4, "on": True})
+    found = sorted(tuple(x.values.values()) for x in suggest(space, [], 1, 9))
+    assert found == [(1, "false"), (1, "true"), (2, "false"), (2, "true")]
+
+
+@pytest.mark.parametrize(
+    ("search", "cause"),
+    [
+        ("", "Name a flag to search"),
+        ("--search agent.learning-rat 0..1", "Did you mean agent.learning-rate"),
+        ("--search agent.clip 0.3..0.1", "a low end under its high end"),
+        ("--search agent.clip 0..1 log", "a low end above 0"),
+        ("--search agent.clip 0,1..0,3", "Cannot read"),
+        ("--search agent.epochs 0.5..4", "whole numbers"),
+        ("--search agent.network.activation 1..2", "choices in place of a range"),
+        ("--search seed 1..9", "Use its own --seeds"),
+        ("--search total-steps 1..9", "goes after --"),
+        ("--search agent.clip 0..1 -- --agent.clip 0.1", "given again"),
+    ],
+)
+def test_bad_input_is_refused_before_any_run(jaxrl, search, cause):
+    status, _, err = jaxrl(f"tune ppo_control --env CartPole {search}")
+    assert (status, cause in err, Path("tuning").exists()) == (2, True, False)
