@@ -47,7 +47,7 @@ def draw_scores(out: Path) -> Path:
     scores = [x for x in scores if len(x.seeds) > 1 and (RESULTS / x.folder).exists()]
     count = Counter(score.env for score in scores)
     folders = [str(RESULTS / score.folder) for score in scores if count[score.env] > 1]
-    plot.run([*folders, "--window", "20", "--out", str(out)])
+    plot.run([*folders, "--window", "50", "--band", "range", "--log-x", "--out", str(out)])
     Path(f"{out}.csv").unlink()  # the runs' logs are kept instead
     return out
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeAlias
 
 import tyro
 
@@ -12,6 +12,7 @@ from jaxrl.compare.comparison import Comparison, compare
 from jaxrl.compare.curves import (
     EVALUATION,
     RETURN,
+    Curves,
     Log,
     MeanCurve,
     curves_of,
@@ -27,6 +28,9 @@ from jaxrl.compare.tables import curves_csv, make_tables, runs_csv
 from jaxrl.console import say
 from jaxrl.errors import require, require_range
 from jaxrl.runs.folder import write_output
+
+# The mean curves, the labels of the axes, and each seed's curves.
+_Figure: TypeAlias = tuple[dict[str, dict[str, MeanCurve]], tuple[str, str], Curves | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +84,7 @@ def run(args: Sequence[str]) -> None:
 
     warnings = "".join(f"Warning: {warning}\n" for warning in comparison.warnings)
     files = {"runs.csv": runs_csv(comparison), "warnings.txt": warnings}
-    files |= {f"{name}.csv": curves_csv(*figure) for name, figure in curves.items()}
+    files |= {f"{name}.csv": curves_csv(*figure[:2]) for name, figure in curves.items()}
     for name, table in tables.items():
         files |= {f"{name}.md": table.markdown(), f"{name}.tex": table.latex()}
         files[f"{name}.csv"] = table.csv()
@@ -93,17 +97,15 @@ def run(args: Sequence[str]) -> None:
         )
     for name, text in files.items():
         write_output(out / name, text.encode(), replace=True)
-    for name, figure in curves.items():
-        draw_curves(*figure, flags, lines, out / f"{name}.{flags.format}")
+    for name, (means, labels, seeds) in curves.items():
+        draw_curves(means, labels, flags, lines, out / f"{name}.{flags.format}", seeds)
     draw_figures(comparison, flags, lines, out, flags.format)
     print("\n".join(table.markdown() for table in tables.values()), end="")
     say(f"{warnings}Figures and tables are in {out}.")
 
 
-def _curves(
-    comparison: Comparison, flags: CompareFlags
-) -> dict[str, tuple[dict[str, dict[str, MeanCurve]], tuple[str, str]]]:
-    """Each figure of curves, by its name, with the labels of its axes."""
+def _curves(comparison: Comparison, flags: CompareFlags) -> dict[str, _Figure]:
+    """Each figure of curves, by its name."""
     runs = [run for row in comparison.cells.values() for cell in row.values() for run in cell]
     logs, label = (
         [Log(x.method, x.env, x.episodes, x.run_dir) for x in runs],
@@ -112,11 +114,11 @@ def _curves(
     if not (by_steps := curves_of(logs, flags.metric, "steps", flags.window)):
         return {}
     by_time = curves_of(logs, flags.metric, "time", flags.window)
-    figures = {
-        "curves-steps": (mean_curves(by_steps), ("steps", label)),
-        "curves-time": (mean_curves(by_time), ("time", label)),
+    figures: dict[str, _Figure] = {
+        "curves-steps": (mean_curves(by_steps, flags.band), ("steps", label), by_steps),
+        "curves-time": (mean_curves(by_time, flags.band), ("time", label), by_time),
     }
     if flags.metric in (RETURN, EVALUATION) and (iqms := iqm_curves(by_steps, comparison.scale)):
         by_method = {method: {"": curve} for method, curve in iqms.items()}
-        figures["curves-iqm"] = by_method, ("steps", f"IQM of the {comparison.scale.label}")
+        figures["curves-iqm"] = by_method, ("steps", f"IQM of the {comparison.scale.label}"), None
     return figures

@@ -28,8 +28,6 @@ class PlotFlags(Style):
     """What the curves run along."""
     window: int = 100
     """Episodes in the moving average of the training return."""
-    each_seed: bool = False
-    """Draw a thin line for each seed in place of the band."""
     out: str = "curves.png"
     """A .png or .pdf file, which is replaced. The data goes beside it, with .csv added."""
 
@@ -45,7 +43,7 @@ def run(args: Sequence[str]) -> None:
     found = curves_of(logs, flags.metric, flags.x, flags.window)
     require(found, "No episode has ended in these runs yet. Plot them later.")
     curves = {name: found[x] for x, name in flags.names(methods).items() if x in found}
-    means, axes = mean_curves(curves), (flags.x, label_of(flags.metric))
-    draw_curves(means, axes, flags, flags.lines(methods), out, curves if flags.each_seed else None)
+    means, axes = mean_curves(curves, flags.band), (flags.x, label_of(flags.metric))
+    draw_curves(means, axes, flags, flags.lines(methods), out, curves)
     write_output(Path(f"{out}.csv"), curves_csv(means, axes).encode(), replace=True)
     print(out)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl.compare import statistics
 from jaxrl.compare.results import Episodes
-from jaxrl.compare.scales import Scale
+from jaxrl.compare.scales import Scale, choose_scale
 from jaxrl.compare.statistics import Estimate, bootstrap
 from jaxrl.errors import near_matches, require
 from jaxrl.evaluation.plots import moving_average
@@ -121,22 +121,33 @@ def _grid(runs: Sequence[Curve], most: int) -> np.ndarray:
     return own if len(own) <= most else np.linspace(start, end, most)
 
 
-def mean_curve(runs: Sequence[Curve]) -> MeanCurve:
-    """The mean over runs, with a t interval."""
+def mean_curve(runs: Sequence[Curve], band: str = "interval") -> MeanCurve:
+    """The mean over runs, with a t interval, or if `band` is "range" with their extremes."""
     grid = _grid(runs, POINTS if len(runs) > 1 else POINTS_OF_ONE)
     values = np.array([np.interp(grid, *run) for run in runs])
+    if band == "range":
+        return MeanCurve(grid, values.mean(0), values.min(0), values.max(0))
     bounds = np.array([mean_interval(x) or (np.nan, np.nan) for x in values.T.tolist()])
     return MeanCurve(grid, values.mean(0), *bounds.T)
 
 
-def mean_curves(curves: Curves) -> dict[str, dict[str, MeanCurve]]:
+def mean_curves(curves: Curves, band: str = "interval") -> dict[str, dict[str, MeanCurve]]:
     """`mean_curve` for each method and environment."""
-    return {name: {env: mean_curve(x) for env, x in row.items()} for name, row in curves.items()}
+    return {
+        name: {env: mean_curve(x, band) for env, x in row.items()} for name, row in curves.items()
+    }
 
 
 def iqm_curves(curves: Curves, scale: Scale) -> Mapping[str, MeanCurve]:
     """The IQM of normalised returns, for each method that has all the scale's environments."""
     found = {}
+    if scale.is_min_max:  # final scores may lie so close that a curve would start far below 0
+        every = {
+            env: [x.y for row in curves.values() for x in row.get(env, [])] for env in scale.bounds
+        }
+        scale = choose_scale(
+            "min-max", {env: np.concatenate(x).tolist() for env, x in every.items() if x}
+        )
     for method, row in curves.items():
         if row.keys() >= scale.bounds.keys():
             grid = _grid([run for env in scale.bounds for run in row[env]], IQM_POINTS)

@@ -48,6 +48,7 @@ def draw_curves(
     seeds: Curves | None = None,
 ) -> None:
     """Draws each method's curve in a panel for each environment, with its band or its `seeds`."""
+    seeds = seeds if style.band == "seeds" else None
     envs, drawn = sorted({env for row in means.values() for env in row}), {}
     columns = min(len(envs), max(3, math.isqrt(len(envs))))
     rows = math.ceil(len(envs) / columns)
@@ -61,12 +62,14 @@ def draw_curves(
                     [drawn[method]] = axes.plot(curve.x, curve.y, marker=marker, **lines[method])
                     for run in seeds[method][env] if seeds else []:
                         axes.plot(*run, color=colour, linewidth=0.6, alpha=0.4)
-                    if not seeds:
+                    if not seeds and style.band != "none":
                         band = curve.x, curve.low, curve.high
                         axes.fill_between(*band, color=colour, alpha=0.2, linewidth=0)
             axes.set_title(env, fontsize="medium")
             axes.set_xlabel("minutes" if labels[0] == "time" else labels[0])
             axes.set_ylabel("" if index % columns else labels[1])
+            if style.log_x and labels[0] in ("steps", "episodes", "time"):
+                axes.set_xscale("log")
             if labels[0] in ("steps", "episodes"):
                 shorten_counts(axes.xaxis)
         style.add_legend(figure, {method: drawn[method] for method in means})

@@ -24,6 +24,7 @@ class Scale:
     bounds: Mapping[str, tuple[float, float]]
     highest_shown: float = np.inf  # in a performance profile
     warning: str | None = None
+    is_min_max: bool = False
 
     def normalise(self, env: str, scores: np.ndarray) -> np.ndarray:
         """Maps an environment's scores linearly, its low bound to 0 and its high bound to 1."""
@@ -47,6 +48,7 @@ def choose_scale(choice: str, scores: Mapping[str, Sequence[float]]) -> Scale:
             "min-max normalised score",
             {env: (min(x), max(x)) for env, x in scores.items()},
             warning=warning if choice == "auto" and len(others) < len(scores) else None,
+            is_min_max=True,
         )
     if choice in CHOICES:
         scale = Scale("human-normalised score", human, 8)  # a few games reach hundreds

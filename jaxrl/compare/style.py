@@ -20,6 +20,10 @@ class Style:
     """METHOD=TEXT: its name in figures and tables."""
     colour: tuple[str, ...] = ()
     """METHOD=COLOUR, as Matplotlib names them: black, tab:red or #1f77b4."""
+    band: Literal["interval", "range", "seeds", "none"] = "interval"
+    """Around a mean over seeds: its 95% interval, the lowest to the highest seed, or each seed."""
+    log_x: bool = False
+    """Curves get a logarithmic axis, which suits methods with unequal budgets."""
     legend: Literal["below", "right", "inside", "none"] = "below"
     """Where the methods are named."""
     size: tuple[float, float] | None = None

@@ -47,7 +47,7 @@ def test_from_run_folders_to_figures_and_tables(jaxrl, write_run, monkeypatch):
     assert by_steps.axes[0].lines[0].get_xydata()[[0, -1]].tolist() == [[50, 0], [100, 20]]
     assert by_time.axes[0].lines[0].get_xydata()[[0, -1]].tolist() == [[1, 0], [2, 20]]
     assert [text.get_text() for text in by_steps.legends[0].texts] == ["a", odd]
-    # The curves end at 10 and 30, on a scale from 0 to 30.
+    # The curves end at 10 and 30, and all lie between 0 and 30.
     assert rows("curves-iqm.csv")[1][:4] == ["a", "", "100.0", str(2 / 3)]
 
 
