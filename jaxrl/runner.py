@@ -21,7 +21,7 @@ from jaxrl.parallel.mesh import choose_devices
 from jaxrl.parallel.runtime import arithmetic, debugging, use_compilation_cache
 from jaxrl.runs import stored
 from jaxrl.runs.command import Command
-from jaxrl.runs.folder import CONFIG_FILE
+from jaxrl.runs.folder import CONFIG_FILE, is_training
 from jaxrl.signals import StopRequest, stop_requests
 from jaxrl.training.banner import banner
 from jaxrl.training.callbacks import Callback, Periodic
@@ -89,6 +89,8 @@ def train_requests(
             len({folder_for(x).resolve() for x in configs}) == count,
             "Two of these runs have the same folder. Give each a --run-dir of its own.",
         )
+        for folder in map(folder_for, configs) if config.fresh else []:  # before any is deleted
+            require(not is_training(folder), f"Another process is training in {folder}. Stop it.")
         use_compilation_cache()
         stack.enter_context(arithmetic(device, config.cpu_kernel, hosts.any))
         # Whatever can be refused is refused before a folder is touched.
@@ -225,7 +227,5 @@ def _train_together(
             command = f"jaxrl evaluate {shlex.quote(str(run.folder))}{trust}"
             run.say(f"Done at step {step:,}. Score it with: {command}")
         else:
-            run.note(
-                "stopped",
-                f"Stopped and saved at step {step:,}. The same command goes on from there.",
-            )
+            again = "The same command without --fresh" if run.config.fresh else "The same command"
+            run.note("stopped", f"Stopped and saved at step {step:,}. {again} goes on from there.")

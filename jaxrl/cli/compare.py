@@ -19,6 +19,7 @@ from jaxrl.compare.curves import (
     iqm_curves,
     label_of,
     mean_curves,
+    warn_of_gaps,
 )
 from jaxrl.compare.figures import draw_curves, draw_figures
 from jaxrl.compare.results import Result
@@ -113,10 +114,15 @@ def _curves(comparison: Comparison, flags: CompareFlags) -> dict[str, _Figure]:
     )
     if not (by_steps := curves_of(logs, flags.metric, "steps", flags.window)):
         return {}
+    warn_of_gaps([log for log in logs if log.episodes or log.run_dir], by_steps)
     by_time = curves_of(logs, flags.metric, "time", flags.window)
     figures: dict[str, _Figure] = {
-        "curves-steps": (mean_curves(by_steps, flags.band), ("steps", label), by_steps),
-        "curves-time": (mean_curves(by_time, flags.band), ("time", label), by_time),
+        "curves-steps": (
+            mean_curves(by_steps, flags.band, flags.log_x),
+            ("steps", label),
+            by_steps,
+        ),
+        "curves-time": (mean_curves(by_time, flags.band, flags.log_x), ("time", label), by_time),
     }
     if flags.metric in (RETURN, EVALUATION) and (iqms := iqm_curves(by_steps, comparison.scale)):
         by_method = {method: {"": curve} for method, curve in iqms.items()}

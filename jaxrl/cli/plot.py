@@ -7,7 +7,7 @@ from pathlib import Path
 import tyro
 
 from jaxrl.cli.running import parse, take_repeated
-from jaxrl.compare.curves import RETURN, Along, curves_of, label_of, mean_curves
+from jaxrl.compare.curves import RETURN, Along, curves_of, label_of, mean_curves, warn_of_gaps
 from jaxrl.compare.figures import draw_curves
 from jaxrl.compare.study import read_logs
 from jaxrl.compare.style import Style
@@ -42,8 +42,9 @@ def run(args: Sequence[str]) -> None:
     methods = [log.method for log in logs]
     found = curves_of(logs, flags.metric, flags.x, flags.window)
     require(found, "No episode has ended in these runs yet. Plot them later.")
+    warn_of_gaps(logs, found)
     curves = {name: found[x] for x, name in flags.names(methods).items() if x in found}
-    means, axes = mean_curves(curves, flags.band), (flags.x, label_of(flags.metric))
+    means, axes = mean_curves(curves, flags.band, flags.log_x), (flags.x, label_of(flags.metric))
     draw_curves(means, axes, flags, flags.lines(methods), out, curves)
     write_output(Path(f"{out}.csv"), curves_csv(means, axes).encode(), replace=True)
     print(out)

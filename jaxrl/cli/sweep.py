@@ -13,10 +13,9 @@ import tyro
 from jaxrl.cli.workers import Repeated, WorkerFlags, parse_own
 from jaxrl.console import say
 from jaxrl.errors import RunError, require
-from jaxrl.runs.folder import is_training
 from jaxrl.sweeps.grid import make_methods, read_seeds
-from jaxrl.sweeps.job_status import JobStatus, in_slurm_queue, write_job_status
-from jaxrl.sweeps.jobs import Job
+from jaxrl.sweeps.job_status import JobStatus, write_job_status
+from jaxrl.sweeps.jobs import Job, idle_jobs
 from jaxrl.sweeps.planning import plan
 
 
@@ -79,8 +78,7 @@ def run(args: Sequence[str]) -> None:
 
 def _missing(jobs: list[Job]) -> list[Job]:
     left = [job for job in jobs if job.remaining()]
-    queued = in_slurm_queue([job.run_dir for job in left])
-    idle = [job for job in left if job.run_dir not in queued and not is_training(job.run_dir)]
+    idle = idle_jobs(left)
     say(
         f"Of {len(jobs)} runs: {len(jobs) - len(left)} done, {len(left) - len(idle)} running or "
         f"queued, {len(idle)} to do."

@@ -2,10 +2,12 @@
 
 import importlib.util
 import json
+import re
 import shlex
 import statistics
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -17,12 +19,12 @@ import tyro
 
 from jaxrl.cli.workers import Repeated, WorkerFlags, parse_own
 from jaxrl.console import as_score, say
-from jaxrl.errors import require, require_range
-from jaxrl.runs.folder import is_training, sole_use
+from jaxrl.errors import RunError, require, require_range
+from jaxrl.runs.folder import sole_use
 from jaxrl.runs.stored import by_flag
 from jaxrl.sweeps.grid import make_methods, read_seeds
 from jaxrl.sweeps.job_status import JobStatus, in_slurm_queue, read_job_status, write_job_status
-from jaxrl.sweeps.jobs import Job
+from jaxrl.sweeps.jobs import Job, idle_jobs
 from jaxrl.sweeps.planning import config_of
 
 POLL_SECONDS = 10  # while SLURM or another process has runs
@@ -78,9 +80,13 @@ def run(args: Sequence[str]) -> None:
         not config.total_episodes and all(x.total_steps == config.total_steps for x in others),
         "A search needs one budget in steps for all environments. Give --total-steps after --.",
     )
+    require(
+        "preset" not in ranges or any(re.match("--total.steps", word) for word in shared),
+        "Presets have budgets of their own. Give all one --total-steps after --.",
+    )
     budgets = [max(config.total_steps >> x, 1) for x in reversed(range(flags.rungs))]
     definition = {
-        "the experiment": base.experiment.name,
+        "the experiment": flags.experiment,
         "the flags after --": shared,
         "--env": envs,
         "--search": {words[0].replace("_", "-"): words[1:] for words in flags.search},
@@ -116,27 +122,21 @@ def run(args: Sequence[str]) -> None:
 
 
 def _finish(flags: TuneFlags, root: Path, jobs: list[Job]) -> None:
-    """Returns once each job is done or has failed. Those that failed earlier are tried again."""
-    tried = set[Path]()
-
-    def is_open(job: Job) -> bool:
-        failed = job.run_dir in tried and read_job_status(job.run_dir).failure
-        return bool(job.remaining()) and not failed
-
-    while left := [*filter(is_open, jobs)]:
-        queued = in_slurm_queue([job.run_dir for job in left])
-        idle = [job for job in left if job.run_dir not in queued and not is_training(job.run_dir)]
-        if flags.slurm:  # a task that ends with no word, as at scancel, is not submitted twice
-            for job in [job for job in idle if job.run_dir in tried and is_open(job)]:
-                write_job_status(job.run_dir, JobStatus(failure="SLURM ended its task."))
-            idle = [job for job in idle if job.run_dir not in tried]
+    """Returns once each job is done, or has failed twice: the first time may be an accident."""
+    failures = Counter[Path]()
+    while left := [job for job in jobs if job.remaining() and failures[job.run_dir] < 2]:
+        if not (idle := idle_jobs(left)):
+            time.sleep(POLL_SECONDS)
+            continue
         for job in idle:
             write_job_status(job.run_dir, JobStatus())
-        tried |= {job.run_dir for job in idle}
-        if idle and flags.slurm:
+        if flags.slurm:
             say(f"Submitted SLURM job {flags.submit(idle, root)}.")
-        elif idle and (signal := flags.run_here(idle).signal):
+            while in_slurm_queue([job.run_dir for job in idle]):
+                time.sleep(POLL_SECONDS)
+        elif signal := flags.run_here(idle).signal:
             say("Stopped. The same command goes on from here.")
             sys.exit(128 + signal)
-        if any(map(is_open, jobs)):
-            time.sleep(POLL_SECONDS)
+        failures.update(failed := [x.run_dir for x in idle if read_job_status(x.run_dir).failure])
+        if not failed and all(job.remaining() for job in idle):
+            raise RunError("The runs were cancelled. The same command goes on from here.")

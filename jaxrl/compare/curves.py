@@ -1,6 +1,7 @@
 """Learning curves: each run's, their mean over seeds, and their IQM over environments."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
@@ -11,6 +12,7 @@ from jaxrl.compare import statistics
 from jaxrl.compare.results import Episodes
 from jaxrl.compare.scales import Scale, choose_scale
 from jaxrl.compare.statistics import Estimate, bootstrap
+from jaxrl.console import say
 from jaxrl.errors import near_matches, require
 from jaxrl.evaluation.plots import moving_average
 from jaxrl.evaluation.result import mean_interval
@@ -81,6 +83,19 @@ def curves_of(logs: Sequence[Log], metric: str, along: Along, window: int) -> Cu
     return curves
 
 
+def warn_of_gaps(logs: Sequence[Log], curves: Curves) -> None:
+    """Warns of each mean that lacks a seed, or that one short run cuts to under half."""
+    for (method, env), count in Counter((log.method, log.env) for log in logs).items():
+        ends = [run.x[-1] for run in curves.get(method, {}).get(env, [])]
+        if len(ends) < count:
+            say(f"Warning: {count - len(ends)} of {count} runs of {method} on {env} have no curve.")
+        if ends and min(ends) < max(ends) / 2:
+            say(
+                f"Warning: the mean of {method} on {env} ends with its shortest run. --band seeds "
+                "shows each whole."
+            )
+
+
 def _of_episodes(episodes: Episodes, along: Along, window: int) -> Curve:
     counted = np.arange(1, len(episodes.steps) + 1)
     x = {"steps": episodes.steps, "episodes": counted, "time": episodes.seconds / 60}[along]
@@ -113,17 +128,18 @@ def _columns(path: Path) -> dict[str, Curve]:
     return {name: Curve(*np.array(pairs).T) for name, pairs in points.items()}
 
 
-def _grid(runs: Sequence[Curve], most: int) -> np.ndarray:
+def _grid(runs: Sequence[Curve], most: int, log: bool = False) -> np.ndarray:
     """Places in the span that all runs cover, so that no point lacks a seed."""
     end = min(run.x[-1] for run in runs)
     start = min(max(run.x[0] for run in runs), end)
     own = np.unique(np.clip(np.concatenate([run.x for run in runs]), start, end))
-    return own if len(own) <= most else np.linspace(start, end, most)
+    spaced = np.geomspace if log and start > 0 else np.linspace
+    return own if len(own) <= most else spaced(start, end, most)
 
 
-def mean_curve(runs: Sequence[Curve], band: str = "interval") -> MeanCurve:
+def mean_curve(runs: Sequence[Curve], band: str = "interval", log: bool = False) -> MeanCurve:
     """The mean over runs, with a t interval, or if `band` is "range" with their extremes."""
-    grid = _grid(runs, POINTS if len(runs) > 1 else POINTS_OF_ONE)
+    grid = _grid(runs, POINTS if len(runs) > 1 else POINTS_OF_ONE, log)
     values = np.array([np.interp(grid, *run) for run in runs])
     if band == "range":
         return MeanCurve(grid, values.mean(0), values.min(0), values.max(0))
@@ -131,10 +147,13 @@ def mean_curve(runs: Sequence[Curve], band: str = "interval") -> MeanCurve:
     return MeanCurve(grid, values.mean(0), *bounds.T)
 
 
-def mean_curves(curves: Curves, band: str = "interval") -> dict[str, dict[str, MeanCurve]]:
+def mean_curves(
+    curves: Curves, band: str = "interval", log: bool = False
+) -> dict[str, dict[str, MeanCurve]]:
     """`mean_curve` for each method and environment."""
     return {
-        name: {env: mean_curve(x, band) for env, x in row.items()} for name, row in curves.items()
+        name: {env: mean_curve(x, band, log) for env, x in row.items()}
+        for name, row in curves.items()
     }
 
 

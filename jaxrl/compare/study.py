@@ -5,7 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxrl.compare.curves import RETURN, Along, Curves, Log, MeanCurve, curves_of, mean_curves
+from jaxrl.compare.curves import (
+    RETURN,
+    Along,
+    Curves,
+    Log,
+    MeanCurve,
+    curves_of,
+    mean_curves,
+    warn_of_gaps,
+)
 from jaxrl.compare.results import Result
 from jaxrl.compare.sources import ScoreKind, episodes_of, name_and_path, read_source
 from jaxrl.console import say
@@ -43,6 +52,7 @@ def load_study(
             method = methods.get(result.run_dir and result.run_dir.resolve(), result.method)
             scores.setdefault(method, {}).setdefault(result.env, {})[result.seed] = result.score
     curves = curves_of(logs, metric, x, window)
+    warn_of_gaps(logs, curves)
     return Study(scores, curves, mean_curves(curves))
 
 
@@ -56,6 +66,7 @@ def read_logs(typed: Sequence[str]) -> list[Log]:
     groups = {run: run.parent if run.name.startswith("seed") else run for run in named}
     cells = {run: (str(x.get("experiment")), str(x.get("env"))) for run, x in configs.items()}
     common, logs = os.path.commonpath([group.parent for group in groups.values()]), []
+    agents: dict[tuple[str, str], object] = {}
     folders: dict[tuple[str, str], set[Path]] = {}
     for run, cell in cells.items():
         folders.setdefault(cell, set()).update([] if named[run] else [groups[run]])
@@ -71,4 +82,7 @@ def read_logs(typed: Sequence[str]) -> list[Log]:
             )
         env += "-ram" if configs[run].get("atari", {}).get("ram") else ""
         logs.append(Log(method, env, episodes, run))
+        agent = configs[run].get("agent")
+        if agents.setdefault((method, env), agent) != agent:
+            say(f"Warning: {run} has other --agent settings than the first run of {method}.")
     return logs

@@ -28,7 +28,7 @@ LOCK_FILE = ".lock"
 RESTORE_ADVICE = "Restore it from a copy, or train a new run."
 _WRITTEN = (
     *("episodes.csv", "metrics.jsonl", "evaluations.jsonl", "events.jsonl", "wandb-id.txt"),
-    *("checkpoints", "actions", "replay", "tensorboard", "videos", "evaluation", "profile"),
+    *("checkpoints", "actions", "replay", "tensorboard", "videos/step-*", "evaluation", "profile"),
 )
 _PACKAGES = ["jaxrl", "jax", "flax", "optax", "envpool", "gymnasium", "orbax-checkpoint", "numpy"]
 
@@ -194,8 +194,8 @@ def sole_use(folder: Path, flag: str) -> Iterator[None]:
 
 
 def clear(run_dir: Path) -> None:
-    """Deletes what jaxrl wrote in a claimed run folder. A user's own files stay."""
-    for path in map(run_dir.joinpath, _WRITTEN):
+    """Deletes what jaxrl wrote in a claimed run folder. Exports and a user's own files stay."""
+    for path in [found for pattern in _WRITTEN for found in run_dir.glob(pattern)]:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:

@@ -137,8 +137,10 @@ def _run_pack(pack: list[Job], environment: dict[str, str], stop: StopRequest) -
             print(f"$ {shlex.join(command)}", file=log, flush=True)
             status = _call(command, environment, log, stop)
             if stop.signal:
+                if status == 1:
+                    say(f"{first} and its pack could not save. See {log_of(first)}")
                 return []
-            if status:  # 2 is a refusal, which any smaller pack would get too
+            if status:  # 2 is a refusal, which smaller packs would mostly get too
                 return alone if status == 2 or stage == "Scoring" else [pack[::2], pack[1::2]]
     return []
 

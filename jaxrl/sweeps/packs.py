@@ -16,13 +16,18 @@ DEFAULT_SIZE = 32
 LARGEST_OBSERVATION = 2048  # numbers. One run on larger ones keeps a machine busy by itself
 
 
-def kind_of(program: Sequence[str], config: Config[Any], spec: Spec, plan: Plan) -> str | None:
+def kind_of(command: Sequence[str], config: Config[Any], spec: Spec, plan: Plan) -> str | None:
     """A text that is equal for runs that can share a pack, or None if this one trains alone."""
     large = sum(space.size for space in jax.tree.leaves(spec.obs)) > LARGEST_OBSERVATION
     # Gymnasium's environments would still step one after another.
     if large or config.backend == "gymnasium" or obstacles_to_sharing(config, plan):
         return None
-    return repr((program, shared_settings(config), plan))
+    # An experiment may read flags of its own, and would take one run's value for all.
+    others, of_agent = list[str](), False
+    for word in command:
+        of_agent = word.startswith("--agent.") if word.startswith("--") else of_agent
+        others += [] if of_agent else [word]
+    return repr((others, shared_settings(config), plan))
 
 
 def make_packs(jobs: Sequence[Job], size: int, slots: int) -> list[list[Job]]:

@@ -131,7 +131,7 @@ def _jobs(
     needs = config.agent.build(spec).plan  # it refuses spaces that do not suit it
     require(not config.fresh, "With --fresh, every resume would start again. Choose another --dir.")
     program = method.experiment.command
-    kind = kind_of(program, config, spec, needs)
+    kind = kind_of([*program, *flags], config, spec, needs)
 
     scorer = [*method.experiment.python, "-m", "jaxrl", "evaluate", "--trust"]
     scorer += ["--device", config.device, *([] if config.cpu_kernel else ["--no-cpu-kernel"])]

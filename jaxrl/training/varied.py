@@ -5,8 +5,7 @@ taken off before a checkpoint is saved.
 """
 
 from collections.abc import Sequence
-from copy import copy
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -78,11 +77,11 @@ class Varied:
     config: AgentConfig
     spec: Spec
     plan: Plan
-    fields: tuple[str, ...]
+    names: tuple[str, ...]
 
     def values_of(self, config: AgentConfig) -> dict[str, Any]:
         """One run's floats."""
-        return {name: np.float32(attrgetter(name)(config)) for name in self.fields}
+        return {name: np.float32(attrgetter(name)(config)) for name in self.names}
 
     def init(self, key: Array, values: dict[str, Any] | None = None) -> State:
         """The state of an ordinary agent with these floats."""
@@ -115,19 +114,23 @@ class Varied:
             config = _with(config, name, value)
         try:
             return getattr(config.build(self.spec), method)(*arguments, **keywords)
-        except TypeError as error:  # as all of JAX's errors about tracers are
+        except (TypeError, AttributeError) as error:  # JAX's about tracers are TypeErrors
             flags = ", ".join(f"--agent.{name.replace('_', '-')}" for name in values)
             raise InputError(
-                f"This agent needs plain numbers for {flags}, so they cannot differ between runs "
+                f"This agent needs a plain number for one of {flags}, so it cannot differ between runs "
                 f"that train together. Train them apart. ({str(error).splitlines()[0]})"
             ) from error
 
 
 def _with(config: Any, name: str, value: Any) -> Any:
-    """`replace` without the config's checks, which cannot read a traced value."""
-    field, _, rest = name.partition(".")
-    changed = copy(config)
-    object.__setattr__(
-        changed, field, _with(getattr(config, field), rest, value) if rest else value
-    )
+    """`replace` without the config's checks, which cannot read a traced value.
+
+    Only fields are copied, since any other attribute was derived from one run's floats.
+    """
+    own, _, rest = name.partition(".")
+    values = {field.name: getattr(config, field.name) for field in fields(config)}
+    values[own] = _with(values[own], rest, value) if rest else value
+    changed = object.__new__(type(config))
+    for field, x in values.items():
+        object.__setattr__(changed, field, x)
     return changed

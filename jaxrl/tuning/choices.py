@@ -17,13 +17,14 @@ RANDOM_TRIALS = 8  # before the sampler follows the scores
 def merits(trials: Sequence[Trial], rung: int) -> dict[int, float]:
     """For each trial that has this rung's scores, their mean over the environments.
 
-    On each environment the worst trial counts as 0 and the best as 1, so no unit outweighs another.
+    On each environment the worst score at any rung counts as 0 and the best as 1. So no unit
+    outweighs another, and a small gap between two finalists stays small.
     """
     scored = {i: trial.scores[rung] for i, trial in enumerate(trials) if len(trial.scores) > rung}
     if not scored:
         return {}
-    scores = np.array(list(scored.values()))
-    shares = (scores - scores.min(axis=0)) / np.maximum(np.ptp(scores, axis=0), 1e-12)
+    every = np.array([scores for trial in trials for scores in trial.scores])
+    shares = ([*scored.values()] - every.min(axis=0)) / np.maximum(np.ptp(every, axis=0), 1e-12)
     return dict(zip(scored, shares.mean(axis=1).tolist(), strict=True))
 
 

@@ -51,21 +51,19 @@ class Tuner:
         """Goes on until `count` trials have ended, or no setting is left to try."""
         trials = record.trials
         while True:
-            if not (running := [i for i, trial in enumerate(trials) if trial.state == "running"]):
-                wanted = min(per_round, count - len(trials))
-                new = wanted > 0 and choices.suggest(space, trials, len(self.budgets), wanted)
-                if not new:
-                    return
-                trials += new
-            else:
+            if running := [i for i, trial in enumerate(trials) if trial.state == "running"]:
                 self._climb(trials, running, seeds)
-            if all(trial.state == "failed" for trial in trials):  # and so nothing is kept
-                record.trials = []
-                record.save(self.root)
-                raise RunError(
-                    f"Every trial of the first round failed. The first: {trials[0].failure}"
-                )
+            else:
+                wanted = min(per_round, count - len(trials))
+                hopeless = record.has_failed and len(trials) >= choices.RANDOM_TRIALS
+                if hopeless or wanted < 1:
+                    break
+                if not (new := choices.suggest(space, trials, len(self.budgets), wanted)):
+                    break
+                trials += new
             record.save(self.root)
+        if record.has_failed:
+            raise RunError(f"Every trial failed. The first: {trials[0].failure}")
 
     def rerun(self, number: int, trial: Trial, seeds: Sequence[int]) -> dict[str, list[float]]:
         """Trains a trial's setting on other seeds, and gives their scores on each environment."""

@@ -1,5 +1,6 @@
 """tune.json: a search's trials and their scores, from which it goes on after any stop."""
 
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -31,6 +32,11 @@ class Search:
     trials: list[Trial] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether every trial has failed."""
+        return all(trial.state == "failed" for trial in self.trials)
+
     def save(self, root: Path) -> None:
         """Writes the file."""
         write_output(root / SEARCH_FILE, as_json(self), replace=True)
@@ -45,6 +51,9 @@ def open_search(root: Path, definition: dict[str, Any]) -> Search:
         search = decode_versioned(path.read_text("utf-8-sig"), Search, FORMAT_VERSION, path)
     except (msgspec.DecodeError, UnicodeError, OSError) as error:
         raise damaged(path, error, "Restore it from a copy, or choose another --dir.") from error
+    if search.has_failed:  # so that a corrected command may take its place
+        shutil.rmtree(root / "trials", ignore_errors=True)
+        return Search(definition)
     changes = [
         f"\n  {name}: {search.definition.get(name)} in the folder, {value} now"
         for name, value in definition.items()

@@ -8,6 +8,8 @@ import pytest
 from matplotlib.figure import Figure
 
 from jaxrl import load_study
+from jaxrl.agents.uniform import RandomConfig
+from jaxrl.runs.logs import EPISODES_HEADER
 
 
 @pytest.fixture
@@ -53,6 +55,17 @@ def test_a_program_gets_the_scores_and_any_metric(study):
     assert found.scores["a"] == {"CartPole-v1": {"0": 10, "1": 30}}
     np.testing.assert_allclose(found.curves["a"]["CartPole-v1"][1], [[2.5, 5], [0.6, 0.3]])
     np.testing.assert_allclose(found.mean_curves["a"]["CartPole-v1"].y, [0.4, 0.2])
+
+
+def test_a_mean_that_hides_something_is_warned_of(write_run, capsys):
+    write_run(seed=1)
+    short, empty = write_run(seed=2), write_run(seed=3, agent=RandomConfig(3))
+    (short / "episodes.csv").write_text(f"{EPISODES_HEADER}10,0,1,10,1\n")
+    (empty / "episodes.csv").write_text(EPISODES_HEADER)
+    load_study("runs")
+    said = capsys.readouterr().err
+    for words in "other --agent settings", "1 of 3 runs", "ends with its shortest run":
+        assert words in said
 
 
 def test_one_experiment_in_two_folders_is_two_methods(write_run):

@@ -84,6 +84,9 @@ def test_runs_that_differ_only_in_seeds_and_floats_share_a_pack():
     assert [{"epochs=1" in str(job.run_dir) for job in x} for x in packs] == [{True}, {False}]
     assert [len(make_packs(jobs, *x)) for x in ((3, 1), (32, 4), (1, 1))] == [4, 4, 8]
     assert [x.count("--and") for x in joined_commands(packs[0]).values()] == [3, 3]
+    # The same config from other flags, as an experiment's own flags would give.
+    spelled = make_methods(["ppo_control"], [["num-envs", "10", "1e1"]], [])
+    assert len(make_packs(plan(spelled, ["CartPole"], [1, 2], Path("runs"), None), 32, 1)) == 2
     lagging = make_methods(["ppo_control"], [], ["--lag", "1"])
     assert len(make_packs(plan(lagging, ["CartPole"], [1, 2], Path("runs"), None), 32, 1)) == 2
 

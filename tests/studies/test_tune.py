@@ -56,7 +56,7 @@ def test_a_search_prunes_survives_a_stop_and_reports_fresh_seeds(jaxrl, trained)
         *("experiments.ppo_control", "--env", "CartPole", "--total-steps", "400"),
         *("--agent.learning-rate", str(best)),
     ]
-    assert len({*trained}) == len(trained)  # nothing twice
+    assert all(trained.count(x) == 1 + (x[0] > 0.1) for x in trained)  # only a failure twice
     assert all(keeps_schedule == (seed == 1) for _, seed, _, keeps_schedule in trained)
     states = [x["state"] for x in trials]
     assert [x == "failed" for x in states] == [rate > 0.1 for rate in rates]
@@ -66,10 +66,20 @@ def test_a_search_prunes_survives_a_stop_and_reports_fresh_seeds(jaxrl, trained)
     assert "holds another search:\n  --seeds" in jaxrl(line.replace("--seeds 1", "--seeds 7"))[2]
 
 
+def test_a_search_that_only_failed_makes_way_for_a_corrected_one(jaxrl, trained):
+    Path("stopped").touch()
+    line = f"{TUNE} --trials 2 --rungs 1 --seeds 1 --fresh-seeds 1"
+    status, _, err = jaxrl(line.replace("1e-6..1", "1..9"))
+    assert status == 1 and "Every trial failed. The first: NaN." in err
+    assert jaxrl(line.replace("1e-6..1", "1e-4..1e-2"))[0] == 0
+
+
 def test_no_environment_outweighs_another_and_ties_are_kept():
     trials = [Trial({}, [x]) for x in ([1000, 0.0], [900, 1.0], [0, 0.5], [0, 0.5])]
     assert merits(trials, 0) == {0: 0.5, 1: 0.95, 2: 0.25, 3: 0.25}
     assert below_the_median(trials, 0) == {2, 3}
+    finalists = [Trial({}, [[0, -500], x]) for x in ([500, -500], [499.9, -80])]
+    assert merits(finalists, 1) == pytest.approx({0: 0.5, 1: 0.9999})
     assert not below_the_median([Trial({}, [[-500]])] * 4, 0)
 
 
@@ -92,6 +102,7 @@ def test_the_sampler_follows_the_scores_and_repeats_nothing():
         ("--search agent.clip 0,1..0,3", "Cannot read"),
         ("--search agent.epochs 0.5..4", "whole numbers"),
         ("--search agent.network.activation 1..2", "choices in place of a range"),
+        ("--search preset paper accelerator", "Give all one --total-steps"),
         ("--search seed 1..9", "Use its own --seeds"),
         ("--search total-steps 1..9", "goes after --"),
         ("--search agent.clip 0..1 -- --agent.clip 0.1", "given again"),
