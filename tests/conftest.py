@@ -52,6 +52,14 @@ def compilation_cache(tmp_path_factory, worker_id):
 
 
 @pytest.fixture
+def optimised():
+    """Compiles with XLA's optimisations, as users do. They have rounded a gradient to 0 / 0."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
 def run(tmp_path):
     """Trains a tiny PPO in tmp_path/run, at 64 steps an update, and returns that folder."""
 

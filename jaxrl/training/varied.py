@@ -117,8 +117,8 @@ class Varied:
         except (TypeError, AttributeError) as error:  # JAX's about tracers are TypeErrors
             flags = ", ".join(f"--agent.{name.replace('_', '-')}" for name in values)
             raise InputError(
-                f"This agent needs a plain number for one of {flags}, so it cannot differ between runs "
-                f"that train together. Train them apart. ({str(error).splitlines()[0]})"
+                f"This agent needs a plain number for one of {flags}, so it cannot differ between "
+                f"runs that train together. Train them apart. ({str(error).splitlines()[0]})"
             ) from error
 
 

@@ -185,6 +185,7 @@ def test_only_the_critics_train_the_encoder_and_only_replayed_images_are_shifted
 
 
 @pytest.mark.parametrize("kind", [DDPGConfig, TD3Config, SACConfig])
+@pytest.mark.usefixtures("optimised")
 def test_each_learns_pendulum(run, kind):
     agent = kind(
         rollout_length=25,

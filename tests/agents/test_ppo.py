@@ -93,6 +93,7 @@ def test_envpool_time_limits_bootstrap(run):
     assert extra(batch.extras, "value").mean() == pytest.approx(10, abs=0.5)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_ppo_learns_cartpole(run):
     agent = PPOConfig(learning_rate=1e-3, epochs=10, normalise_values=True)
     run_dir = run(agent=agent, num_envs=8, total_steps=30_000)

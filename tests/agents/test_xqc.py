@@ -55,6 +55,7 @@ def member(variables, index):
     return {k: jax.tree.map(lambda x: x[index], tree["q"]) for k, tree in variables.items()}
 
 
+@pytest.mark.usefixtures("optimised")
 def test_an_update_equals_the_recipe_written_out(plain):
     agent, batch = XQC(SMALL, SPEC, lambda obs: obs), plain.windows(SPEC, 2, size=20)
     policy, learner = jax.jit(agent.init)(KEY)
