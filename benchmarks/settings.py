@@ -59,7 +59,7 @@ def main(count: int = 32, steps: int = 50_000, out: Path | None = None) -> None:
             "compilations": {"together": compilations, "apart": sum(x for _, x in apart)},
             "rates": rates,
             "last_returns": [[read_episodes(x)["return"][-20:].mean() for x in p] for p in pairs],
-            "largest_weight_differences": [_largest_difference(*pair) for pair in pairs],
+            "largest_policy_differences": [_largest_difference(*pair) for pair in pairs],
         }
     print(json.dumps(result))
     if out:
