@@ -2,7 +2,7 @@
 
 import errno
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -97,10 +97,7 @@ def train_requests(
         with jax.default_device(device):
             setup = Setup(configs, device, hosts, learners, bool(own))
         stack.enter_context(jax.default_device(setup.mesh.home))
-        by_folder: dict[Path, Sequence[Callback]] = {
-            folder_for(x): [Periodic(x, x.agent.build(setup.spec)), *own] if hosts.is_chief else []
-            for x in configs
-        }
+        callbacks = [Periodic(setup, configs), *own] if hosts.is_chief else []
         runs = [
             Run(setup, x, command.record if command else None, stack)
             for x, command in zip(configs, commands, strict=True)
@@ -113,7 +110,7 @@ def train_requests(
             stack.enter_context(debugging())
         for group in _in_step(setup, runs):
             if not stop.signal:
-                _train_together(setup, group, by_folder, stop)
+                _train_together(setup, group, callbacks, stop)
         return [run.result(stop.signal) for run in runs]
 
 
@@ -195,10 +192,7 @@ def _in_step(setup: Setup, runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def _train_together(
-    setup: Setup,
-    runs: Sequence[Run],
-    callbacks: Mapping[Path, Sequence[Callback]],
-    stop: StopRequest,
+    setup: Setup, runs: Sequence[Run], callbacks: Sequence[Callback], stop: StopRequest
 ) -> None:
     for line in banner(setup, runs[0].config):
         runs[0].say(line)

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrl.config import Config
 from jaxrl.console import say
-from jaxrl.core import Agent, PyTree
+from jaxrl.core import PyTree
 from jaxrl.errors import RunError
 from jaxrl.evaluation import video
 from jaxrl.evaluation.episodes import EpisodeRunner
@@ -24,6 +24,8 @@ from jaxrl.evaluation.players import PolicyPlayer
 from jaxrl.evaluation.result import summarise
 from jaxrl.signals import StopRequest
 from jaxrl.training.metrics import Logger, crossed, is_finished
+from jaxrl.training.run import folder_for
+from jaxrl.training.setup import Setup
 
 SEED = 1  # not the evaluator's default, so that a later score of the best is not flattered
 PREVIEW_FRAMES, PREVIEW_SIDE = 300, 256  # of the GIF that TensorBoard keeps
@@ -70,22 +72,26 @@ def call_back(
 
 
 class Periodic:
-    """The callback for scores and videos during training. It uses no random stream of the run."""
+    """The callback for scores and videos during training. It uses no random stream of a run.
 
-    def __init__(self, config: Config[Any], agent: Agent) -> None:
-        self._config, self._agent = config, agent
+    One serves all the runs of a `Setup`, so that they share a compiled policy.
+    """
+
+    def __init__(self, setup: Setup, configs: Sequence[Config[Any]]) -> None:
+        self._setup, config = setup, setup.config
+        self._configs = {folder_for(x): x for x in configs}
         self._inference: InferencePolicy | None = None
-        self._episodes: int | None = None  # at the call before
+        self._episodes: dict[Path, int] = {}  # of each run, at the call before
         records = config.video_every or config.video_every_episodes
         self._fps = frame_rate(config, "fast") if records else 0.0
 
     def __call__(self, progress: Progress) -> None:
         """Scores the policy and records a video of it, if either is due."""
-        config, step, episodes = self._config, progress.step, progress.episodes
-        first_call, episodes_before = self._episodes is None, self._episodes or 0
-        self._episodes = episodes
+        config, step, episodes = self._setup.config, progress.step, progress.episodes
+        episodes_before = self._episodes.get(progress.run_dir)
+        self._episodes[progress.run_dir] = episodes
         # A score that a signal cut short is made up for at the resume.
-        step_before = step - self._agent.plan.rollout_length * config.num_envs
+        step_before = step - self._setup.rollout_steps
         if config.evaluate_every and (
             (crossed(step_before, step, config.evaluate_every) and progress.evaluation is None)
             or is_finished(config, progress.logger.record)
@@ -94,7 +100,7 @@ class Periodic:
             self._aside(self._score, progress)
         if self._fps and (
             step == 0
-            if first_call
+            if episodes_before is None
             else crossed(step_before, step, config.video_every)
             or crossed(episodes_before, episodes, config.video_every_episodes)
         ):
@@ -108,19 +114,17 @@ class Periodic:
             progress.stop.unless_asked(lambda: work(progress))
 
     def _current(self, progress: Progress) -> tuple[InferencePolicy, EpisodeRunner]:
-        self._inference = replace(
-            self._inference
-            or make_inference_policy(self._config, self._agent, progress.policy, 0, "auto"),
-            policy=progress.policy,
-            step=progress.step,
-        )
-        return self._inference, EpisodeRunner.of(self._inference.task, None, seed=SEED)
+        setup = self._setup
+        policy = setup.as_trained(self._configs[progress.run_dir], progress.policy)
+        if not self._inference:
+            self._inference = make_inference_policy(setup.config, setup.agent, policy, 0, "auto")
+        inference = replace(self._inference, policy=policy, step=progress.step)
+        return inference, EpisodeRunner.of(inference.task, None, seed=SEED)
 
     def _score(self, progress: Progress) -> None:
         inference, runner = self._current(progress)
-        episodes = list(
-            runner.play(PolicyPlayer(inference, SEED), range(self._config.evaluate_episodes))
-        )
+        numbers = range(self._setup.config.evaluate_episodes)
+        episodes = list(runner.play(PolicyPlayer(inference, SEED), numbers))
         result = summarise(inference, runner, episodes)
         names = "mean_return", "median_return", "std_return", "success_rate"
         progress.logger.add_evaluation(

@@ -1,11 +1,11 @@
 """The one training loop: call back, save or stop, iterate, log."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 
 from jaxrl.console import Display
+from jaxrl.core import PyTree
 from jaxrl.errors import RunError
 from jaxrl.parallel.seed_axis import SeedAxis
 from jaxrl.signals import StopRequest
@@ -23,7 +23,7 @@ def loop(
     runs: Sequence[Run],
     state: TrainState,
     parts: Parts,
-    callbacks: Mapping[Path, Sequence[Callback]],
+    callbacks: Sequence[Callback],
     stop: StopRequest,
     stack: ExitStack,
 ) -> None:
@@ -38,15 +38,13 @@ def loop(
     display = stack.enter_context(closing(Display(*spent(config, runs[0].record), hosts.is_chief)))
     profile = stack.enter_context(closing(Profile(runs[0].log_folder if config.profile else None)))
 
-    def policy_of(seed: int) -> object:
-        return setup.as_stored(
-            axis.pick(setup.mesh.local(state.agent._replace(learner=None)), seed)
-        ).policy
+    def policy_of(seed: int) -> PyTree:
+        return setup.as_stored(axis.pick(setup.mesh.local(state.agent.policy), seed))
 
     while True:
         try:
             asked = [
-                call_back(callbacks[run.folder], run.folder, logger, stop, partial(policy_of, seed))
+                call_back(callbacks, run.folder, logger, stop, partial(policy_of, seed))
                 for seed, (run, logger) in enumerate(zip(runs, loggers, strict=True))
             ]
         except Exception:  # the training itself is sound

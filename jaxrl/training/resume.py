@@ -80,7 +80,8 @@ def save(
             trees |= part.state_dict(seed)
         state_dict = StateDict(flatten(trees)) if at_rest else None
         replay = parts.source.saved_replay(state, seed)
-        run.save(logger.take_checkpoint(), setup.as_stored(agent), replay, state_dict)
+        agent = agent._replace(policy=setup.as_stored(agent.policy))
+        run.save(logger.take_checkpoint(), agent, replay, state_dict)
 
 
 def restore(
@@ -93,9 +94,9 @@ def restore(
     step, axis = runs[0].record.step, SeedAxis(len(runs))
     agents = [run.load_state() for run in runs]
     source, replay = make_source(setup, runs)
-    for run, agent in zip(runs, agents, strict=True):
-        run.begin(agent, replay_on="device" if replay else "host")
-    agents = [setup.as_trained(run.config, x) for run, x in zip(runs, agents, strict=True)]
+    for seed, (run, own) in enumerate(zip(runs, agents, strict=True)):
+        run.begin(own, replay_on="device" if replay else "host")
+        agents[seed] = own._replace(policy=setup.as_trained(run.config, own.policy))
     agent = setup.mesh.replicate(axis.stack(agents))
     episodes = EpisodeTally(
         setup.config.num_envs, setup.plan.restarts, len(runs), setup.spec.info_keys

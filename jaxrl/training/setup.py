@@ -127,16 +127,16 @@ class Setup:
         given = jax.tree.map(jax.numpy.copy, self._given)
         return State(given.policy or state.policy, given.learner or state.learner)
 
-    def as_trained(self, config: Config[Any], state: State) -> State:
-        """One run's state as `agent` takes it, which is with any floats of its own."""
+    def as_trained(self, config: Config[Any], policy: PyTree) -> PyTree:
+        """One run's policy as `agent` takes it, which is with any floats of its own."""
         if not self._varied:
-            return state
+            return policy
         values = jax.tree.map(jax.numpy.asarray, self._varied.values_of(config.agent))
-        return state._replace(policy=varied.Policy(values, state.policy))
+        return varied.Policy(values, policy)
 
-    def as_stored(self, state: State) -> State:
+    def as_stored(self, policy: PyTree) -> PyTree:
         """Undoes `as_trained`."""
-        return state._replace(policy=state.policy.agent) if self._varied else state
+        return policy.agent if self._varied else policy
 
     def replay_buffer(self, earlier: ReplayPlace = "auto") -> ReplayBuffer | None:
         """One seed's replay: where the config says, or else where it was, or where it fits."""
