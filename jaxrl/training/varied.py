@@ -5,9 +5,8 @@ taken off before a checkpoint is saved.
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from functools import partial
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,11 +21,9 @@ _OWN = "seed", "run-dir", "experiment"
 
 def shared_settings(config: Config[Any]) -> dict[str, Any]:
     """The flags that must be equal for runs to train together. Of a float, only that it is one."""
-    return {"agent": type(config.agent).__qualname__} | {
-        flag: "a float" if flag.startswith("agent.") and isinstance(value, float) else value
-        for flag, value in by_flag(asdict(config)).items()
-        if flag not in _OWN
-    }
+    flags = {flag: value for flag, value in by_flag(asdict(config)).items() if flag not in _OWN}
+    floats = dict.fromkeys(map(_flag, _floats(config.agent)), "a float")
+    return {"agent": type(config.agent).__qualname__} | flags | floats
 
 
 def obstacles_to_sharing(config: Config[Any], plan: Plan, hosts: int = 1) -> list[str]:
@@ -52,9 +49,8 @@ def varied_fields(configs: Sequence[Config[Any]], spec: Spec) -> tuple[str, ...]
             "Runs that train together may differ in their seeds and their agent's floats, and not "
             f"in {', '.join(differing)}. Train them apart.",
         )
-    flags = [flag for flag, value in first.items() if value == "a float"]
-    names = [flag.removeprefix("agent.").replace("-", "_") for flag in flags]
-    varied = tuple(x for x in names if len({attrgetter(x)(one.agent) for one in configs}) > 1)
+    floats = [_floats(config.agent) for config in configs]
+    varied = tuple(name for name in sorted(floats[0]) if len({x[name] for x in floats}) > 1)
     require(
         not varied or len({config.agent.build(spec).plan for config in configs}) == 1,
         "Runs that train together must share their replay's and evaluation's settings. Train them "
@@ -81,7 +77,7 @@ class Varied:
 
     def values_of(self, config: AgentConfig) -> dict[str, Any]:
         """One run's floats."""
-        return {name: np.float32(attrgetter(name)(config)) for name in self.names}
+        return {name: np.float32(x) for name, x in _floats(config).items() if name in self.names}
 
     def init(self, key: Array, values: dict[str, Any] | None = None) -> State:
         """The state of an ordinary agent with these floats."""
@@ -115,11 +111,27 @@ class Varied:
         try:
             return getattr(config.build(self.spec), method)(*arguments, **keywords)
         except (TypeError, AttributeError) as error:  # JAX's about tracers are TypeErrors
-            flags = ", ".join(f"--agent.{name.replace('_', '-')}" for name in values)
+            flags = ", ".join(f"--{_flag(name)}" for name in values)
             raise InputError(
                 f"This agent needs a plain number for one of {flags}, so it cannot differ between "
                 f"runs that train together. Train them apart. ({str(error).splitlines()[0]})"
             ) from error
+
+
+def _floats(config: Any) -> dict[str, float]:
+    """The float fields of a dataclass and of those within it, by their dotted names."""
+    floats = {}
+    for field in fields(config):
+        value = getattr(config, field.name)
+        if isinstance(value, float):
+            floats[field.name] = value
+        elif is_dataclass(value):
+            floats |= {f"{field.name}.{name}": x for name, x in _floats(value).items()}
+    return floats
+
+
+def _flag(name: str) -> str:
+    return f"agent.{name.replace('_', '-')}"
 
 
 def _with(config: Any, name: str, value: Any) -> Any:

@@ -1,13 +1,15 @@
 import json
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import chex
+import jax.numpy as jnp
 import pytest
 
 from experiments import dqn_control, ppo_control
 from jaxrl import InputError, RunError, evaluate, run_experiment, train, train_many, train_seeds
-from jaxrl.agents.uniform import RandomConfig
+from jaxrl.agents.uniform import RandomAgent, RandomConfig
+from jaxrl.core import Plan
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.runs.events import read_events
 from jaxrl.testing import probe
@@ -61,6 +63,31 @@ def test_runs_with_other_floats_learn_as_they_would_alone(tmp_path, env):
     plain, other, alone = (tmp_path / name for name in ("plain", "other", "alone"))
     chex.assert_trees_all_close(saved_state(other), saved_state(alone), rtol=1e-3, atol=1e-5)
     assert logged_episodes(alone) == logged_episodes(other) != logged_episodes(plain)
+
+
+@dataclass(frozen=True)
+class Pushing(RandomAgent):
+    push: float
+
+    def act(self, policy, carry, step, key, *, explore):
+        return jnp.full((len(step.reward), self.action.size), self.push), carry, ()
+
+
+@dataclass(frozen=True)
+class PushingConfig:
+    push: float
+    weights: dict[str, float] = field(default_factory=dict)
+
+    def build(self, spec):
+        return Pushing(Plan(2), spec.action, self.push)
+
+
+def test_each_run_is_scored_with_its_own_floats(tmp_path):
+    task = {"env": probe("Uneven"), "env_option": ("box=true",), "max_episode_steps": 1}
+    base = replace(BASE, total_steps=8, evaluate_every=8, evaluate_episodes=1, **task)
+    configs = [replace(base, agent=PushingConfig(x), run_dir=tmp_path / str(x)) for x in (0.0, 0.5)]
+    # The reward is |4 + 2 x| + |-20 + 10 x|.
+    assert [result.mean_return for result in train_many(configs)] == [24, 20]
 
 
 @pytest.mark.parametrize(
@@ -123,3 +150,12 @@ def test_one_seed_s_lost_actions_leave_the_other_exact_and_folders_are_not_mixed
         train(config)
     with pytest.raises(InputError, match="is one run's folder"):
         train_seeds(replace(config, run_dir=tmp_path / "seed1"), [1, 2])
+
+
+def test_floats_in_a_dict_train_together_unless_they_differ(tmp_path):
+    one = replace(BASE, env="Pendulum-v1", agent=PushingConfig(0.0, {"a": 1.0}), total_steps=8)
+    other = replace(one, agent=PushingConfig(0.0, {"a": 2.0}), run_dir=tmp_path / "other")
+    one = replace(one, run_dir=tmp_path / "one")
+    with pytest.raises(InputError, match=r"and not in --agent\.weights\.a"):
+        train_many([one, other])
+    assert [result.steps for result in train_seeds(one, [1, 2])] == [8, 8]
