@@ -24,7 +24,9 @@ DEFAULTS = Config(
 )
 
 # Palenicek et al. 2025, as in the authors' code.
-PAPER = replace(DEFAULTS, total_steps=1_000_000, agent=XQCConfig(rollout_length=1))
+PAPER = replace(
+    DEFAULTS, total_steps=1_000_000, xla_threads=None, agent=XQCConfig(rollout_length=1)
+)
 
 # FlashSAC's settings for one environment.
 FLASH = replace(

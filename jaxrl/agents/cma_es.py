@@ -15,6 +15,7 @@ import numpy as np
 from jaxrl.agents.evolution import Cloud, EvolutionConfig, Search
 from jaxrl.core import Array
 from jaxrl.errors import require
+from jaxrl.ops import linalg
 
 MAX_FULL_PARAMETERS = 4000  # each generation decomposes a matrix with this many rows
 MAX_CONDITION = 1e7  # of C; float32 resolves no more
@@ -135,7 +136,7 @@ class CMAES:
             covariance = jnp.maximum(covariance, covariance.max() / MAX_CONDITION**2)
             return covariance, jnp.sqrt(covariance)
         covariance = (covariance + covariance.T) / 2
-        variances, axes = jnp.linalg.eigh(covariance)
+        variances, axes = linalg.eigh(covariance)
         floor = variances[-1] / MAX_CONDITION
         root = (axes * jnp.sqrt(jnp.maximum(variances, floor))[None]) @ axes.T
         return covariance + jnp.maximum(floor - variances[0], 0) * jnp.eye(len(axes)), root

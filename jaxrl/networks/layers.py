@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 
 from jaxrl.core import Array
-from jaxrl.ops import layers
+from jaxrl.ops import layers, linalg
 
 
 def _weights(
@@ -14,7 +14,7 @@ def _weights(
 ) -> list[Array]:
     """The input, the kernel and the bias, in the type of the layer's arithmetic."""
     shape = *window, x.shape[-1], layer.features
-    kernel = layer.param("kernel", nn.initializers.orthogonal(layer.gain), shape, jnp.float32)
+    kernel = layer.param("kernel", linalg.orthogonal, shape, layer.gain)
     bias = jnp.zeros(layer.features)
     if use_bias:
         bias = layer.param("bias", nn.initializers.zeros, bias.shape, jnp.float32)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxrl.core import Array, PyTree
 from jaxrl.maths.statistics import Moments
+from jaxrl.ops import linalg
 
 RIDGE = 1e-4  # on features of unit size; enough for a float32 solve
 CLIP = 5  # standard deviations
@@ -40,7 +41,7 @@ class LinearBaseline(NamedTuple):
         x = (_features(moments, x) * weight[..., None]).reshape(target.size, -1)
         with jax.default_matmul_precision("highest"):
             gram = x.T @ x + RIDGE * jnp.eye(x.shape[1])
-            weights = jnp.linalg.solve(gram, x.T @ (target * weight).ravel())
+            weights = linalg.solve(gram, x.T @ (target * weight).ravel())
         seen = jnp.where(valid, target, jnp.sum(target * weight**2))
         return LinearBaseline(moments, weights, jnp.array([seen.min(), seen.max()]))
 

@@ -11,6 +11,7 @@ from jaxrl.core import Array, PyTree
 from jaxrl.networks.layers import Dense
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.networks.user_modules import user_cell
+from jaxrl.ops import linalg
 
 
 class Cell(NamedTuple):
@@ -46,7 +47,7 @@ class LSTM(nn.Module):
         The state is zeroed before each step where `first` [B, T] holds.
         """
         width, ones, zeros = 4 * self.size, nn.initializers.ones, nn.initializers.zeros
-        kernel = self.param("recurrent", nn.initializers.orthogonal(), (self.size, width))
+        kernel = self.param("recurrent", linalg.orthogonal, (self.size, width))
         # What does not depend on the past is one large product, outside the loop.
         drive = Dense(width, 1.0, name="input")(jax.lax.collapse(x, 0, 2))
         if self.layer_norm:

@@ -1,5 +1,7 @@
 """The forms that particular devices give to XLA, against the plain ones."""
 
+import re
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -7,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxrl.maths.statistics import Moments
-from jaxrl.ops import sums, switch, xla_convolution
+from jaxrl.ops import linalg, sums, switch, xla_convolution
 from jaxrl.ops.pooling import max_pool
 
 
@@ -58,3 +60,30 @@ def test_repeatable_max_pooling_has_the_same_gradient_even_among_equals(shape, m
     repeatable, still_scatters = pooled()
     assert scatters and not still_scatters
     chex.assert_trees_all_close(repeatable, plain, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("ours", "plain"),
+    [
+        (linalg.eigh, jnp.linalg.eigh),
+        (lambda x: linalg.solve(x, x[0]), lambda x: jnp.linalg.solve(x, x[0])),
+        (
+            lambda x: linalg.orthogonal(jax.random.key(x[0, 0].astype(int)), (5, 5), 2.0),
+            lambda x: jax.nn.initializers.orthogonal(2.0)(
+                jax.random.key(x[0, 0].astype(int)), (5, 5)
+            ),
+        ),
+    ],
+)
+def test_a_cpu_never_factorises_a_batch_of_matrices_at_once(ours, plain):
+    x = np.random.default_rng(0).normal(size=(3, 2, 5, 5)).astype("f")
+    x = x @ x.mT + np.eye(5, dtype="f")
+    ours, plain = (jax.jit(jax.vmap(jax.vmap(f))) for f in (ours, plain))
+
+    def is_batched(function):
+        calls = re.findall("@lapack.*", function.lower(x).as_text())
+        assert calls
+        return any("x5x5xf32" in call for call in calls)
+
+    assert is_batched(plain) and not is_batched(ours)
+    chex.assert_trees_all_close(ours(x), plain(x), atol=1e-4)
