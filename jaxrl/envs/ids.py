@@ -24,13 +24,14 @@ def resolve(task: AnyTask) -> AnyTask:
     """Returns the same task with its canonical id and a definite back end."""
     typed = task.env.strip()
     require(typed, "Name an environment, such as --env Pong or --env CartPole-v1.")
-    task = replace(task, env_option=tuple(dict.fromkeys(task.env_option)))
+    # Of equal options the last stays, since it may override one between them.
+    task = replace(task, env_option=tuple(dict.fromkeys(task.env_option[::-1]))[::-1])
     if task.backend == "jax" or typed.partition("/")[0].lower() in SUITES:
         return _resolve_jax(task, typed)
     wants_gymnasium = task.wrapper is not None or task.backend == "gymnasium"
     pooled = None if ":" in typed else find_in_envpool(typed)
     found = typed if ":" in typed else _find(typed, gymnasium_ids())
-    if task.env_param and pooled and families().get(pooled) != "mujoco.gym":
+    if task.env_param and pooled and not wants_gymnasium and families().get(pooled) != "mujoco.gym":
         require(
             has_parameters_on_gymnasium(pooled) and task.backend != "envpool",
             f"EnvPool's {pooled} takes no parameters. --env-param is for Gym's MuJoCo tasks, JAX "

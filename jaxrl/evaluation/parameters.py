@@ -159,7 +159,7 @@ def task_for(
     for number, row in enumerate(rows, 1):
         try:
             if family == "mujoco.gym":
-                mujoco_models.require_known(row)
+                mujoco_models.require_known(task.parameters | row)
             else:
                 _try(task, row)
         except Exception as error:  # an environment can raise anything at a bad value

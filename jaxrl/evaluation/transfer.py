@@ -37,7 +37,7 @@ def moved(inference: InferencePolicy, task: Task) -> InferencePolicy:
         "task none.",
     )
     masks = task.action_masks if had_mask else "off"
-    task = ids.resolve(replace(task, transform=own.transform, action_masks=masks))
+    task = ids.resolve(replace(task, transform=own.transform, action_masks=masks, log_info=()))
     before, now = _spaces(inference.interface), _spaces(interface := interface_of(task))
     for name in before:
         require(

@@ -44,6 +44,16 @@ def test_a_wrapper_selects_gymnasium_and_says_so():
     assert ids.describe(task).startswith("HalfCheetah-v5 on Gymnasium; wrapped by mine:wrap")
 
 
+def test_the_last_value_of_an_option_counts_even_if_it_was_the_first_too():
+    task = ids.resolve(Task(env="mine:Env", env_option=("size=1", "size=2", "size=1")))
+    assert task.options == {"size": 1}
+
+
+def test_gymnasium_takes_parameters_for_a_task_that_envpool_has_too():
+    task = ids.resolve(Task(env="Pong", backend="gymnasium", env_param="difficulty=1"))
+    assert (task.env, task.backend, task.parameters) == ("Pong-v5", "gymnasium", {"difficulty": 1})
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

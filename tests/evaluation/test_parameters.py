@@ -139,6 +139,11 @@ def test_each_mujoco_parameter_has_its_effect():
     assert slid < held - 1 and first[8] != 0
 
 
+def test_a_row_s_wind_blows_in_the_task_s_own_air():
+    task = ids.resolve(Task(env="HalfCheetah", env_param="air_density=1.2"))
+    assert task_for(task, [{"wind": 5}], Path()) == (task, [{"wind": 5}])
+
+
 def test_reset_options_and_setters(user_module):
     first, _ = fall("Pendulum", {"reset.x_init": 1e-9, "reset.y_init": 1e-9}, "gymnasium")
     assert first == pytest.approx([1, 0, 0], abs=1e-6)

@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 import jaxrl
 from jaxrl import InputError, Task
+from jaxrl.agents.uniform import RandomConfig
 from jaxrl.envs import ids
 from jaxrl.envs.make import find_spec
 from jaxrl.sweeps.progress import evaluation_at
@@ -18,6 +19,7 @@ from jaxrl.testing import probe
 from jaxrl.testing.trial import logged_episodes, saved_state
 from tests import candidates
 from tests.envs.test_masks import AGENTS, exported
+from tests.jax_probes import jax_probe
 from tests.user_envs import Spied
 
 THOROUGH = pytest.mark.thorough
@@ -130,6 +132,12 @@ def test_a_policy_plays_another_task_with_its_spaces(run):
     ]:
         with pytest.raises(InputError, match=message):
             jaxrl.rollout(policy, task)
+
+
+def test_another_task_need_not_have_the_info_that_the_run_logged(run):
+    run_dir = run(**jax_probe("Const"), log_info="time", agent=RandomConfig(1), total_steps=1)
+    played = jaxrl.rollout(run_dir, "tests.envs.test_jax:Falling", max_episode_steps=3, trust=True)
+    assert played.lengths.tolist() == [3]
 
 
 def test_physics_is_set_for_training_as_for_evaluation(run, tmp_path):
