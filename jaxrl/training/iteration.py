@@ -16,11 +16,12 @@ from jaxrl.ops.loops import scan_first
 from jaxrl.ops.sharding import spread
 from jaxrl.parallel.seed_axis import ONE_SEED, SeedAxis
 from jaxrl.training.actors import ActorGroup
-from jaxrl.training.metrics import Result, crossed, read_summary, require_finite_scores
+from jaxrl.training.checks import Summary, read_summary, require_finite_scores
+from jaxrl.training.metrics import Result, crossed
 from jaxrl.training.rollout import Acting, ActorState, RolloutInfo, rollout
 from jaxrl.training.setup import Setup
 from jaxrl.training.sources import DeviceSource, Source
-from jaxrl.training.update import Learning, Schedule, Summary, TrainState, update
+from jaxrl.training.update import Learning, Schedule, TrainState, update
 
 CALL_SECONDS = 0.5  # what a fused call aims at, so that a signal is answered soon
 CALL_STEPS = 2**19  # bounds the size of its `RolloutInfo`
@@ -77,7 +78,8 @@ class Stepwise(NamedTuple):
             info = jax.tree.map(lambda *x: np.concatenate(x, 1), *hosts.gather(info))
         infos, totals, results = self.axis.split(info, 1), self.source.totals, []
         for seed in range(self.axis.size):
-            require_finite_scores(own := self.axis.pick(infos, seed), seed)
+            own = self.axis.pick(infos, seed)
+            require_finite_scores(own.score[None], seed)
             updates = [call[seed] for call in metrics]
             results.append([Result(own, updates, totals, waited, time.monotonic())])
         return state, results
@@ -154,8 +156,8 @@ class Fused:
                 metrics = [
                     read_summary(rows[i], names, setup.config.num_envs, seed, i) for i in part
                 ]
+                require_finite_scores(infos.score[part.start : part.stop], seed, part.start)
                 info = jax.tree.map(partial(_joined_rollouts, part), infos)
-                require_finite_scores(info, seed, part.start)
                 updates = [x for x, i in zip(metrics, part, strict=True) if learned[i]]
                 own.append(
                     Result(info, updates, totals[part[-1]], None, began + part.stop * seconds)

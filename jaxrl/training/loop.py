@@ -10,8 +10,9 @@ from jaxrl.errors import RunError
 from jaxrl.parallel.seed_axis import SeedAxis
 from jaxrl.signals import StopRequest
 from jaxrl.training.callbacks import Callback, Profile, call_back
+from jaxrl.training.checks import NotFiniteError
 from jaxrl.training.iteration import make_iterations
-from jaxrl.training.metrics import Logger, NotFiniteError, is_finished, spent
+from jaxrl.training.metrics import Logger, is_finished, spent
 from jaxrl.training.resume import Parts, save
 from jaxrl.training.run import Run
 from jaxrl.training.setup import Setup

@@ -16,13 +16,11 @@ from jaxrl.console import say
 from jaxrl.core import PyTree
 from jaxrl.envs.actions import Actions
 from jaxrl.envs.pool import NO_GOAL
-from jaxrl.replay.buffer import require_rebuilt
 from jaxrl.runs.checkpoints import Record
 from jaxrl.runs.logs import Episodes, Logs
 from jaxrl.runs.trackers import TensorBoard, Tracker, Wandb
 from jaxrl.runs.trees import StateDict
 from jaxrl.training.rollout import RolloutInfo
-from jaxrl.training.update import FAULTS, NO_FAULT
 
 MAX_ACTION_ROWS = 32  # larger action spaces log their first entries only
 RECENT_EPISODES = 100
@@ -37,45 +35,6 @@ class Result(NamedTuple):
     totals: dict[str, float]  # the source's counts
     waited: float | None  # seconds, for the rollout, if the host can tell
     ended: float  # by time.monotonic
-
-
-class NotFiniteError(ArithmeticError):
-    """NaN or infinity in a rollout or an update. The message says what had it first."""
-
-    def __init__(self, cause: str, seed: int, iteration: int) -> None:
-        """`seed` is an index, and `iteration` counts from the start of the call."""
-        super().__init__(cause)
-        self.seed, self.iteration = seed, iteration
-
-
-def read_summary(
-    values: Sequence[float], names: Sequence[str], num_envs: int, seed: int, iteration: int = 0
-) -> dict[str, float]:
-    """The metrics in one seed's `Summary`, once its checks have passed."""
-    fault, stacks_intact, finite, *means = values
-    require_sound(fault, stacks_intact, num_envs, seed, iteration)
-    metrics = dict(zip(names, means, strict=True))
-    if not finite:
-        broken = [name for name, value in metrics.items() if not math.isfinite(value)]
-        raise NotFiniteError(f"the update ({', '.join(broken) or 'parameters'})", seed, iteration)
-    return metrics
-
-
-def require_sound(
-    fault: Any, stacks_intact: Any, num_envs: int, seed: int = 0, iteration: int = 0
-) -> None:
-    """Raises if a rollout has a `first_fault`, or stacks that replay cannot rebuild."""
-    if fault != NO_FAULT:
-        kind, env = divmod(int(fault), num_envs)
-        raise NotFiniteError(f"the {FAULTS[kind]} of environment {env}", seed, iteration)
-    require_rebuilt(stacks_intact)
-
-
-def require_finite_scores(info: RolloutInfo, seed: int, iteration: int = 0) -> None:
-    """Raises if a raw reward is not finite, which clipping may have hidden from the agent."""
-    if not (finite := np.isfinite(info.score)).all():
-        env = np.argwhere(~finite)[0, 1]
-        raise NotFiniteError(f"the reward of environment {env}", seed, iteration)
 
 
 def spent(config: Config[Any], record: Record) -> tuple[str, int, int]:

@@ -22,19 +22,11 @@ from jaxrl.replay.device import DeviceReplay
 from jaxrl.replay.host import generator_at, generator_state
 from jaxrl.runs.replay_files import SavedReplay
 from jaxrl.runs.trees import StateDict, by_path
-from jaxrl.training.metrics import read_summary, require_sound
+from jaxrl.training.checks import Summary, first_fault, read_summary, require_sound
 from jaxrl.training.rollout import RolloutInfo
 from jaxrl.training.run import Run
 from jaxrl.training.setup import Setup
-from jaxrl.training.update import (
-    Learning,
-    Schedule,
-    Summary,
-    TrainState,
-    first_fault,
-    update,
-    update_on_batches,
-)
+from jaxrl.training.update import Learning, Schedule, TrainState, update, update_on_batches
 
 DISPATCH_BYTES = 16_000_000  # of a seed's batches from the host in one call, unless one is larger
 SCAN_SAMPLES = 2**22  # that one scan of gradient steps draws from a device's replay

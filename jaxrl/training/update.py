@@ -1,21 +1,17 @@
 """`update`: an agent learns from a rollout, or from the replay that it joins. All here is pure."""
 
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrl.core import Agent, Array, Metrics, PyTree, State, Trajectory
 from jaxrl.ops.loops import scan_while_due, where
 from jaxrl.replay.buffer import Cursor, ReplayState
 from jaxrl.replay.device import DeviceReplay
+from jaxrl.training.checks import Summary, first_fault, summarise
 from jaxrl.training.rollout import ActorState
-
-NO_FAULT = -1  # a `first_fault` that is none
-FAULTS = "observation", "action", "reward", "observation"  # in the order in which a step has them
 
 
 class TrainState(NamedTuple):
@@ -43,15 +39,6 @@ class Schedule(NamedTuple):
     cursor: Cursor | None = None
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Summary:
-    """An update's checks and mean metrics, as one array that one transfer brings to the host."""
-
-    values: Any  # the rollout's `first_fault`, whether replay holds it, whether all is finite, ...
-    metric_names: tuple[str, ...] = field(metadata={"static": True})
-
-
 def update(
     learning: Learning, state: TrainState, trajectory: Trajectory, reset: Any, schedule: Schedule
 ) -> tuple[TrainState, Summary]:
@@ -72,7 +59,7 @@ def update(
             state.agent, trajectory, schedule.progress, learn_key
         )
         state, watched = state._replace(agent=agent), (agent, None)
-    return state, _summarise(metrics, watched, first_fault(trajectory, jnp), stacks_intact)
+    return state, summarise(metrics, watched, first_fault(trajectory, jnp), stacks_intact)
 
 
 def _learn_from_replay(
@@ -130,40 +117,8 @@ def update_on_batches(
     )
     metrics = jax.tree.map(lambda x: jnp.sum(x) / count, metrics)
     state = state._replace(agent=learned, key=jax.random.key_data(keys[0]))
-    return state, _summarise(metrics, (learned, errors)), errors
+    return state, summarise(metrics, (learned, errors)), errors
 
 
 def _zero_unless(due: Any, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.where(due, x, 0.0), tree)
-
-
-def first_fault(trajectory: Trajectory, xp: Any = np) -> Any:
-    """Where a rollout first holds NaN or infinity: B x (its place in `FAULTS`) + environment."""
-    steps, (length, width) = trajectory.steps, trajectory.action.shape[:2]
-    obs, action, reward = (
-        _not_finite(x, xp) for x in (steps.obs, trajectory.action, steps.reward[1:])
-    )
-    faults = xp.stack([obs[:-1], action, reward, obs[1:]], axis=1).reshape(length * 4 * width)
-    return xp.where(faults.any(), faults.argmax() % (4 * width), NO_FAULT)
-
-
-def _not_finite(tree: PyTree, xp: Any) -> Any:
-    """[T, B] flags."""
-    leaves = jax.tree.leaves(tree)
-    found = xp.zeros(leaves[0].shape[:2], bool)
-    for x in leaves:
-        if jnp.issubdtype(x.dtype, jnp.floating):
-            found |= ~xp.isfinite(x).reshape(*x.shape[:2], -1).all(axis=2)
-    return found
-
-
-def _summarise(
-    metrics: Metrics, watched: PyTree, fault: Any = NO_FAULT, stacks_intact: Any = True
-) -> Summary:
-    leaves = jax.tree.leaves((metrics, watched))
-    floats = [x for x in leaves if jnp.issubdtype(jnp.result_type(x), jnp.floating)]
-    finite = jnp.array([jnp.isfinite(x).all() for x in floats]).all()
-    names = tuple(sorted(metrics))
-    return Summary(
-        jnp.array([fault, stacks_intact, finite, *map(metrics.get, names)], jnp.float32), names
-    )

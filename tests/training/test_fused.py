@@ -106,8 +106,15 @@ class TurnsToNaN(Const):
         return jnp.where(time == 40, jnp.nan, 1.0)
 
 
-def test_nan_within_a_call_names_its_iteration_and_keeps_the_checkpoint(tmp_path):
-    task = {"env": f"{__name__}:TurnsToNaN", "backend": "jax", "env_option": {"length": 99}}
+class ScoresNaN(TurnsToNaN):
+    def step(self, state, action, key):
+        state, obs, reward, *ends, _ = super().step(state, action, key)
+        return state, obs, 1.0, *ends, {"raw_reward": reward}
+
+
+@pytest.mark.parametrize("name", ["TurnsToNaN", "ScoresNaN"])
+def test_nan_within_a_call_names_its_iteration_and_keeps_the_checkpoint(tmp_path, name):
+    task = {"env": f"{__name__}:{name}", "backend": "jax", "env_option": {"length": 99}}
     with pytest.raises(RunError, match="reward of environment 0, between steps 128 and 192"):
         train(config_of(TINY_PPO, tmp_path, iterations_per_call=7, **task))
     assert Checkpoints(tmp_path).steps() == [0]
