@@ -108,21 +108,15 @@ def run(args: Sequence[str]) -> None:
 def _curves(comparison: Comparison, flags: CompareFlags) -> dict[str, _Figure]:
     """Each figure of curves, by its name."""
     runs = [run for row in comparison.cells.values() for cell in row.values() for run in cell]
-    logs, label = (
-        [Log(x.method, x.env, x.episodes, x.run_dir) for x in runs],
-        label_of(flags.metric),
-    )
-    if not (by_steps := curves_of(logs, flags.metric, "steps", flags.window)):
+    logs = [Log(x.method, x.env, x.episodes, x.run_dir) for x in runs]
+    curves, label = curves_of(logs, flags.metric, flags.window), label_of(flags.metric)
+    if not (by_steps := curves["steps"]):
         return {}
     warn_of_gaps([log for log in logs if log.episodes or log.run_dir], by_steps)
-    by_time = curves_of(logs, flags.metric, "time", flags.window)
     figures: dict[str, _Figure] = {
-        "curves-steps": (
-            mean_curves(by_steps, flags.band, flags.log_x),
-            ("steps", label),
-            by_steps,
-        ),
-        "curves-time": (mean_curves(by_time, flags.band, flags.log_x), ("time", label), by_time),
+        f"curves-{along}": (mean_curves(seeds, flags.band, flags.log_x), (along, label), seeds)
+        for along, seeds in curves.items()
+        if along != "episodes"
     }
     if flags.metric in (RETURN, EVALUATION) and (iqms := iqm_curves(by_steps, comparison.scale)):
         by_method = {method: {"": curve} for method, curve in iqms.items()}

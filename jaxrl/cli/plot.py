@@ -38,9 +38,9 @@ def run(args: Sequence[str]) -> None:
     flags = replace(parse(PlotFlags, args, prog="jaxrl plot"), **repeated)
     require(flags.runs, "Name a run folder, or a folder that holds some.")
     require_range(flags, "window", 1, 10**15)
-    out, logs = Path(flags.out).expanduser(), read_logs(flags.runs)
+    out, logs = Path(flags.out).expanduser(), list(read_logs(flags.runs).values())
     methods = [log.method for log in logs]
-    found = curves_of(logs, flags.metric, flags.x, flags.window)
+    found = curves_of(logs, flags.metric, flags.window)[flags.x]
     require(found, "No episode has ended in these runs yet. Plot them later.")
     warn_of_gaps(logs, found)
     curves = {name: found[x] for x, name in flags.names(methods).items() if x in found}

@@ -61,22 +61,22 @@ def label_of(metric: str) -> str:
     return words.get(metric, metric.replace("_", " ").replace("/", " "))
 
 
-def curves_of(logs: Sequence[Log], metric: str, along: Along, window: int) -> Curves:
-    """Each run's curve, where it has one. Raises if none has a metric other than the return."""
-    curves: Curves = {}
+def curves_of(logs: Sequence[Log], metric: str, window: int) -> dict[Along, Curves]:
+    """Each run's curve along each axis. Raises if none has a metric other than the return."""
+    curves: dict[Along, Curves] = {"steps": {}, "episodes": {}, "time": {}}
     known = {RETURN}
     for log in logs:
         if metric == RETURN:
-            curve = log.episodes and _of_episodes(log.episodes, along, window)
+            own = _of_episodes(log.episodes, window) if log.episodes else {}
         else:
-            logged = _logged(log.run_dir, along) if log.run_dir else {}
+            logged = _logged(log.run_dir) if log.run_dir else {}
             known |= logged.keys()
-            curve = logged.get(metric)
-        if curve:
-            curves.setdefault(log.method, {}).setdefault(log.env, []).append(curve)
+            own = _of_metric(logged, metric) if metric in logged else {}
+        for along, curve in own.items():
+            curves[along].setdefault(log.method, {}).setdefault(log.env, []).append(curve)
     advice = " Train with --evaluate-every." if metric.startswith(EVALUATION) else ""
     require(
-        curves or metric == RETURN,
+        metric in known,
         f"No run has logged {metric}.{advice or near_matches(metric, known)} They have: "
         f"{', '.join(sorted(known))}.",
     )
@@ -96,23 +96,36 @@ def warn_of_gaps(logs: Sequence[Log], curves: Curves) -> None:
             )
 
 
-def _of_episodes(episodes: Episodes, along: Along, window: int) -> Curve:
-    counted = np.arange(1, len(episodes.steps) + 1)
-    x = {"steps": episodes.steps, "episodes": counted, "time": episodes.seconds / 60}[along]
-    return Curve(x, moving_average(episodes.returns, window))
+def _of_episodes(episodes: Episodes, window: int) -> dict[Along, Curve]:
+    y = moving_average(episodes.returns, window)
+    return {
+        "steps": Curve(episodes.steps, y),
+        "episodes": Curve(np.arange(1, len(y) + 1), y),
+        "time": Curve(episodes.seconds / 60, y),
+    }
 
 
-def _logged(run_dir: Path, along: Along) -> dict[str, Curve]:
-    """Every curve in metrics.jsonl and evaluations.jsonl."""
+def _of_metric(logged: Mapping[str, Curve], metric: str) -> dict[Along, Curve]:
+    steps, y = logged[metric]
+
+    def at_those_steps(counter: str) -> np.ndarray:
+        counts = logged.get(counter, Curve(*np.zeros((2, 0))))
+        return np.interp(steps, np.append(0, counts.x), np.append(0, counts.y))
+
+    return {
+        "steps": Curve(steps, y),
+        "episodes": Curve(at_those_steps("episodes"), y),
+        "time": Curve(at_those_steps("seconds") / 60, y),
+    }
+
+
+def _logged(run_dir: Path) -> dict[str, Curve]:
+    """Every curve in metrics.jsonl and evaluations.jsonl, against steps."""
     metrics, periodic = (_columns(run_dir / f"{x}.jsonl") for x in ("metrics", "evaluations"))
     curves = metrics | {_PERIODIC + name: curve for name, curve in periodic.items()}
     if "mean_return" in periodic:
         curves[EVALUATION] = periodic["mean_return"]
-    if along == "steps":
-        return curves
-    clock = metrics.get("seconds" if along == "time" else "episodes", Curve(*np.zeros((2, 0))))
-    steps, counts = np.append(0, clock.x), np.append(0, clock.y) / (60 if along == "time" else 1)
-    return {name: Curve(np.interp(x, steps, counts), y) for name, (x, y) in curves.items()}
+    return curves
 
 
 def _columns(path: Path) -> dict[str, Curve]:

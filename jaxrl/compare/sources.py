@@ -4,6 +4,7 @@ A run folder is read as data only. No agent, wrapper or environment that it name
 """
 
 from dataclasses import fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -31,6 +32,36 @@ PROTOCOL = (
 _FREE = {field.name for field in fields(Operation)} | {"seed", "log_info"}
 
 
+class RunFolder:
+    """A run's config, progress and training episodes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.config = path, read_manifest(path).config
+        self.record = latest_record(path)  # before the episodes, which a run in progress adds to
+        try:
+            self.experiment, self.seed = str(self.config["experiment"]), str(self.config["seed"])
+            ram = self.config.get("atari", {}).get("ram")
+            self.env: str = self.config["env"] + ("-ram" if ram else "")
+        except (KeyError, TypeError, AttributeError) as error:
+            raise damaged(path / CONFIG_FILE, repr(error)) from error
+
+    @cached_property
+    def episodes(self) -> Episodes | None:
+        """The training episodes, if any has ended."""
+        log = read_episodes(self.path)
+        return Episodes(log["step"], log["seconds"], log["return"]) if len(log) else None
+
+    def lost_rows(self) -> str | None:
+        """Describes the loss, if episodes.csv has fewer episodes than the checkpoint counts."""
+        count = len(self.episodes.steps) if self.episodes else 0
+        if count >= self.record.episodes:
+            return None
+        return (
+            f"{self.path}/episodes.csv has {count:,} of the run's {self.record.episodes:,} "
+            "episodes. Restore it from a copy."
+        )
+
+
 def name_and_path(typed: str) -> tuple[str, Path]:
     """Splits NAME=PATH where a path that exists begins. A bare PATH has an empty name."""
     splits = [("", typed), *((typed[:i], typed[i + 1 :]) for i, x in enumerate(typed) if x == "=")]
@@ -46,45 +77,36 @@ def read_source(typed: str, score: ScoreKind, window: int) -> list[Result | Unus
     if path.is_file() and not path.match(MONITOR):
         found += read_scores(path)
     else:
-        found += (_read_run(run, score, window) for run in find_planned_runs(path))
+        found += (
+            result_of(RunFolder(run), score, window)
+            if (run / CONFIG_FILE).exists()
+            else Unusable(f"{run} has not started. Run its sweep again.")
+            for run in find_planned_runs(path)
+        )
         found += read_monitors(path, window)
     require(found, f"There is no run folder and no monitor.csv in or under {path}.")
     return [replace(x, method=name) if name and isinstance(x, Result) else x for x in found]
 
 
-def episodes_of(run_dir: Path) -> Episodes | None:
-    """A run's training episodes, if any has ended."""
-    log = read_episodes(run_dir)
-    return Episodes(log["step"], log["seconds"], log["return"]) if len(log) else None
-
-
-def _read_run(run_dir: Path, score: ScoreKind, window: int) -> Result | Unusable:
-    if not (run_dir / CONFIG_FILE).exists():
-        return Unusable(f"{run_dir} has not started. Run its sweep again.")
-    config, budget = read_manifest(run_dir).config, read_budget(run_dir)
+def result_of(run: RunFolder, score: ScoreKind, window: int) -> Result | Unusable:
+    """A run's final score with its protocol and settings, or why it has none."""
+    run_dir, record, budget = run.path, run.record, read_budget(run.path)
     try:
-        method, seed = str(config["experiment"]), str(config["seed"])
-        settings = by_flag({name: value for name, value in config.items() if name not in _FREE})
-        env = config["env"] + ("-ram" if settings.get("atari.ram") else "")
+        settings = by_flag({name: value for name, value in run.config.items() if name not in _FREE})
         settings |= {flag: sorted(settings.get(flag, [])) for flag in ("env-option", "env-param")}
-    except (KeyError, TypeError) as error:
+    except TypeError as error:
         raise damaged(run_dir / CONFIG_FILE, repr(error)) from error
-    if not budget.is_spent(record := latest_record(run_dir)):
+    if not budget.is_spent(record):
         return Unusable(f"{run_dir} is at {budget.used_by(record):,} of {budget}. Finish it.")
-
-    episodes = episodes_of(run_dir)
-    if (count := len(episodes.steps) if episodes else 0) < record.episodes:
-        return Unusable(
-            f"{run_dir}/episodes.csv has {count:,} of the run's {record.episodes:,} episodes. "
-            "Restore it from a copy."
-        )
+    if lost := run.lost_rows():
+        return Unusable(lost)
     protocol = {f"--{flag}": settings.pop(flag) for flag in PROTOCOL if flag in settings}
     protocol[SCORE_KIND] = score
     settings = {f"--{flag}": value for flag, value in settings.items()}
     if score == "training":
-        if not episodes:
+        if not run.episodes:
             return Unusable(f"{run_dir} finished no training episode. Use --score evaluation.")
-        value = episodes.final_score(window)
+        value = run.episodes.final_score(window)
     elif evaluation := evaluation_at(run_dir, record.step):
         value = evaluation.mean_return
         protocol["the evaluation's --episodes"] = len(evaluation.returns)
@@ -98,13 +120,13 @@ def _read_run(run_dir: Path, score: ScoreKind, window: int) -> Result | Unusable
         )
     return Result(
         source=str(run_dir),
-        method=method,
-        env=env,
-        seed=seed,
+        method=run.experiment,
+        env=run.env,
+        seed=run.seed,
         score=value,
         budget=budget,
         protocol=protocol,
         settings=settings,
-        episodes=episodes,
+        episodes=run.episodes,
         run_dir=run_dir,
     )

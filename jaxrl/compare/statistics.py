@@ -24,9 +24,9 @@ class Estimate(NamedTuple):
 
 def iqm(scores: Scores) -> np.ndarray:
     """Returns the interquartile mean: that of the middle half of all runs."""
-    runs = np.sort(np.concatenate(scores, -1))
-    quarter = runs.shape[-1] // 4
-    return runs[..., quarter : runs.shape[-1] - quarter].mean(-1)
+    from scipy.stats import trim_mean  # slow to import, and `import jaxrl` loads this module
+
+    return trim_mean(np.concatenate(scores, -1), 0.25, axis=-1)
 
 
 def median(scores: Scores) -> np.ndarray:

@@ -1,7 +1,7 @@
 """A folder's runs as curves and scores, whether or not they are finished."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,11 +16,10 @@ from jaxrl.compare.curves import (
     warn_of_gaps,
 )
 from jaxrl.compare.results import Result
-from jaxrl.compare.sources import ScoreKind, episodes_of, name_and_path, read_source
+from jaxrl.compare.sources import RunFolder, ScoreKind, name_and_path, result_of
 from jaxrl.console import say
 from jaxrl.errors import require
-from jaxrl.runs.checkpoints import latest_record
-from jaxrl.runs.folder import find_runs, read_manifest
+from jaxrl.runs.folder import find_runs
 
 
 @dataclass(frozen=True)
@@ -44,45 +43,48 @@ def load_study(
     require(x in ("steps", "episodes", "time"), f"x is steps, episodes or time, not {x!r}.")
     require(score in ("evaluation", "training"), f"score is evaluation or training, not {score!r}.")
     require(window >= 1, f"window must be at least 1, not {window}.")
-    typed = [os.fspath(path) for path in paths]
-    logs, scores = read_logs(typed), dict[str, dict[str, dict[str, float]]]()
-    methods = {log.run_dir: log.method for log in logs}
-    for result in (one for path in typed for one in read_source(path, score, window)):
-        if isinstance(result, Result):
-            method = methods.get(result.run_dir and result.run_dir.resolve(), result.method)
-            scores.setdefault(method, {}).setdefault(result.env, {})[result.seed] = result.score
-    curves = curves_of(logs, metric, x, window)
+    runs = read_logs([os.fspath(path) for path in paths])
+    scores: dict[str, dict[str, dict[str, float]]] = {}
+    for run, log in runs.items():
+        if isinstance(result := result_of(run, score, window), Result):
+            scores.setdefault(log.method, {}).setdefault(log.env, {})[run.seed] = result.score
+    logs = list(runs.values())
+    curves = curves_of(logs, metric, window)[x]
     warn_of_gaps(logs, curves)
     return Study(scores, curves, mean_curves(curves))
 
 
-def read_logs(typed: Sequence[str]) -> list[Log]:
-    """Reads the runs at each PATH or NAME=PATH. Those in one folder of seeds are one method."""
+def read_logs(typed: Sequence[str]) -> dict[RunFolder, Log]:
+    """Reads the runs at each PATH or NAME=PATH, and warns of what would make a curve mislead."""
     named: dict[Path, str] = {}
     for name, path in map(name_and_path, typed):
         named |= {run.resolve(): name for run in find_runs(path)}
-    configs = {run: read_manifest(run).config for run in named}
-    # One experiment may have been run with several settings, in folders of the user's choice.
-    groups = {run: run.parent if run.name.startswith("seed") else run for run in named}
-    cells = {run: (str(x.get("experiment")), str(x.get("env"))) for run, x in configs.items()}
-    common, logs = os.path.commonpath([group.parent for group in groups.values()]), []
+    logs = {}
     agents: dict[tuple[str, str], object] = {}
-    folders: dict[tuple[str, str], set[Path]] = {}
-    for run, cell in cells.items():
-        folders.setdefault(cell, set()).update([] if named[run] else [groups[run]])
-    for run, (experiment, env) in cells.items():
-        is_alone = len(folders[experiment, env]) == 1
-        method = named[run] or (experiment if is_alone else str(groups[run].relative_to(common)))
-        expected = latest_record(run).episodes  # first, since a run in progress adds to its log
-        episodes = episodes_of(run)
-        if (count := len(episodes.steps) if episodes else 0) < expected:
-            say(
-                f"Warning: {run}/episodes.csv has {count:,} of the run's {expected:,} episodes, so "
-                "its curve is not whole. Restore it from a copy."
-            )
-        env += "-ram" if configs[run].get("atari", {}).get("ram") else ""
-        logs.append(Log(method, env, episodes, run))
-        agent = configs[run].get("agent")
-        if agents.setdefault((method, env), agent) != agent:
-            say(f"Warning: {run} has other --agent settings than the first run of {method}.")
+    for run, method in _methods({RunFolder(path): name for path, name in named.items()}).items():
+        if lost := run.lost_rows():
+            say(f"Warning: {lost}")
+        agent = run.config.get("agent")
+        if agents.setdefault((method, run.env), agent) != agent:
+            say(f"Warning: {run.path} has other --agent settings than the first run of {method}.")
+        logs[run] = Log(method, run.env, run.episodes, run.path)
     return logs
+
+
+def _methods(named: Mapping[RunFolder, str]) -> dict[RunFolder, str]:
+    """Each run's method: the name that it was given, or else its experiment.
+
+    One experiment may have been run with several settings, in folders of the user's choice. Then
+    each folder of seeds is a method.
+    """
+    groups = {x: x.path.parent if x.path.name.startswith("seed") else x.path for x in named}
+    common = os.path.commonpath([group.parent for group in groups.values()])
+    unnamed = [run for run, name in named.items() if not name]
+    folders: dict[tuple[str, str], set[Path]] = {}
+    for run in unnamed:
+        folders.setdefault((run.experiment, run.env), set()).add(groups[run])
+    methods = dict(named)
+    for run in unnamed:
+        is_alone = len(folders[run.experiment, run.env]) == 1
+        methods[run] = run.experiment if is_alone else str(groups[run].relative_to(common))
+    return methods

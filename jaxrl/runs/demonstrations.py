@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from jaxrl.errors import InputError, require
@@ -31,11 +30,7 @@ def read_about(root: Path) -> About:
         (root / ABOUT).is_file(),
         f"{root} has no {ABOUT}. Record demonstrations with jaxrl play or jaxrl evaluate --record.",
     )
-    try:
-        text = (root / ABOUT).read_text(encoding="utf-8-sig")
-        return folder.decode_versioned(text, About, FORMAT_VERSION, root)
-    except (msgspec.DecodeError, UnicodeError, OSError) as error:
-        raise folder.damaged(root / ABOUT, error, "Restore it from a copy.") from error
+    return folder.read_versioned(root / ABOUT, About, FORMAT_VERSION, "Restore it from a copy.")
 
 
 def require_same(root: Path, wanted: About) -> None:

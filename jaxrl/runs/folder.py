@@ -6,8 +6,8 @@ import platform
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
@@ -73,6 +73,14 @@ def decode_versioned(text: str | bytes, shape: type[T], newest: int, owner: Path
     return msgspec.json.decode(text, type=shape)
 
 
+def read_versioned(path: Path, shape: type[T], newest: int, fix: str = RESTORE_ADVICE) -> T:
+    """Reads a JSON file as `shape`. Raises if it is of a later format, or with `fix` if damaged."""
+    try:
+        return decode_versioned(path.read_text("utf-8-sig"), shape, newest, path)
+    except (msgspec.DecodeError, UnicodeError, OSError) as error:
+        raise damaged(path, error, fix) from error
+
+
 def find_runs(path: Path) -> list[Path]:
     """The run folders at or under `path`."""
     found = [log.parent for log in sorted(path.rglob("episodes.csv"))]
@@ -89,11 +97,7 @@ def read_manifest(run_dir: Path) -> Manifest:
         f"{run_dir} is not a run folder: it has no {CONFIG_FILE}. "
         "Runs are at runs/<experiment>/<env>/seed<N> by default.",
     )
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        manifest = decode_versioned(text, Manifest, FORMAT_VERSION, run_dir)
-    except (msgspec.DecodeError, UnicodeError, OSError) as error:
-        raise damaged(path, error) from error
+    manifest = read_versioned(path, Manifest, FORMAT_VERSION)
     if manifest.format_version == 1:
         upgrade_task(manifest.config, manifest.spec)
         return replace(manifest, defaults=Defaults(None, manifest.config))  # it names no preset
@@ -148,48 +152,40 @@ def damaged(path: Path, cause: object, fix: str = RESTORE_ADVICE) -> InputError:
     return InputError(f"{path} is damaged ({cause}). {fix}")
 
 
-@contextmanager
-def claim(run_dir: Path) -> Iterator[None]:
+def claim(run_dir: Path) -> AbstractContextManager[None]:
     """Creates the run folder if needed, and locks it so that no other process trains there."""
+    return sole_use(run_dir, "--run-dir", _require_run_or_empty)
+
+
+def _require_run_or_empty(run_dir: Path) -> None:
+    if (run_dir / CONFIG_FILE).exists():
+        read_manifest(run_dir)  # another program's config.json is never overwritten
+    else:
+        require(
+            not any(run_dir.glob("[!.]*")),
+            f"{run_dir} holds files but no {CONFIG_FILE}. Choose a new or empty --run-dir.",
+        )
+
+
+@contextmanager
+def sole_use(
+    folder: Path, flag: str, check: Callable[[Path], None] = lambda _: None
+) -> Iterator[None]:
+    """Creates the folder that `flag` names, and locks it. `check` may refuse it before that."""
     with ExitStack() as stack:
         try:
-            run_dir.mkdir(parents=True, exist_ok=True)
-            if (run_dir / CONFIG_FILE).exists():
-                read_manifest(run_dir)  # another program's config.json is never overwritten
-            else:
-                require(
-                    not any(run_dir.glob("[!.]*")),
-                    f"{run_dir} holds files but no {CONFIG_FILE}. Choose a new or empty --run-dir.",
-                )
+            folder.mkdir(parents=True, exist_ok=True)
+            check(folder)
             # A file, not the folder: NFS locks only what is open for writing.
-            lock = stack.enter_context((run_dir / LOCK_FILE).open("ab"))
+            lock = stack.enter_context((folder / LOCK_FILE).open("ab"))
             if not _lock(lock, fcntl.LOCK_EX):
                 time.sleep(0.2)  # `is_training` holds the lock for a moment
                 require(
                     _lock(lock, fcntl.LOCK_EX),
-                    f"Another process is training in {run_dir}. Stop it, or choose another "
-                    "--run-dir.",
+                    f"Another process is using {folder}. Stop it, or choose another {flag}.",
                 )
         except OSError as error:
-            raise InputError(
-                f"Cannot use {run_dir} ({error}). Choose another --run-dir."
-            ) from error
-        yield
-
-
-@contextmanager
-def sole_use(folder: Path, flag: str) -> Iterator[None]:
-    """Creates a folder that is no run's, and keeps other processes from using it meanwhile."""
-    with ExitStack() as stack:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context((folder / LOCK_FILE).open("ab"))
-        except OSError as error:
             raise InputError(f"Cannot use {folder} ({error}). Choose another {flag}.") from error
-        require(
-            _lock(lock, fcntl.LOCK_EX),
-            f"Another process is using {folder}. Stop it, or choose another {flag}.",
-        )
         yield
 
 

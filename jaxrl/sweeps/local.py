@@ -108,19 +108,11 @@ def _run(job: Job, environment: dict[str, str], stop: StopRequest) -> str | None
         if not _try_lock(log) or is_training(job.run_dir):
             say(f"{job.run_dir}: another process is on it")
             return None
-        for stage, command in job.remaining().items():
-            say(f"{job.run_dir}: {stage.lower()}")
-            print(f"$ {shlex.join(command)}", file=log, flush=True)
-            status = _call(command, environment, log, stop)
-            if stop.signal and status != 1:  # 1 is a save that failed
-                return None
-            if status:
-                failure = _describe_failure(job, stage, status)
-                write_job_status(
-                    job.run_dir, replace(read_job_status(job.run_dir), failure=failure)
-                )
-                return failure
-    return None
+        if not (failed := _run_stages([job], environment, log, stop)):
+            return None
+        failure = _describe_failure(job, *failed)
+        write_job_status(job.run_dir, replace(read_job_status(job.run_dir), failure=failure))
+        return failure
 
 
 def _run_pack(pack: list[Job], environment: dict[str, str], stop: StopRequest) -> list[list[Job]]:
@@ -132,17 +124,29 @@ def _run_pack(pack: list[Job], environment: dict[str, str], stop: StopRequest) -
             return alone
         for other in other_logs:
             print(f"Packed with {first}. See {log_of(first)}", file=other, flush=True)
-        for stage, command in joined_commands(pack).items():
-            say(f"{first} and {len(pack) - 1} more: {stage.lower()}")
-            print(f"$ {shlex.join(command)}", file=log, flush=True)
-            status = _call(command, environment, log, stop)
-            if stop.signal:
-                if status == 1:
-                    say(f"{first} and its pack could not save. See {log_of(first)}")
-                return []
-            if status:  # 2 is a refusal, which smaller packs would mostly get too
-                return alone if status == 2 or stage == "Scoring" else [pack[::2], pack[1::2]]
-    return []
+        if not (failed := _run_stages(pack, environment, log, stop)):
+            return []
+    if stop.signal:
+        say(f"{first} and its pack could not save. See {log_of(first)}")
+        return []
+    stage, status = failed  # 2 is a refusal, which smaller packs would mostly get too
+    return alone if status == 2 or stage == "Scoring" else [pack[::2], pack[1::2]]
+
+
+def _run_stages(
+    pack: list[Job], environment: dict[str, str], log: TextIO, stop: StopRequest
+) -> tuple[str, int] | None:
+    """Trains and scores the jobs, and returns the stage and exit status of any failure."""
+    others = f" and {len(pack) - 1} more" if len(pack) > 1 else ""
+    for stage, command in joined_commands(pack).items():
+        say(f"{pack[0].run_dir}{others}: {stage.lower()}")
+        print(f"$ {shlex.join(command)}", file=log, flush=True)
+        status = _call(command, environment, log, stop)
+        if stop.signal and status != 1:  # 1 is a save that failed
+            return None
+        if status:
+            return stage, status
+    return None
 
 
 def _open_log(job: Job) -> TextIO:

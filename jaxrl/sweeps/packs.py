@@ -45,11 +45,13 @@ def make_packs(jobs: Sequence[Job], size: int, slots: int) -> list[list[Job]]:
 
 
 def joined_commands(pack: Sequence[Job]) -> dict[str, list[str]]:
-    """The commands that a pack still needs. Each has all its jobs' flags, with --and between."""
-    first, *others = pack
-    commands = {stage: [*command] for stage, command in first.remaining().items()}
-    for job in others:
-        flags = job.train[job.first_flag :], job.evaluate[job.evaluate.index("evaluate") + 1 :]
-        for stage, own in zip(("Training", "Scoring"), flags, strict=True):
-            commands.get(stage, []).extend(["--and", *own])
-    return commands
+    """The commands that a pack still needs. Each has the flags of the jobs that need it."""
+    joined: dict[str, list[str]] = {"Training": [], "Scoring": []}
+    for job in pack:
+        for stage, command in job.remaining().items():
+            if joined[stage]:
+                start = job.first_flag if stage == "Training" else command.index("evaluate") + 1
+                joined[stage] += ["--and", *command[start:]]
+            else:
+                joined[stage] += command
+    return {stage: command for stage, command in joined.items() if command}

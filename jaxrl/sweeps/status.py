@@ -62,22 +62,22 @@ def _status(run_dir: Path, slurm_job: str | None) -> RunStatus:
         budget=budget,
         score=evaluation.mean_return if evaluation else None,
     )
-    last, failure = next(reversed(read_events(run_dir)), None), read_job_status(run_dir).failure
+    last, noted = next(reversed(read_events(run_dir)), None), read_job_status(run_dir)
     job = f"SLURM job {slurm_job}" if slurm_job else ""
     log = f" See {log_of(run_dir)}" if log_of(run_dir).exists() else ""
 
     if running:
         return status(state="running", note=job)
-    if read_job_status(run_dir).pruned:
+    if noted.pruned:
         return status(state="pruned")
-    if budget and budget.is_spent(record) and (evaluation or not failure):
+    if budget and budget.is_spent(record) and (evaluation or not noted.failure):
         return status(state="done", note="" if evaluation else "not scored yet")
-    if slurm_job and not failure:
+    if slurm_job and not noted.failure:
         return status(state="waiting", note=job)
     if last and last.kind == "failed":
         return status(state="failed", note=last.detail.partition("\n")[0] + log)
-    if failure:
-        return status(state="failed", note=failure + log)
+    if noted.failure:
+        return status(state="failed", note=noted.failure + log)
     if not budget:
         return status(state="waiting", note="not started")
     stopped = last and last.kind == "stopped"

@@ -72,7 +72,7 @@ def suggest(
 def _rounded(value: int | float | str, within: BaseDistribution) -> int | float | str:
     if not isinstance(within, FloatDistribution):
         return value
-    # A linear range far from 0, such as 0.99..0.999, needs more digits.
-    spread = within.high / (within.high - within.low) if not within.log else 1
+    # A narrow range far from 0, such as 0.99..0.999, needs more digits.
+    spread = within.high / (within.high - within.low)
     digits = DIGITS + int(np.log10(max(abs(spread), 1)))
     return min(max(float(f"{value:.{digits}g}"), within.low), within.high)

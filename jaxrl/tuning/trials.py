@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from jaxrl.errors import require
-from jaxrl.runs.folder import as_json, damaged, decode_versioned, write_output
+from jaxrl.runs.folder import as_json, read_versioned, write_output
 
 FORMAT_VERSION = 1
 SEARCH_FILE = "tune.json"
@@ -47,10 +47,8 @@ def open_search(root: Path, definition: dict[str, Any]) -> Search:
     path, definition = root / SEARCH_FILE, msgspec.json.decode(as_json(definition))
     if not path.exists():
         return Search(definition)
-    try:
-        search = decode_versioned(path.read_text("utf-8-sig"), Search, FORMAT_VERSION, path)
-    except (msgspec.DecodeError, UnicodeError, OSError) as error:
-        raise damaged(path, error, "Restore it from a copy, or choose another --dir.") from error
+    fix = "Restore it from a copy, or choose another --dir."
+    search = read_versioned(path, Search, FORMAT_VERSION, fix)
     if search.has_failed:  # so that a corrected command may take its place
         shutil.rmtree(root / "trials", ignore_errors=True)
         return Search(definition)

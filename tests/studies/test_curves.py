@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from jaxrl import load_study
+from jaxrl import AtariProtocol, load_study
 from jaxrl.agents.uniform import RandomConfig
 from jaxrl.runs.logs import EPISODES_HEADER
 
@@ -73,6 +73,12 @@ def test_one_experiment_in_two_folders_is_two_methods(write_run):
     found = load_study("runs")
     assert sorted(found.curves) == sorted(found.scores) == ["a/CartPole-v1", "ablation"]
     assert [*load_study("one=runs").curves] == ["one"]
+
+
+def test_a_game_and_its_ram_are_two_environments_of_one_method(write_run):
+    write_run(env="Pong-v5", atari=AtariProtocol(ram=True)).parent.rename("runs/a/Pong-v5-ram")
+    write_run(env="Pong-v5", score=2)
+    assert load_study("runs").scores == {"a": {"Pong-v5": {"1": 2}, "Pong-v5-ram": {"1": 1}}}
 
 
 @pytest.mark.parametrize(

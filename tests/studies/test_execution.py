@@ -126,6 +126,15 @@ def test_a_pack_that_fails_is_halved_until_the_run_at_fault_is_alone(jaxrl, plan
     assert status == 1 and "1 of the runs failed:\n  runs/seed2" in err
 
 
+def test_a_requeued_pack_scores_the_runs_that_it_had_not_reached(write_run, monkeypatch):
+    runs = [write_run(seed=seed, scored=seed == 1) for seed in (1, 2, 3)]
+    commands = []
+    monkeypatch.setattr("jaxrl.sweeps.local._call", lambda command, *_: commands.append(command))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    run_task([Job(x, Budget(100), [], ["evaluate", x.name], kind="one") for x in runs], 1, 3)
+    assert commands == [["evaluate", "seed2", "--and", "seed3"]]
+
+
 def test_a_flag_that_only_a_run_can_refuse_stops_the_sweep(jaxrl, plan):
     _, other = plan("refuse", "train")
     status, _, err = jaxrl(f"{SWEEP} --jobs 1")

@@ -92,6 +92,12 @@ def test_the_sampler_follows_the_scores_and_repeats_nothing():
     assert found == [(1, "false"), (1, "true"), (2, "false"), (2, "true")]
 
 
+def test_a_narrow_logarithmic_range_is_not_rounded_to_its_ends():
+    space = read_space([["discount", "0.999..0.9999", "log"]], {"discount": 0.99})
+    found = [x.values["discount"] for x in suggest(space, [], 1, 8)]
+    assert len(found) == 8 and all(0.999 < x < 0.9999 and x == round(x, 6) for x in found)
+
+
 @pytest.mark.parametrize(
     ("search", "cause"),
     [
