@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import platform
 import statistics
 import sys
 from collections.abc import Iterator
@@ -15,11 +14,10 @@ from typing import Any
 import tyro
 
 from benchmarks.rows import ROWS, Row
-from benchmarks.timing import Contestant, Timing, Turns, apart, fastest, measure_limit
+from benchmarks.timing import Contestant, Timing, Turns, apart, fastest, measure_limit, software
 
 PEERS = "sb3", "sbx", "rejax"
 SWEEPS = "envs", "actors", "devices", "seeds"
-PACKAGES = ["jax", "envpool", "gymnax", "torch", "stable-baselines3", "sb3-contrib", "sbx-rl"]
 
 
 def _machine() -> dict[str, Any]:
@@ -34,8 +32,7 @@ def _machine() -> dict[str, Any]:
         "devices": jax.local_device_count(),
         "shareable": jax.default_backend() != "tpu",  # between processes
         "cpus": available_cpus(),
-        "python": platform.python_version(),
-        "versions": {p: x.version for p in PACKAGES for x in metadata.distributions(name=p)},
+        **software(),
         "product_flops_per_second": product_rates(),
     }
 

@@ -15,23 +15,45 @@ from stable_baselines3.common.vec_env import VecEnv
 from benchmarks.rows import CAPACITY, CG_ITERATIONS, EPSILON, LEARNING_RATE, TARGET_PERIOD, Row
 
 
-def _pool_threads(row: Row) -> int:
+def _pool_threads(env: str, num_envs: int) -> int:
     """As jaxrl does: one for the cheapest steps, else one per CPU."""
-    return 1 if row.env.startswith("CartPole") else min(len(os.sched_getaffinity(0)), row.num_envs)
+    return 1 if env.startswith("CartPole") else min(len(os.sched_getaffinity(0)), num_envs)
+
+
+def use_threads(threads: int, env: str, num_envs: int) -> None:
+    """Sets the compute threads of torch and XLA."""
+    if threads == 1 == _pool_threads(env, num_envs):  # they take turns, as jaxrl's do on one core
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    torch.set_num_threads(threads)
+    os.environ["PJRT_NPROC"] = str(threads)  # XLA's threads, for SBX
+
+
+def make_model(library: str, agent: str, envs: VecEnv, pixels: bool, **settings: Any) -> Any:
+    """A peer's agent, on the device and in the layout that suit it."""
+    model = getattr(importlib.import_module(library), agent.upper())(
+        "CnnPolicy" if pixels else "MlpPolicy",
+        envs,
+        # Their own advice is to keep PPO's small networks on the CPU.
+        device="cpu" if agent in ("ppo", "trpo", "a2c") and not pixels else "auto",
+        **settings,
+    )
+    if pixels and library == "stable_baselines3":
+        model.policy.to(memory_format=torch.channels_last)  # torch's faster layout
+    return model
 
 
 class PoolAsVecEnv(VecEnv):  # type: ignore[misc]
     """The least that the peers need: resets in the same step, and the final observation."""
 
-    def __init__(self, row: Row) -> None:
-        options: dict[str, Any] = {"reward_clip": True, "episodic_life": True} if row.pixels else {}
+    def __init__(self, env: str, num_envs: int, pixels: bool, seed: int = 1) -> None:
+        options: dict[str, Any] = {"reward_clip": True, "episodic_life": True} if pixels else {}
         self.pool = envpool.make_gymnasium(
-            row.env, num_envs=row.num_envs, num_threads=_pool_threads(row), **options
+            env, num_envs=num_envs, num_threads=_pool_threads(env, num_envs), seed=seed, **options
         )
         action: Any = self.pool.action_space
         if isinstance(action, spaces.Box):
             action = spaces.Box(action.low.astype(np.float32), action.high.astype(np.float32))
-        super().__init__(row.num_envs, self.pool.observation_space, action)
+        super().__init__(num_envs, self.pool.observation_space, action)
 
     def reset(self) -> Any:
         return self.pool.reset()[0]
@@ -101,18 +123,8 @@ def _settings(row: Row) -> dict[str, Any]:
 
 def train_in_intervals(library: str, row: Row, threads: int, pause: Callable[[], object]) -> None:
     """Trains until `pause` raises. It is called after each interval."""
-    if threads == 1 and _pool_threads(row) == 1:  # they take turns, as jaxrl's do on one core
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    torch.set_num_threads(threads)
-    os.environ["PJRT_NPROC"] = str(threads)  # XLA's threads, for SBX
-    model = getattr(importlib.import_module(library), row.agent.upper())(
-        "CnnPolicy" if row.pixels else "MlpPolicy",
-        PoolAsVecEnv(row),
-        learning_rate=LEARNING_RATE,
-        # Their own advice is to keep PPO's small networks on the CPU.
-        device="cpu" if row.agent in ("ppo", "trpo", "a2c") and not row.pixels else "auto",
-        **_settings(row),
-    )
-    if row.pixels and library == "stable_baselines3":
-        model.policy.to(memory_format=torch.channels_last)  # torch's faster layout
+    use_threads(threads, row.env, row.num_envs)
+    envs = PoolAsVecEnv(row.env, row.num_envs, row.pixels)
+    settings = _settings(row) | {"learning_rate": LEARNING_RATE}
+    model = make_model(library, row.agent, envs, row.pixels, **settings)
     model.learn(10**9, callback=Pauses(row.peer_rollouts, pause))

@@ -5,6 +5,7 @@ A shared machine drifts within minutes, so only intervals that are seconds apart
 
 import multiprocessing
 import os
+import platform
 import resource
 import statistics
 import sys
@@ -14,6 +15,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from importlib import metadata
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -24,6 +26,13 @@ T = TypeVar("T")
 Pause: TypeAlias = Callable[[Any], None]  # hands over a turn's result, and waits for the next turn
 
 _SPAWN = multiprocessing.get_context("spawn")
+
+
+def software() -> dict[str, Any]:
+    """The versions of Python and of the packages that are timed."""
+    packages = "jax", "envpool", "gymnax", "torch", "stable-baselines3", "sb3-contrib", "sbx-rl"
+    versions = {name: x.version for name in packages for x in metadata.distributions(name=name)}
+    return {"python": platform.python_version(), "versions": versions}
 
 
 def apart(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
