@@ -1,5 +1,6 @@
 """Loads a policy from a run folder, or from an exported file."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from jaxrl.evaluation.exported import read_export
 from jaxrl.evaluation.inference import ActionChoice, InferencePolicy, make_inference_policy
 from jaxrl.runs import stored
 from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
+from jaxrl.runs.folder import read_manifest
 
 
 class SavedPolicy(NamedTuple):
@@ -37,7 +39,7 @@ def load_policy(run_dir: Path, checkpoint: CheckpointName, trust: bool) -> Saved
     checkpoints = Checkpoints(run_dir)
     checkpoints.choose(checkpoint)  # refused before the slow part
     spec = find_spec(config, config.num_envs)
-    stored.require_same_spaces(run_dir, spec)
+    stored.require_spaces(run_dir, read_manifest(run_dir).spec, spec)
     agent = config.agent.build(spec)
     template = jax.eval_shape(agent.init, jax.random.key(0)).policy
     while True:
@@ -46,8 +48,8 @@ def load_policy(run_dir: Path, checkpoint: CheckpointName, trust: bool) -> Saved
             step, damage = checkpoints.latest_sound()
             if damage:
                 say(f"Warning: {damage} Falling back on step {step:,}.")
-        if (policy := _unless_pruned(checkpoints, step, template)) is not None:
-            return SavedPolicy(config, agent, policy, step)
+        with suppress(_Removed):
+            return SavedPolicy(config, agent, _load(checkpoints, step, template), step)
 
 
 def open_inference_policy(
@@ -70,18 +72,23 @@ def at_step(inference: InferencePolicy, run_dir: Path, step: int) -> InferencePo
 
     Nothing is compiled again.
     """
-    policy = _unless_pruned(Checkpoints(run_dir), step, inference.policy)
-    return None if policy is None else replace(inference, policy=policy, step=step)
+    with suppress(_Removed):
+        policy = _load(Checkpoints(run_dir), step, inference.policy)
+        return replace(inference, policy=policy, step=step)
+    return None
 
 
-def _unless_pruned(checkpoints: Checkpoints, step: int, template: PyTree) -> PyTree:
-    """Loads a checkpoint's policy, or returns None if a run in progress has just removed it."""
+class _Removed(Exception):
+    """A run in progress has just removed the checkpoint that was being loaded."""
+
+
+def _load(checkpoints: Checkpoints, step: int, template: PyTree) -> PyTree:
     try:
         policy = checkpoints.load(step, "policy", template)
-    except (InputError, OSError, ValueError):
+    except (InputError, OSError, ValueError) as error:
         if step in checkpoints.steps():
             raise
-        return None
+        raise _Removed from error
     if not all(np.isfinite(x).all() for x in jax.tree.leaves(policy)):
         raise RunError(f"The policy of step {step} holds NaN or infinity.")
     return policy

@@ -167,11 +167,6 @@ def require_trust(source: Path, trust: bool, env: object, *others: object) -> No
     )
 
 
-def require_same_spaces(run_dir: Path, spec: Spec) -> None:
-    """Raises unless the spaces of `spec` are those that the run was trained on."""
-    require_spaces(run_dir, folder.read_manifest(run_dir).spec, spec)
-
-
 def require_spaces(source: Path, before: dict[str, Any], spec: Spec) -> None:
     """Raises unless the spaces of `spec` equal the stored ones, `before`."""
     require(

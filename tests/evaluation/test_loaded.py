@@ -11,6 +11,8 @@ from jaxrl import InputError, TransformConfig
 from jaxrl.agents.cem import CEMConfig
 from jaxrl.agents.hiro import HIROConfig
 from jaxrl.agents.ppo import PPOConfig
+from jaxrl.agents.uniform import RandomAgent, RandomConfig
+from jaxrl.core import State
 from jaxrl.envs.seeds import Stream, derive_seed
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.testing import probe
@@ -54,6 +56,13 @@ def test_memory_restarts_after_a_lost_life_as_it_does_in_training(run):
         policy(np.full(128, 99, np.uint8), lives=lives)
         values.append(policy.extras["value"])
     assert values[3:] == values[:2] and len(set(values[:3])) == 3
+
+
+def test_a_policy_that_is_none_is_not_taken_for_a_removed_checkpoint(run, monkeypatch):
+    monkeypatch.setattr(RandomAgent, "init", lambda self, key: State(None, None))
+    run_dir = run(agent=RandomConfig(1), total_steps=1)
+    assert jaxrl.load(run_dir).step == 4
+    assert jaxrl.evaluate(run_dir, checkpoint="all", episodes=1).curve[-1].step == 4
 
 
 def test_rollouts_of_a_plain_function_padded_and_flattened():
