@@ -1,1 +1,1 @@
-"""EnvPool and Gymnasium behind one interface."""
+"""EnvPool, Gymnasium and JAX environments behind one interface."""

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl.envs.batches import take
 from jaxrl.envs.pool import EnvStep, Pool
 
 
@@ -40,7 +41,7 @@ class ActionRepeat:
             going = np.flatnonzero(~stops)
             if not len(going):
                 break
-            so_far = jax.tree.map(lambda x, going=going: x[going], total._replace(obs=None))
+            so_far = take(total._replace(obs=None), going)
             part = self._pool.step(action[going], envs[going]).added_to(so_far)
             for column, rows in zip(*map(jax.tree.leaves, (total, part)), strict=True):
                 column[going] = rows

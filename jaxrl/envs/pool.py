@@ -47,6 +47,7 @@ class PoolSettings(NamedTuple):
 
 
 NO_GOAL = -1
+UNKNOWN_RATE = 30.0  # steps per second, of an environment that states none
 
 
 def numbers_in(info: Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -1,6 +1,7 @@
 """Every random stream of a run or an evaluation, derived from one seed."""
 
 from enum import IntEnum
+from typing import Any
 
 import jax
 import numpy as np
@@ -29,3 +30,8 @@ def derive_seed(seed: int, stream: Stream, *indices: int) -> int:
 def derive_key(seed: int, stream: Stream, *indices: int) -> Array:
     """Derives a JAX random key from the same hash as `derive_seed`."""
     return jax.random.key(derive_seed(seed, stream, *indices))
+
+
+def is_key(leaf: Any) -> bool:
+    """Whether a leaf is a typed random key, or the shape of one. A file holds only its raw data."""
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

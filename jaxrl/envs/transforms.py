@@ -16,7 +16,7 @@ from jaxrl.spaces import as_image
 
 
 class TransformState(NamedTuple):
-    """Where each environment stands."""
+    """Each environment's latest time step, its lives, and whether its game has just ended."""
 
     step: TimeStep
     lives: Any
@@ -77,15 +77,15 @@ class Transform:
             new_game, 0.0, self.config.reward_shift
         )
 
-    def advance(self, position: TransformState, outcome: EnvStep) -> TransformState:
+    def advance(self, state: TransformState, outcome: EnvStep) -> TransformState:
         """Returns the state after one more step of the pool."""
         terminal = outcome.terminated
         if self.life_loss:
-            terminal = terminal | (lost_life(position.lives, outcome.lives) & ~position.game_over)
+            terminal = terminal | (lost_life(state.lives, outcome.lives) & ~state.game_over)
         step = TimeStep(
-            obs=self.next_observation(position.step.obs, outcome.obs, position.game_over),
-            reward=self.reward(outcome.reward, position.game_over),
-            first=position.step.last,
+            obs=self.next_observation(state.step.obs, outcome.obs, state.game_over),
+            reward=self.reward(outcome.reward, state.game_over),
+            first=state.step.last,
             last=terminal | outcome.truncated,
             terminal=terminal,
             action_mask=outcome.action_mask,

@@ -11,13 +11,14 @@ import jax
 import numpy as np
 
 from jaxrl.core import PyTree
+from jaxrl.envs.batches import concatenate, take
 from jaxrl.envs.make import Interface, interface_of, make_pool
 from jaxrl.envs.pool import NO_GOAL, EnvStep
 from jaxrl.envs.seeds import Stream, derive_seed
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
 from jaxrl.envs.tasks import ant_maze
 from jaxrl.errors import RunError
-from jaxrl.evaluation.players import EpisodePlayer, take
+from jaxrl.evaluation.players import EpisodePlayer
 from jaxrl.spaces import placeholders
 
 DEFAULT_CAP = 27_000
@@ -132,12 +133,12 @@ class EpisodeRunner:
                 kept = outcome if self.details else outcome._replace(obs=None, action_mask=None)
                 log.append((rows, action, extras, kept))
                 if time % CHUNK == CHUNK - 1:  # many small arrays cost far more than their content
-                    log[-CHUNK:] = [_joined(log[-CHUNK:])]
+                    log[-CHUNK:] = [concatenate(log[-CHUNK:])]
                 if (over := outcome.terminated | outcome.truncated).all():
                     break
                 if over.any():
                     rows, outcome = take((rows, outcome), ~over)
-        owners, *columns = _joined(log)
+        owners, *columns = concatenate(log)
         del log
         for row, (number, seed) in enumerate(zip(numbers, seeds, strict=True)):
             actions, extras, steps = take(columns, np.flatnonzero(owners == row))
@@ -157,12 +158,8 @@ class EpisodeRunner:
             )
 
 
-def _joined(trees: Sequence[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *trees)
-
-
 def _details(first: PyTree, steps: EnvStep) -> Details:
-    obs, mask = _joined([first, (steps.obs, steps.action_mask)])
+    obs, mask = concatenate([first, (steps.obs, steps.action_mask)])
     return Details(obs, _stack_entries(steps.info), mask)
 
 

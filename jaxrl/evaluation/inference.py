@@ -17,6 +17,7 @@ from jaxrl.core import Array, Player, PyTree, TimeStep
 from jaxrl.envs.actions import Actions
 from jaxrl.envs.make import Interface, interface_of
 from jaxrl.envs.registry import is_atari
+from jaxrl.envs.seeds import is_key
 from jaxrl.envs.task import Task, task_of
 from jaxrl.envs.transforms import Transform
 from jaxrl.ops.loops import update_if
@@ -157,8 +158,10 @@ def _named(extras: PyTree) -> dict[str, Array]:
 
 
 def _pack(state: _State, status: int) -> Array:
+    """One row of the memory: the header, and then the bits of every leaf as 32-bit words."""
+
     def words(x: Array) -> Array:
-        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        if is_key(x):
             return jax.random.key_data(x).ravel()
         x = x if x.dtype.itemsize == 4 else x.astype(jnp.float32)
         return jax.lax.bitcast_convert_type(x, jnp.uint32).ravel()
@@ -168,13 +171,13 @@ def _pack(state: _State, status: int) -> Array:
 
 
 def _unpack(row: Array, blank: _State) -> _State:
+    """Undoes `_pack`. `blank` gives the shapes and types."""
     rest = row[HEADER:]
 
     def take(like: Any) -> Array:
         nonlocal rest
-        is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
-        words, rest = jnp.split(rest, [like.size * (2 if is_key else 1)])
-        if is_key:
+        words, rest = jnp.split(rest, [like.size * (2 if is_key(like) else 1)])
+        if is_key(like):
             return jax.random.wrap_key_data(words.reshape(*like.shape, 2))
         stored = like.dtype if like.dtype.itemsize == 4 else jnp.float32
         return jax.lax.bitcast_convert_type(words, stored).astype(like.dtype).reshape(like.shape)

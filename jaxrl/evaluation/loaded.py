@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxrl.core import PyTree, State
 from jaxrl.envs import masks
+from jaxrl.envs.batches import take
 from jaxrl.errors import InputError, require
 from jaxrl.evaluation.inference import ActionChoice, InferencePolicy, make_inference_policy
 from jaxrl.evaluation.options import PolicyOptions
-from jaxrl.evaluation.players import PolicyPlayer, take
+from jaxrl.evaluation.players import PolicyPlayer
 from jaxrl.evaluation.saved import SavedPolicy, load_policy, open_inference_policy
 from jaxrl.evaluation.transfer import changed_task, moved
 from jaxrl.parallel.runtime import find_device

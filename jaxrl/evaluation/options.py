@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jaxrl.config import MAX_ENVS, MAX_EPISODES, DeviceName
+from jaxrl.envs.task import MAX_EPISODE_STEPS
 from jaxrl.errors import require, require_range
 from jaxrl.evaluation.inference import ActionChoice
 from jaxrl.runs.checkpoints import CheckpointName
@@ -106,7 +107,7 @@ class EvaluationOptions(VideoOptions, PolicyOptions):
         for name in "env_option", "env_param":
             object.__setattr__(self, name, as_options(getattr(self, name), name))
         require_range(self, "episodes", 1, MAX_EPISODES)
-        require_range(self, "max_episode_steps", 1, 2**31 - 1)
+        require_range(self, "max_episode_steps", 1, MAX_EPISODE_STEPS)
         require_range(self, "steps", 1)
         require_range(self, "num_envs", 1, MAX_ENVS)
         require_range(self, "fps", 0.1, 1000)

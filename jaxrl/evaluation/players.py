@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxrl.core import PyTree
+from jaxrl.envs.batches import take
 from jaxrl.envs.pool import EnvStep, Pool
 from jaxrl.envs.seeds import Stream, derive_key
 from jaxrl.envs.transforms import lost_life
@@ -102,8 +103,3 @@ class FunctionPlayer:
         """Calls the function on each observation, and checks the actions that it returns."""
         chosen = (self._function(take(outcome.obs, index)) for index in range(len(rows)))
         return np.stack([self._actions.checked(action) for action in chosen]), {}
-
-
-def take(tree: PyTree, index: Any) -> PyTree:
-    """Indexes the leading axis of every leaf."""
-    return jax.tree.map(lambda x: x[index], tree)

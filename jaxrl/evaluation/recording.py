@@ -6,6 +6,7 @@ from typing import Literal
 import jax
 import numpy as np
 
+from jaxrl.envs.batches import concatenate, take
 from jaxrl.envs.make import interface_of
 from jaxrl.envs.task import Task
 from jaxrl.envs.transforms import Transform
@@ -23,7 +24,7 @@ class Recorder:
     ) -> None:
         self._root, self._player, self._min_return = Path(root).expanduser(), player, min_return
         demonstrations.open_for_recording(self._root, about_demonstrations(task))
-        self._observe = jax.jit(Transform(task.transform).next_observation)
+        self._next = jax.jit(Transform(task.transform).next_observation)
         self._first = jax.jit(Transform(task.transform).first_observation)
         self._actions = interface_of(task).actions
         self._kept = self._repeats = self._offered = 0
@@ -34,15 +35,12 @@ class Recorder:
         if self._min_return is not None and episode.score < self._min_return:
             return
         assert episode.details
-        raw = [
-            jax.tree.map(lambda x, time=time: x[time : time + 1], episode.details.obs)
-            for time in range(len(episode.actions) + 1)
-        ]
-        seen = [self._first(raw[0])]
-        for obs in raw[1:]:
-            seen.append(self._observe(seen[-1], obs, np.zeros(1, bool)))
+        raw = episode.details.obs
+        seen = [self._first(take(raw, [0]))]
+        for time in range(1, len(episode.actions) + 1):
+            seen.append(self._next(seen[-1], take(raw, [time]), np.zeros(1, bool)))
         arrays = {
-            **by_path({"observations": jax.tree.map(lambda *x: np.concatenate(x), *seen)}),
+            **by_path({"observations": concatenate(seen)}),
             "actions": self._actions.as_agent(episode.actions),
             "rewards": episode.rewards,
             "terminated": episode.terminated,

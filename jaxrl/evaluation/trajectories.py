@@ -12,7 +12,8 @@ import numpy as np
 from jaxrl.config import MAX_EPISODES
 from jaxrl.core import PyTree
 from jaxrl.envs import ids
-from jaxrl.envs.task import Task
+from jaxrl.envs.batches import take
+from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
 from jaxrl.errors import require_range
 from jaxrl.evaluation.episodes import Episode, EpisodeRunner
 from jaxrl.evaluation.loaded import Policy, load
@@ -57,7 +58,7 @@ class _Request:
 
     def __post_init__(self) -> None:
         require_range(self, "episodes", 1, MAX_EPISODES)
-        require_range(self, "max_episode_steps", 1, 2**31 - 1)
+        require_range(self, "max_episode_steps", 1, MAX_EPISODE_STEPS)
         require_range(self, "seed", 0)
         require_range(self, "discount", 0, 1)
 
@@ -102,7 +103,7 @@ def step_arrays(episode: Episode) -> dict[str, PyTree]:
     assert episode.details
     is_last = np.arange(len(episode.actions)) == len(episode.actions) - 1
     return {
-        "observations": jax.tree.map(lambda x: x[:-1], episode.details.obs),
+        "observations": take(episode.details.obs, slice(-1)),
         "actions": episode.actions,
         "rewards": episode.rewards,
         "terminated": is_last & episode.terminated,
@@ -114,7 +115,7 @@ def step_arrays(episode: Episode) -> dict[str, PyTree]:
 
 def _final_observation(episode: Episode) -> PyTree:
     assert episode.details
-    return jax.tree.map(lambda x: x[-1], episode.details.obs)
+    return take(episode.details.obs, -1)
 
 
 def _joined(episodes: Sequence[Episode], discount: float, flatten: bool) -> Episodes:

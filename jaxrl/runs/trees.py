@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import PyTree
+from jaxrl.envs.seeds import is_key
 
 
 def by_name(tree: PyTree) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def by_path(tree: PyTree) -> dict[str, Any]:
 def flatten(tree: PyTree) -> dict[str, np.ndarray]:
     """Converts a tree to NumPy arrays keyed by path. Random keys become their raw data."""
     return {
-        name: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        name: np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         for name, leaf in by_path(tree).items()
     }
 
@@ -38,7 +38,7 @@ def unflatten(arrays: Mapping[str, Any], template: PyTree) -> PyTree:
     """
 
     def typed(array: Any, leaf: Any) -> Any:
-        if _is_key(leaf):
+        if is_key(leaf):
             return jax.random.wrap_key_data(array)
         return array.view(leaf.dtype) if array.dtype.kind == "V" else array  # such as bfloat16
 
@@ -61,7 +61,3 @@ class StateDict(dict[str, np.ndarray]):
     def read(self, name: str, template: PyTree) -> PyTree:
         """The tree of this name, in the template's structure."""
         return unflatten(self, {name: template})[name]
-
-
-def _is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.envs.backends.mujoco_models import gym_model
+from jaxrl.envs.pool import UNKNOWN_RATE
 from jaxrl.envs.registry import families
 
-UNKNOWN_RATE = 30.0
 ATARI_RATE = 60.0
 
 # By the start of the id, or else by family. Classic control and Box2D have Gymnasium's rates.

@@ -17,6 +17,7 @@ from jaxrl.envs.actions import Actions
 from jaxrl.envs.backends import mujoco_models, vizdoom
 from jaxrl.envs.backends.envpool_frame_rates import envpool_frame_rate
 from jaxrl.envs.backends.envpool_options import default_options, opening, pool_arguments
+from jaxrl.envs.batches import take
 from jaxrl.envs.observations import Observations
 from jaxrl.envs.pool import (
     EnvStep,
@@ -138,7 +139,7 @@ class EnvPool:
             return np.asarray(self._pool.render()[0])
         except RuntimeError as error:
             if "not implemented" in str(error):
-                return sketch(self.observations.space, jax.tree.map(lambda x: x[0], self._latest))
+                return sketch(self.observations.space, take(self._latest, 0))
             advice = GL_ADVICE if "GL" in str(error) else "Evaluate it without --video."
             raise InputError(f"{self._env_id} cannot be drawn ({error}). {advice}") from error
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxrl.envs.backends.envpool_pool import EnvPool
+from jaxrl.envs.batches import concatenate, take
 from jaxrl.envs.pool import EnvStep
 
 
@@ -32,7 +32,7 @@ class TimeLimit:
         parts = [] if cut.all() else [self._pool.step(action[~cut], envs[~cut])]
         parts += [self._pool.reset(envs[cut])] if cut.any() else []
         places = np.argsort(np.argsort(cut, kind="stable"))
-        outcome: EnvStep = jax.tree.map(lambda *rows: np.concatenate(rows)[places], *parts)
+        outcome: EnvStep = take(concatenate(parts), places)
         played = np.where(cut, 0, self._played[envs] + 1)
         over = outcome.terminated | outcome.truncated
         self._played[envs] = np.where(over, -1, played)

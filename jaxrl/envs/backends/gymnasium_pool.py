@@ -13,7 +13,6 @@ from gymnasium import spaces
 from jaxrl.console import say
 from jaxrl.envs import masks
 from jaxrl.envs.actions import Actions
-from jaxrl.envs.backends.envpool_frame_rates import UNKNOWN_RATE
 from jaxrl.envs.backends.gymnasium_checks import (
     Frames,
     checked_flag,
@@ -28,6 +27,7 @@ from jaxrl.envs.backends.gymnasium_make import make_env, wrap
 from jaxrl.envs.backends.gymnasium_parameters import reset_with
 from jaxrl.envs.observations import Observations
 from jaxrl.envs.pool import (
+    UNKNOWN_RATE,
     EnvStep,
     PoolSettings,
     numbers_in,

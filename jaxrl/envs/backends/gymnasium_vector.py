@@ -16,12 +16,19 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from jaxrl.core import PyTree
 from jaxrl.envs import masks
 from jaxrl.envs.actions import Actions
-from jaxrl.envs.backends.envpool_frame_rates import UNKNOWN_RATE
 from jaxrl.envs.backends.gymnasium_checks import Frames, checked_result, unsaved_statistics
 from jaxrl.envs.backends.gymnasium_make import takes_num_envs
 from jaxrl.envs.backends.gymnasium_parameters import WatchedOptions, for_constructor
 from jaxrl.envs.backends.gymnasium_pool import InfoWatch, spaces_of, time_limit_of
-from jaxrl.envs.pool import EnvStep, PoolSettings, numbers_in, read_logged, read_success
+from jaxrl.envs.batches import take
+from jaxrl.envs.pool import (
+    UNKNOWN_RATE,
+    EnvStep,
+    PoolSettings,
+    numbers_in,
+    read_logged,
+    read_success,
+)
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
 
@@ -55,7 +62,7 @@ class VectorPool:
         self._time = np.zeros(self._size, int)
         self._over, self._cut = np.zeros((2, self._size), bool)
         self._masks = (first := self._started(seed=seed)).action_mask  # of the vector's own state
-        return self._rows(first, np.arange(self.num_envs))
+        return take(first, np.arange(self.num_envs))
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
         """Steps all environments. With `envs`, the others' games are given up."""
@@ -80,7 +87,7 @@ class VectorPool:
         self._cut = (self._time == self._task.max_episode_steps) & ~ended
         self._over = ended | self._cut
         self._watch.note({**info, **info.get("final_info", {})}, self._over.any())
-        return self._rows(step._replace(truncated=step.truncated | self._cut), envs)
+        return take(step._replace(truncated=step.truncated | self._cut), envs)
 
     def traced(self) -> None:
         """Returns None, since stepping needs Python."""
@@ -131,7 +138,7 @@ class VectorPool:
             "that are flagged.",
         )
         space, observed = self.actions.native, self.observations.native
-        self.observations.checked(jax.tree.map(lambda x: x[0], obs), self._name)
+        self.observations.checked(take(obs, 0), self._name)
         if not masks.is_wanted(self._task, space):
             return
         has_method = callable(getattr(self._env.unwrapped, masks.METHOD, None)) or (
@@ -151,7 +158,7 @@ class VectorPool:
         if isinstance(given, np.ndarray) and given.dtype != object:
             return given
         if source == "obs" or isinstance(given, Mapping):  # each part has the batch
-            given = [jax.tree.map(lambda x, i=i: x[i], given) for i in range(self._size)]
+            given = [take(given, i) for i in range(self._size)]
         space = self.actions.native
         return np.stack([np.ones(shape) if x is None else masks.as_array(space, x) for x in given])
 
@@ -230,10 +237,6 @@ class VectorPool:
                 f"environments, not the shape {x.shape}."
             )
         return x.astype(dtype).reshape(self._size)
-
-    @staticmethod
-    def _rows(step: EnvStep, envs: np.ndarray) -> EnvStep:
-        return jax.tree.map(lambda x: x[envs], step)
 
 
 def _where(flags: np.ndarray, if_so: PyTree, otherwise: PyTree) -> PyTree:

@@ -18,13 +18,13 @@ from typing import Any
 
 import cloudpickle
 import gymnasium
-import jax
 import numpy as np
 
 from jaxrl import user_names
 from jaxrl.envs.backends.gymnasium_make import make_env
 from jaxrl.envs.backends.gymnasium_pool import GymnasiumPool
 from jaxrl.envs.backends.gymnasium_vector import VectorPool
+from jaxrl.envs.batches import concatenate
 from jaxrl.envs.pool import EnvStep, Pool, PoolSettings
 from jaxrl.envs.task import Task, task_of
 from jaxrl.errors import InputError, RunError, require
@@ -81,7 +81,7 @@ class WorkerPool:
         """Starts a new game everywhere."""
         for worker in self._workers:
             worker.send(pickle.dumps(("reset",)))
-        return _joined([worker.receive() for worker in self._workers])
+        return concatenate([worker.receive() for worker in self._workers])
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
         """Steps all environments, or those in `envs`, which are in order."""
@@ -91,7 +91,7 @@ class WorkerPool:
             if (own := (first <= envs) & (envs <= last)).any():
                 worker.send(pickle.dumps(("step", action[own], envs[own] - first)))
                 busy.append(worker)
-        return _joined([worker.receive() for worker in busy])
+        return concatenate([worker.receive() for worker in busy])
 
     def traced(self) -> None:
         """Returns None, since stepping needs Python."""
@@ -212,7 +212,3 @@ def _pickled(task: Task, setup: object) -> bytes:
             f"Cannot send {task.env} to a worker ({error}). Define it at the top level of a "
             "module, or leave out --env-workers."
         ) from error
-
-
-def _joined(steps: list[EnvStep]) -> EnvStep:
-    return jax.tree.map(lambda *rows: np.concatenate(rows), *steps)

@@ -13,6 +13,7 @@ from jaxrl.envs import masks
 from jaxrl.envs.actions import Actions
 from jaxrl.envs.observations import Observations
 from jaxrl.envs.pool import NO_GOAL, EnvStep, read_logged, read_success, unknown_info
+from jaxrl.envs.seeds import is_key
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
 
@@ -102,7 +103,7 @@ class JaxEnv:
         """The state as the environment's own methods take it."""
         shapes, structure = jax.tree.flatten(self._template)
         pairs = zip(inner, shapes, strict=True)
-        leaves = [jax.random.wrap_key_data(x) if _is_key(shape) else x for x, shape in pairs]
+        leaves = [jax.random.wrap_key_data(x) if is_key(shape) else x for x, shape in pairs]
         return jax.tree.unflatten(structure, leaves)
 
     def _step_once(self, state: EnvState, action: Array) -> tuple[EnvState, EnvStep]:
@@ -178,7 +179,7 @@ class JaxEnv:
     def _packed(self, state: PyTree) -> list[Array]:
         pairs = zip(*map(jax.tree.leaves, (state, self._template)), strict=True)
         return [
-            jax.random.key_data(x) if _is_key(shape) else jnp.asarray(x).astype(shape.dtype)
+            jax.random.key_data(x) if is_key(shape) else jnp.asarray(x).astype(shape.dtype)
             for x, shape in pairs
         ]
 
@@ -213,7 +214,7 @@ def _common_shapes(first: PyTree, later: PyTree, name: str) -> PyTree:
 
     def common(x: Any, y: Any) -> Any:
         return (
-            x if _is_key(x) else jax.ShapeDtypeStruct(x.shape, jnp.promote_types(x.dtype, y.dtype))
+            x if is_key(x) else jax.ShapeDtypeStruct(x.shape, jnp.promote_types(x.dtype, y.dtype))
         )
 
     return jax.tree.map(common, first, later)
@@ -228,10 +229,6 @@ def _tracing(name: str) -> Iterator[None]:
         raise
 
 
-def _is_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
 def _is_numeric(x: Any) -> bool:
     arrays = jax.Array, np.ndarray, np.generic
-    return isinstance(x, int | float) or (isinstance(x, arrays) and not _is_key(x))
+    return isinstance(x, int | float) or (isinstance(x, arrays) and not is_key(x))

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Array, PyTree
-from jaxrl.envs.backends.envpool_frame_rates import UNKNOWN_RATE
 from jaxrl.envs.backends.gymnasium_checks import checked_frame
 from jaxrl.envs.backends.jax_env import EnvState, JaxEnv, select
 from jaxrl.envs.backends.jax_suites import constructor_of
-from jaxrl.envs.pool import EnvStep, PoolSettings, TracedEnv
+from jaxrl.envs.batches import take
+from jaxrl.envs.pool import UNKNOWN_RATE, EnvStep, PoolSettings, TracedEnv
 from jaxrl.envs.sketch import sketch
 from jaxrl.envs.task import Task, TransformConfig
 from jaxrl.errors import InputError
@@ -26,10 +26,8 @@ class JaxPool:
     """A pool whose whole state is a tree of arrays. It applies the task's action repeat itself."""
 
     def __init__(self, task: Task, seeds: Sequence[int], settings: PoolSettings) -> None:
-        options, self._repeat = (
-            task.options | dict(settings.parameters),
-            task.transform.action_repeat,
-        )
+        options = task.options | dict(settings.parameters)
+        self._repeat = task.transform.action_repeat
         # Only what a JaxEnv reads: the rest would split the cache, and may hold a program's lists.
         own = Task(
             env=task.env,
@@ -71,7 +69,7 @@ class JaxPool:
         if draw := getattr(env.env, "render", None):
             frame = draw(env.own_state([np.asarray(x)[0] for x in self._state.inner]))
         if frame is None:
-            return sketch(self.observations.space, jax.tree.map(lambda x: x[0], self._latest))
+            return sketch(self.observations.space, take(self._latest, 0))
         return checked_frame(frame, env.name)
 
     def frame_rate(self) -> float:
@@ -80,7 +78,6 @@ class JaxPool:
 
     def close(self) -> None:
         """Does nothing: the pool holds only arrays."""
-        pass
 
     def _arrived(self, step: EnvStep, envs: np.ndarray) -> EnvStep:
         info = jax.device_get(step.info or {}) if self._wants_info else None

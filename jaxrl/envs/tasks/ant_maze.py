@@ -15,6 +15,7 @@ from jaxrl.core import Array, PyTree
 from jaxrl.envs.backends.envpool_options import default_options
 from jaxrl.envs.backends.envpool_pool import EnvPool
 from jaxrl.envs.backends.mujoco_models import as_xml_file
+from jaxrl.envs.batches import take
 from jaxrl.envs.observations import Observations
 from jaxrl.envs.pool import EnvStep, PoolSettings, TracedEnv
 from jaxrl.envs.task import Task
@@ -101,7 +102,7 @@ class AntMaze:
         return TracedEnv.in_two_parts((ants.state, jax.tree.map(np.copy, self._goals)), send, recv)
 
     def _judge_from_python(self, outcome: EnvStep, envs: Any) -> EnvStep:
-        before = jax.tree.map(lambda x: x[envs], self._goals)
+        before = take(self._goals, envs)
         after, judged = jax.device_get(self._jitted_judge(before, outcome._replace(info=None)))
         self._goals.key[envs], self._goals.over[envs] = after
         if outcome.info is not None:  # the rest is about the task of running
