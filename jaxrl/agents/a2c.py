@@ -71,8 +71,8 @@ class A2CConfig(OnPolicyConfig):
         require_range(self, "num_minibatches", 1)
         require_range(self, "final_fraction", 0, 1)
         require_range(self, "learning_rate value_weight entropy_weight", 0)
-        require_range(self, "max_trace_ratio", 0, self.max_ratio)
         require_range(self, "max_ratio optimiser_epsilon max_gradient_norm", 1e-12)
+        require_range(self, "max_trace_ratio", 0, self.max_ratio)
 
     def build(self, spec: Spec) -> Agent:
         """Builds the agent, wrapped in observation and reward normalisation."""

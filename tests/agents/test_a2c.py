@@ -45,6 +45,11 @@ def test_the_gradient_equals_a_plain_loop_with_fixed_targets(kind):
     assert found[1][0, 4] == 0
 
 
+def test_a_bad_max_ratio_is_named_and_not_the_ratio_that_it_bounds():
+    with pytest.raises(InputError, match=r"^max-ratio must be at least 1e-12, not 0"):
+        IMPALAConfig(max_ratio=0.0)
+
+
 def test_minibatches_are_whole_environments():
     with pytest.raises(InputError, match="4 do not split into 3"):
         A2CConfig(num_minibatches=3).build(SPEC)
