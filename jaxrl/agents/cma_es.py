@@ -104,10 +104,8 @@ class CMAES:
         def follow(path: Array, rate: float, move: Array) -> Array:  # eq. 43 and 45
             return (1 - rate) * path + math.sqrt(rate * (2 - rate) * mu_eff) * move
 
-        sigma_path, generation = (
-            follow(memory.sigma_path, c_sigma, parents @ z),
-            memory.generation + 1,
-        )
+        sigma_path = follow(memory.sigma_path, c_sigma, parents @ z)
+        generation = memory.generation + 1
         length = jnp.linalg.norm(sigma_path) / (math.sqrt(n) * (1 - 1 / (4 * n) + 1 / (21 * n**2)))
         sigma = memory.sigma * jnp.exp(c_sigma / d_sigma * (length - 1))  # eq. 44
         steady = length / jnp.sqrt(1 - (1 - c_sigma) ** (2.0 * generation)) < 1.4 + 2 / (n + 1)

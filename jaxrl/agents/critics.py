@@ -1,4 +1,4 @@
-"""What DDPG, TD3 and SAC share: critics that regress on bootstrapped returns from replay.
+"""What DDPG, TD3, SAC and XQC share: critics that regress on bootstrapped returns from replay.
 
 Only the critics' loss trains the image encoder, and it has no target copy (as in DrQ-v2).
 """
@@ -104,7 +104,7 @@ class Fit(NamedTuple):
 
 @dataclass(frozen=True)
 class Critics(Forkable):
-    """The base class of agents with an ensemble of Q-functions. A learner has their `critics`."""
+    """The base class of agents with an ensemble of Q-functions, kept in `learner.critics`."""
 
     config: CriticConfig
     spec: Spec

@@ -19,7 +19,7 @@ import optax
 from jaxrl.agents import parameter_noise
 from jaxrl.agents.epsilon import EpsilonConfig
 from jaxrl.agents.normalise import NormaliseConfig, Normalised
-from jaxrl.agents.q_learner import QLearner
+from jaxrl.agents.q_learner import Extras, QLearner
 from jaxrl.core import (
     Agent,
     Array,
@@ -141,12 +141,6 @@ class Learner(NamedTuple):
     target_age: Array  # in steps
 
 
-class Extras(NamedTuple):
-    """What `act` records: the greedy action's value."""
-
-    value: Array  # max Q
-
-
 @dataclass(frozen=True)
 class DQN(QLearner):
     """The DQN agent."""
@@ -171,9 +165,9 @@ class DQN(QLearner):
     def optimiser(self) -> optax.GradientTransformation:
         """Adam or centred RMSProp, with gradient clipping."""
         settings = self.config.max_gradient_norm, self.config.optimiser_epsilon
-        return (
-            adam(*settings) if self.config.optimiser == "adam" else rmsprop(*settings, 0.95, True)
-        )
+        if self.config.optimiser == "adam":
+            return adam(*settings)
+        return rmsprop(*settings, decay=0.95, centred=True)
 
     @property
     def perturbs(self) -> bool:

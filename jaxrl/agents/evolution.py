@@ -16,17 +16,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from jaxrl.agents.normalise import NormaliseConfig, Normalised
-from jaxrl.core import (
-    Agent,
-    Array,
-    Metrics,
-    Plan,
-    PyTree,
-    Spec,
-    State,
-    TimeStep,
-    Trajectory,
-)
+from jaxrl.core import Agent, Array, Metrics, Plan, PyTree, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require, require_range
 from jaxrl.maths.returns import first_episode_returns
 from jaxrl.networks.inputs import Prepare, example_inputs
@@ -43,11 +33,9 @@ class Cloud(NamedTuple):
 
     def offsets(self, z: Array) -> Array:
         """Maps standard normal samples [N, parameters] to offsets from the mean."""
-        return (
-            jnp.dot(z, self.root, precision="highest")
-            if self.root.ndim == 2
-            else z * self.root[None]
-        )
+        if self.root.ndim == 2:
+            return jnp.dot(z, self.root, precision="highest")
+        return z * self.root[None]
 
 
 class Search(Protocol):

@@ -180,7 +180,7 @@ class HIRO:
         seen = {"observation": self.spaces["observation"], "subgoal": self.subgoals}
         return TD3(self.config.low.td3(), Spec(seen, self.spec.action, self.spec.num_envs), prepare)
 
-    def place(self, obs: PyTree) -> Array:
+    def position(self, obs: PyTree) -> Array:
         """Returns the position in goal space: `achieved_goal`, as flat float vectors."""
         x = obs["achieved_goal"]
         batch = x.shape[: x.ndim - len(self.spaces["achieved_goal"].shape)]
@@ -201,43 +201,36 @@ class HIRO:
         self, policy: Levels, carry: Carry, step: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Array, Carry, Extras]:
         """Sets a new subgoal where one is due, and takes the low level's action toward it."""
-        config, place, (high_key, low_key) = (
-            self.config,
-            self.place(step.obs),
-            jax.random.split(key),
-        )
+        config, position = self.config, self.position(step.obs)
+        high_key, low_key = jax.random.split(key)
         phase = jnp.where(step.first, 0, (carry.phase + 1) % config.subgoal_period)
         asked, high_noise, _ = self.high.act(
             policy.high, carry.noise.high, step, high_key, explore=explore
         )
         due = (phase == 0)[:, None]
-        target = jnp.where(due, place + config.subgoal_range * asked, carry.target)
-        subgoal = target - place  # the goal transition, without its rounding piling up
+        target = jnp.where(due, position + config.subgoal_range * asked, carry.target)
+        subgoal = target - position  # the goal transition, without its rounding piling up
+        low_step = step._replace(obs=(step.obs, subgoal))
         action, low_noise, _ = self.low.act(
-            policy.low, carry.noise.low, step._replace(obs=(step.obs, subgoal)), low_key,
-            explore=explore,
-        )  # fmt: skip
+            policy.low, carry.noise.low, low_step, low_key, explore=explore
+        )
         noise = Levels(jnp.where(due, high_noise, carry.noise.high), low_noise)
         return action, Carry(noise, target, phase), Extras(subgoal, phase)
 
     def low_batch(self, batch: Trajectory, row: Array) -> Trajectory:
         """Builds the low level's batch from the transition at `row` of each window.
 
-        Its reward is the progress toward the subgoal.
-
-        That is the intrinsic reward less that of standing still. It ranks actions alike, but
-        the values no longer grow with the subgoal's distance, and an ending is no relief.
+        Its reward is the progress toward the subgoal: the intrinsic reward less that of standing
+        still. It ranks actions alike, but the values no longer grow with the subgoal's distance,
+        and an ending is no relief.
         """
         move = _cut(batch, jnp.full(len(batch.weight), row), 1)
-        (state, next_state), subgoal = self.place(move.steps.obs), move.extras.subgoal[0]
-        progress = intrinsic_reward(state, subgoal, next_state) - intrinsic_reward(
-            state, subgoal, state
-        )
+        (state, next_state), subgoal = self.position(move.steps.obs), move.extras.subgoal[0]
+        reward = intrinsic_reward(state, subgoal, next_state)
+        reward -= intrinsic_reward(state, subgoal, state)
         subgoals = jnp.stack([subgoal, goal_transition(state, subgoal, next_state)])
-        steps = move.steps._replace(
-            obs=(move.steps.obs, subgoals),
-            reward=jnp.stack([jnp.zeros_like(progress), progress]),
-        )
+        rewards = jnp.stack([jnp.zeros_like(reward), reward])
+        steps = move.steps._replace(obs=(move.steps.obs, subgoals), reward=rewards)
         return move._replace(steps=steps, weight=move.weight * ~steps.last[0])
 
     def relabel(self, low_policy: PyTree, segment: Trajectory, key: Array) -> Array:
@@ -245,7 +238,7 @@ class HIRO:
 
         This is the paper's off-policy correction (eq. 5).
         """
-        limit, low, states = self.config.subgoal_range, self.low, self.place(segment.steps.obs)
+        limit, low, states = self.config.subgoal_range, self.low, self.position(segment.steps.obs)
         played = jnp.cumsum(segment.steps.last[:-1], axis=0) == 0
         change = states[played.sum(axis=0), jnp.arange(played.shape[1])] - states[0]
         noise = jax.random.normal(key, (self.config.relabel_samples, *change.shape))
@@ -285,7 +278,7 @@ class HIRO:
         rows = jnp.arange(config.low_updates) * 2 * period // config.low_updates
         low, low_metrics = jax.lax.scan(low_step, low, (rows, jnp.stack(low_keys)))
 
-        states, extras = self.place(batch.steps.obs), batch.extras
+        states, extras = self.position(batch.steps.obs), batch.extras
         left = -intrinsic_reward(states[:-1], extras.subgoal, states[1:])
         ends = valid & ((extras.phase == period - 1) | batch.steps.last[1:])
         original = segment.extras.subgoal[0]

@@ -102,7 +102,7 @@ class Normalised:
         largest = jnp.zeros(()) if self.config.max_return else None
         policy = Policy(None, observations, Moments.empty(), largest_return=largest)
         if isinstance(agent := self._agent(policy), Forkable):
-            policy = policy._replace(fork_state=agent.initial_fork_state(_apart(key)))
+            policy = policy._replace(fork_state=agent.initial_fork_state(_hook_key(key)))
         state = self._agent(policy).init(key)
         return State(policy._replace(agent=state.policy), state.learner)
 
@@ -140,7 +140,7 @@ class Normalised:
             State(policy.agent, state.learner), _with_intrinsic_reward(agent, batch), progress, key
         )
         if isinstance(agent, Forkable):
-            fork_state, own_metrics = agent.update_fork_state(state, batch, _apart(key))
+            fork_state, own_metrics = agent.update_fork_state(state, batch, _hook_key(key))
             metrics |= own_metrics
         if self.plan.replay:  # a window counts as its first move, whose reward may be the last
             rows, counted = 1, None
@@ -186,6 +186,6 @@ def _with_intrinsic_reward(agent: Agent, batch: Trajectory) -> Trajectory:
     return batch._replace(steps=batch.steps._replace(reward=reward.at[1:].add(bonus)))
 
 
-def _apart(key: Array) -> Array:
+def _hook_key(key: Array) -> Array:
     """A key for the hooks, which matches none that the agent splits off."""
     return jax.random.fold_in(key, 2**31 + 1)

@@ -218,9 +218,8 @@ class PPO(OnPolicy):
             gradient, metrics = mean_gradient(loss, params, sample, sample.valid)
             direction, optimiser = self.optimiser.update(gradient, learner.optimiser)
             params = descend(params, direction, learner.rate)
-            return (params, learner._replace(optimiser=optimiser)), metrics | gradient_norm(
-                gradient
-            )
+            metrics |= gradient_norm(gradient)
+            return (params, learner._replace(optimiser=optimiser)), metrics
 
         def epoch(carry: tuple[PyTree, Learner], key: Array) -> tuple[PyTree, Metrics]:
             minibatches = shuffled_minibatches(key, len(samples.valid), config.num_minibatches)

@@ -15,7 +15,7 @@ import optax
 
 from jaxrl.agents.epsilon import EpsilonConfig
 from jaxrl.agents.normalise import NormaliseConfig, Normalised
-from jaxrl.agents.q_learner import QLearner
+from jaxrl.agents.q_learner import Extras, QLearner
 from jaxrl.core import (
     Agent,
     Array,
@@ -95,12 +95,6 @@ class Policy(NamedTuple):
 
     params: PyTree
     epsilon: Array
-
-
-class Extras(NamedTuple):
-    """What `act` records for `learn`: the greedy action's value."""
-
-    value: Array  # max Q
 
 
 class Sample(NamedTuple):
@@ -191,8 +185,6 @@ class PQN(QLearner):
             gradient_step, (state.policy.params, state.learner), minibatches
         )
         policy = Policy(params, config.epsilon.at(progress))
-        metrics = jax.tree.map(jnp.mean, metrics) | {
-            "learning_rate": rate,
-            "epsilon": policy.epsilon,
-        }
+        metrics = jax.tree.map(jnp.mean, metrics)
+        metrics |= {"learning_rate": rate, "epsilon": policy.epsilon}
         return State(policy, optimiser), metrics, None

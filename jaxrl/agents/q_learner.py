@@ -1,7 +1,7 @@
 """What DQN and PQN share: a Q-network, and the values that it gives to legal actions."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -15,9 +15,15 @@ from jaxrl.networks.q_network import QHead, QNetwork
 from jaxrl.spaces import masked
 
 
+class Extras(NamedTuple):
+    """What `act` records: the greedy action's value."""
+
+    value: Array  # max Q
+
+
 @dataclass(frozen=True)
 class QLearner(Forkable):
-    """The base class of agents that act on action values. A policy leads with its variables."""
+    """The base class of agents that act on Q-values. `policy[0]` holds the network's variables."""
 
     config: Any  # each agent's own
     spec: Spec

@@ -31,7 +31,7 @@ from jaxrl.maths.categorical import Support
 from jaxrl.maths.distributions import SquashedGaussian
 from jaxrl.maths.optimisation import descend, gradient_norm
 from jaxrl.maths.returns import Lookahead, n_step_lookahead
-from jaxrl.networks.continuous import Features, QEnsemble
+from jaxrl.networks.continuous import QEnsemble
 from jaxrl.networks.inputs import Prepare, example_inputs
 from jaxrl.networks.q_network import chosen
 from jaxrl.networks.torsos import NetworkConfig
@@ -199,7 +199,11 @@ class XQC(sac.SAC):
         return loss, loss
 
     def fit_joined(self, state: State, batch: Trajectory, rate: Array, key: Array) -> Fit:
-        """Takes one gradient step of the critics and the encoder."""
+        """Takes one gradient step of the critics and the encoder, and moves the target critics.
+
+        Unlike in `fit`, the targets are computed inside the loss, since (s, a) and (s', a') are
+        normalised as one batch.
+        """
         (encoder, actor), critics = state.policy, state.learner.critics
         action_key, shift_key, next_shift_key = jax.random.split(key, 3)
         ahead = n_step_lookahead(batch.steps, self.config.discount)
@@ -209,7 +213,7 @@ class XQC(sac.SAC):
         bonus = -jnp.exp(state.learner.log_temperature) * log_prob
 
         def loss(params: tuple[PyTree, PyTree]) -> tuple[Array, PyTree]:
-            features: Features = self.encode(params[0], obs, shift_key)
+            features = self.encode(params[0], obs, shift_key)
             inputs = (features.critic, following.critic), (batch.action[0], next_action)
             online, target = (critics.params | {"params": x} for x in (params[1], critics.target))
             next_logits = self.joined_outputs(target, *jax.lax.stop_gradient(inputs))[1]

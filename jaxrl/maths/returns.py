@@ -35,8 +35,8 @@ def transitions(steps: TimeStep, discount: float) -> Transitions:
 def generalised_advantages(moves: Transitions, values: Array, lambda_: float) -> Array:
     """Generalised advantage estimates, GAE (Schulman et al. 2016, eq. 16).
 
-    A_t = delta_t + gamma lambda A_t+1, where delta_t = r_t+1 + gamma V_t+1 - V_t. `values` is [T+1,
-    B]. The result is [T, B], and 0 where the transition is not valid.
+    A_t = delta_t + gamma lambda A_t+1, where delta_t = r_t+1 + gamma V_t+1 - V_t.
+    `values` is [T+1, B]. The result is [T, B], and 0 where the transition is not valid.
     """
     chex.assert_equal_shape([moves.reward, values[1:]])
     delta = moves.reward + moves.discount * values[1:] - values[:-1]

@@ -33,11 +33,8 @@ def conjugate_gradient(product: Callable[[Array], Array], b: Array, iterations: 
         image, size = product(direction), residual @ residual
         stride = _ratio(size, direction @ image)
         residual -= stride * image
-        return (
-            x + stride * direction,
-            residual,
-            residual + _ratio(residual @ residual, size) * direction,
-        )
+        x += stride * direction
+        return x, residual, residual + _ratio(residual @ residual, size) * direction
 
     return jax.lax.fori_loop(0, iterations, iterate, (jnp.zeros_like(b), b, b))[0]
 

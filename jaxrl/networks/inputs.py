@@ -40,9 +40,6 @@ def random_shift(x: Array, distance: int, key: Array) -> Array:
         return x
     moving = [axis in axes for axis in range(x.ndim - 1)]
     padded = jnp.pad(x, [(0, 0), *((distance * moves,) * 2 for moves in moving)], mode="edge")
-    corners = jax.random.randint(key, (len(x), len(moving)), 0, 2 * distance + 1) * jnp.array(
-        [moving]
-    )
-    return jax.vmap(lambda image, corner: jax.lax.dynamic_slice(image, corner, x.shape[1:]))(
-        padded, corners
-    )
+    corners = jax.random.randint(key, (len(x), len(moving)), 0, 2 * distance + 1)
+    crop = jax.vmap(lambda image, corner: jax.lax.dynamic_slice(image, corner, x.shape[1:]))
+    return crop(padded, corners * jnp.array([moving]))

@@ -73,7 +73,7 @@ class NetworkConfig:
         return replace(self, hidden_sizes=()), replace(self, torso="mlp", torso_option=())
 
     def require_support(self, *, batch_norm: bool = False, memory: bool = False) -> None:
-        """Refuses what is asked for, but which the agent does not say that it has."""
+        """Refuses memory and batch normalisation, unless the agent says that it supports them."""
         require(
             memory or self.memory == "none",
             "Only PPO, TRPO, A2C and IMPALA have memory. Use --agent.network.memory none, and "
@@ -87,7 +87,7 @@ class NetworkConfig:
 
 
 def _activate(module: nn.Module, config: NetworkConfig, x: Array) -> Array:
-    """Batch statistics are those of the batch wherever the caller lets the running ones change."""
+    """Any normalisation, then the activation. Batch norm trains where its statistics may change."""
     if config.norm == "layer":
         x = nn.LayerNorm(dtype=config.dtype)(x)
     elif config.norm == "batch":

@@ -3,7 +3,8 @@ import numpy as np
 
 from jaxrl import evaluate
 from jaxrl.agents.epsilon import EpsilonConfig
-from jaxrl.agents.pqn import PQN, Extras, PQNConfig
+from jaxrl.agents.pqn import PQN, PQNConfig
+from jaxrl.agents.q_learner import Extras
 from jaxrl.core import Box, Discrete, Spec
 from jaxrl.networks.torsos import NetworkConfig
 
