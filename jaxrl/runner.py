@@ -83,14 +83,15 @@ def train_requests(
         stack.enter_context(quietly(config.quiet))
         hosts = stack.enter_context(joined(config.hosts))
         device, learners = choose_devices(config, count, hosts)
-        hosts = hosts.as_devices_number_them()
+        hosts = hosts.with_jax_rank()
         configs, commands = zip(*(x for one in requests for x in _runs_of(one)), strict=True)
         require(
             len({folder_for(x).resolve() for x in configs}) == count,
             "Two of these runs have the same folder. Give each a --run-dir of its own.",
         )
-        for folder in map(folder_for, configs) if config.fresh else []:  # before any is deleted
-            require(not is_training(folder), f"Another process is training in {folder}. Stop it.")
+        for folder in map(folder_for, configs):  # before --fresh deletes any
+            in_use = config.fresh and is_training(folder)
+            require(not in_use, f"Another process is training in {folder}. Stop it.")
         use_compilation_cache()
         stack.enter_context(arithmetic(device, config.cpu_kernel, hosts.any))
         # Whatever can be refused is refused before a folder is touched.

@@ -29,8 +29,8 @@ class Hosts:
         """Whether this host is the one that writes the logs."""
         return self.rank == 0
 
-    def as_devices_number_them(self) -> "Hosts":
-        """The ranks by which JAX gathers and Orbax writes. On a pod the coordinator's differ."""
+    def with_jax_rank(self) -> "Hosts":
+        """With the rank by which JAX gathers and Orbax writes. A pod's coordinator gives others."""
         return replace(self, rank=jax.process_index()) if self.count > 1 else self
 
     def share(self, size: int) -> slice:
@@ -50,7 +50,7 @@ class Hosts:
         return [jax.tree.unflatten(structure, list(row)) for row in gathered.view(record)[:, 0]]
 
     def highest(self, *values: int) -> tuple[int, ...]:
-        """Of each value, over the hosts. Of flags, whether any host has raised it."""
+        """The maximum of each value over the hosts. For a flag, whether any host has raised it."""
         return tuple(int(max(column)) for column in zip(*self.gather(values), strict=True))
 
     def any(self, flag: bool) -> bool:

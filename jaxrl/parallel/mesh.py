@@ -48,7 +48,10 @@ class DeviceMesh:
     def __init__(
         self, first: Any, learners: int | None = 1, actors: int = 0, hosts: Hosts = ALONE
     ) -> None:
-        """So many of each host's devices of `first`'s kind. None learns on all that are left."""
+        """Of each host's devices of `first`'s kind, `actors` act and `learners` learn.
+
+        With `learners` None, all that do not act learn.
+        """
         local = jax.local_devices(backend=first.platform)
         require(
             actors + (learners or 1) <= len(local),
@@ -85,7 +88,7 @@ class DeviceMesh:
         If it `consumes` its first argument, the results reuse it.
         """
         out = self.mesh and (out or self.replicated)
-        jitted = jax.jit(function, out_shardings=out, donate_argnums=[0][:consumes])
+        jitted = jax.jit(function, out_shardings=out, donate_argnums=[0] if consumes else [])
 
         @wraps(jitted)
         def call(*arguments: PyTree) -> PyTree:

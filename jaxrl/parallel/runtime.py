@@ -156,7 +156,7 @@ def arithmetic(
 
 
 def use_compilation_cache() -> None:
-    """Keep compiled programs between runs, where JAX_COMPILATION_CACHE_DIR says if it is set."""
+    """Keeps compiled programs between runs, where JAX_COMPILATION_CACHE_DIR says if it is set."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
     jax.config.update(_CACHE_THRESHOLD, 0.1)

@@ -13,7 +13,7 @@ from jaxrl.core import PyTree, Trajectory
 
 @dataclass(frozen=True)
 class SeedAxis:
-    """In a pool and its rollouts, the environments of one seed follow those of another."""
+    """Moves trees to and from the seeds' axis. In a pool, each seed's environments are adjacent."""
 
     size: int = 1
 

@@ -16,7 +16,7 @@ class Worker:
     """A thread whose JAX work goes to one device."""
 
     def __init__(self, name: str, device: Any) -> None:
-        self.belongings = ExitStack()  # closed in this thread, as a simulator's GL context must be
+        self.resources = ExitStack()  # closed in this thread, as a simulator's GL context must be
         self._queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         threading.Thread(target=self._serve, args=(device,), name=name, daemon=True).start()
 
@@ -27,8 +27,8 @@ class Worker:
         return future
 
     def close(self) -> Future[None]:
-        """Closes its belongings after the queued work, and then ends the thread."""
-        closed = self.submit(self.belongings.close)
+        """Closes its resources after the queued work, and then ends the thread."""
+        closed = self.submit(self.resources.close)
         self._queue.put(None)
         return closed
 

@@ -260,13 +260,10 @@ class ReplayBuffer(ABC):
         is_kept = -older % self.length < cursor.stop - cursor.first
         tree = state.priorities.set(gone, state.priorities.weights[gone] * is_kept)
         is_new = (rows >= cursor.first) & (back <= added + ~cursor.continues)
-        slots, highest = (
-            self.slots(rows, envs),
-            state.highest * self.is_transition(state, rows, envs),
-        )
-        return state._replace(
-            priorities=tree.set(slots, xp.where(is_new, highest, tree.weights[slots]))
-        )
+        slots = self.slots(rows, envs)
+        highest = state.highest * self.is_transition(state, rows, envs)
+        weights = xp.where(is_new, highest, tree.weights[slots])
+        return state._replace(priorities=tree.set(slots, weights))
 
     def _stacks(self, rollout: Trajectory) -> PyTree:
         """The observations as [T+1, B, depth, frame]."""
@@ -275,24 +272,30 @@ class ReplayBuffer(ABC):
         )
 
     @abstractmethod
-    def _put(self, column: Any, places: Any, values: Any) -> Any: ...
+    def _put(self, column: Any, places: Any, values: Any) -> Any:
+        """The column with these rows written."""
 
     @abstractmethod
-    def _repeat_one_frame(self, stacks: Any, where: Any) -> Any: ...
+    def _repeat_one_frame(self, stacks: Any, where: Any) -> Any:
+        """Whether every stack at which `where` holds is one frame repeated."""
 
     @abstractmethod
-    def _priorities(self, weights: np.ndarray, highest: float) -> tuple[Any, Any]: ...
+    def _priorities(self, weights: np.ndarray, highest: float) -> tuple[Any, Any]:
+        """The `priorities` and `highest` of a `ReplayState`."""
 
     @abstractmethod
-    def _split(self, random: Any) -> Any: ...
+    def _split(self, random: Any) -> Any:
+        """Two sources of random numbers from one."""
 
     @abstractmethod
-    def _fractions(self, shape: tuple[int, ...], random: Any) -> Any: ...
+    def _fractions(self, shape: tuple[int, ...], random: Any) -> Any:
+        """Uniform numbers in [0, 1)."""
 
     @abstractmethod
     def _sample_uniformly(
         self, state: ReplayState, cursor: Cursor, shape: tuple[int, int], random: Any
-    ) -> tuple[Any, Any]: ...
+    ) -> tuple[Any, Any]:
+        """The rows and environments of windows that start with a transition."""
 
 
 def require_rebuilt(stacks_intact: Any) -> None:

@@ -40,11 +40,8 @@ def relabel(xp: Any, goals: Goals, steps: TimeStep, goal: Any, chosen: Any) -> T
     Only the part of a reward that the goal decides is replaced, so a crash keeps its penalty. An
     ending that the true goal caused then bootstraps, and the new goal may cause one.
     """
-    shape, achieved, desired = (
-        steps.last.shape,
-        steps.obs["achieved_goal"],
-        steps.obs["desired_goal"],
-    )
+    shape = steps.last.shape
+    achieved, desired = steps.obs["achieved_goal"], steps.obs["desired_goal"]
     changed = chosen & (xp.cumsum(steps.last, axis=-2) == steps.last)  # no earlier step was last
     goal = xp.where(changed.reshape(shape + (1,) * (goal.ndim - len(shape))), goal, desired)
 

@@ -1,6 +1,5 @@
 """Replay in the host's memory, as NumPy arrays that change in place."""
 
-import json
 from typing import Any
 
 import numpy as np
@@ -46,15 +45,3 @@ class HostReplay(ReplayBuffer):
             envs[missing] = random.integers(self.num_envs, size=count)
             missing = ~self.is_transition(state, rows, envs)
         return rows, envs
-
-
-def generator_state(rng: np.random.Generator) -> np.ndarray:
-    """A generator's state as text, since its integers have 128 bits."""
-    return np.array(json.dumps(rng.bit_generator.state))
-
-
-def generator_at(state: np.ndarray) -> np.random.Generator:
-    """The generator whose state `generator_state` gave."""
-    rng = np.random.default_rng()
-    rng.bit_generator.state = json.loads(state.item())
-    return rng

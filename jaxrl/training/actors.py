@@ -61,7 +61,7 @@ class Actor:
         env_ids = first_env + np.arange(pool.num_envs // axis.size, dtype=np.int32)
         self.pool, self.acting = pool, Acting(agent, env, pool.actions, transform, env_ids, axis)
         self.is_pure = bool(env and env.reset)  # then `state` holds the environments themselves
-        self.dismissed = False  # set from another thread, it ends a rollout stepped from Python
+        self.cancelled = False  # set from another thread, it ends a rollout stepped from Python
         self._flags = jax.device_put((np.False_, np.True_))
         self._checksum = np.zeros(pool.num_envs, np.uint64)  # of all scores and endings so far
         self._weights = np.arange(1, 2 * agent.plan.rollout_length, 2, dtype=np.uint64) ** 3
@@ -79,7 +79,7 @@ class Actor:
             )
         else:
             pools = pool.halves if isinstance(pool, HalfPools) else [pool]
-            self._rollout = PythonRollout(self.acting, pools, lambda: self.dismissed)
+            self._rollout = PythonRollout(self.acting, pools, lambda: self.cancelled)
         if env and not self.is_pure:
             with uncached():
                 self._rollout = self._rollout.lower(policy, self.state, self._flags[0]).compile()
@@ -138,9 +138,8 @@ class Actor:
             policy, self.state, self.state.key, False
         )
         step = self.state.position.step
-        return Trajectory(step, action, extras, carry, legal), RolloutInfo(*[legal] * 5)._replace(
-            logged=step.info
-        )
+        info = RolloutInfo(legal, legal, legal, legal, legal, step.info)
+        return Trajectory(step, action, extras, carry, legal), info
 
     def _reset(self, policy: PyTree, key: Array) -> ActorState:
         env = self.acting.env
@@ -180,7 +179,7 @@ class ActorGroup:
                 self.actors.append(make(stack))
                 continue
             self.threads.append(thread := Worker(f"actor-{index}", device))
-            self.actors.append(thread.submit(partial(make, thread.belongings)).result())
+            self.actors.append(thread.submit(partial(make, thread.resources)).result())
         first = self.actors[0]
         takes_turns = first.acting.env and setup.mesh.home.platform == "cpu"
         self._core = SharedCore(first.pool.stepping_thread if takes_turns else None)
@@ -300,15 +299,16 @@ class ActorGroup:
 
     def _close(self, failure: type[BaseException] | None, *_: object) -> None:
         for actor in self.actors:
-            actor.dismissed = True
+            actor.cancelled = True
         for futures in self._in_flight:
             for future in futures:
                 future.cancel()
         closed = [thread.close() for thread in self.threads]
         # After a failure, a simulator that is stuck must not hide it.
         wait(closed, timeout=PATIENCE_SECONDS if failure else None)
-        for ending in [] if failure else closed:
-            ending.result()
+        if not failure:
+            for future in closed:
+                future.result()
 
 
 def _results(futures: Sequence[Future[T]]) -> list[T]:

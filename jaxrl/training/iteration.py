@@ -25,6 +25,7 @@ from jaxrl.training.update import Learning, Schedule, TrainState, update
 
 CALL_SECONDS = 0.5  # what a fused call aims at, so that a signal is answered soon
 CALL_STEPS = 2**19  # bounds the size of its `RolloutInfo`
+CALL_ITERATIONS = 1024  # and this its schedules and summaries
 
 Results: TypeAlias = list[list[Result]]  # for each seed, in order
 
@@ -96,10 +97,10 @@ class Fused:
         axis: SeedAxis,
         horizon: int,
     ) -> None:
-        self._horizon, per_call = horizon, setup.iterations_per_call
-        self._setup, self._source, self._axis, [self._actor] = setup, source, axis, actors.actors
-        self._longest = min(max(CALL_STEPS // (setup.rollout_steps * axis.size), 1), 1024)
-        self._longest = min(per_call or self._longest, self._longest)
+        self._setup, self._source, self._axis, self._horizon = setup, source, axis, horizon
+        [self._actor], per_call = actors.actors, setup.iterations_per_call
+        fitting = max(CALL_STEPS // (setup.rollout_steps * axis.size), 1)
+        self._longest = min(fitting, CALL_ITERATIONS, per_call or fitting)
         self._follows_clock = per_call is None
         # The next call's iterations, while replay only fills (True) and once it is learned from.
         self._counts = dict.fromkeys((True, False), self._longest if per_call else 1)
@@ -128,12 +129,8 @@ class Fused:
         steps = steps[: sum(setup.is_warm_up(x + size) == filling for x in steps)]
         count, inputs, totals = len(steps), [], []
         for x in steps:
-            inputs.append(
-                (
-                    np.bool_(setup.acts_at_random(x)),
-                    self._source.schedule(min(x / self._horizon, 1.0)),
-                )
-            )
+            schedule = self._source.schedule(min(x / self._horizon, 1.0))
+            inputs.append((np.bool_(setup.acts_at_random(x)), schedule))
             totals.append(self._source.totals)
         padded = jax.tree.map(lambda *x: np.resize(np.array(x), self._longest), *inputs)
         state = state._replace(actor=state.actor or setup.mesh.replicate(self._actor.state))

@@ -60,12 +60,13 @@ def loop(
             any(logger.checkpoint_is_due() for logger in loggers),
         )
         stop.signal = stop.signal or signal
-        for logger in loggers if signal or ending else []:
-            logger.log()
-        if signal or ending or saving:
-            save(setup, runs, loggers, state, parts, hurry=bool(signal))
         if signal or ending:
+            for logger in loggers:
+                logger.log()
+            save(setup, runs, loggers, state, parts, hurry=bool(signal))
             return
+        if saving:
+            save(setup, runs, loggers, state, parts, hurry=False)
 
         step = loggers[0].record.step
         try:

@@ -186,7 +186,8 @@ class Logger:
 
     def add(self, result: Result, episodes: Episodes) -> None:
         """Counts and logs an iteration's result, and the episodes that ended in it."""
-        self._waits += [] if result.waited is None else [result.waited]
+        if result.waited is not None:
+            self._waits.append(result.waited)
         self._totals, seconds = result.totals, result.ended - self._origin
         self.latest_metrics = result.metrics[-1] if result.metrics else {}
         if self._logs:
@@ -208,7 +209,7 @@ class Logger:
             self.log()
 
     def log(self) -> None:
-        """Write a row of metrics, unless this step has one."""
+        """Writes a row of metrics, unless this step has one."""
         record = self.record
         if record.step == self._logged.step:
             return

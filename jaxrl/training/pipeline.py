@@ -1,8 +1,7 @@
 """The rollout for half-pools, and for pools that are stepped from Python.
 
-It is `rollout.rollout`, cut where a simulator steps. The pools take turns, so one
-simulates while the other's actions are computed. The order is fixed, and
-timing changes nothing.
+It is `rollout.rollout`, cut where a simulator steps. The pools take turns, so one simulates while
+the other's actions are computed. The order is fixed, and timing changes nothing.
 """
 
 from collections.abc import Callable, Sequence

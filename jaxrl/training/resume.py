@@ -75,10 +75,10 @@ def save(
     at_rest, local = parts.actors.come_to_rest(hurry), setup.mesh.local((state.agent, state.key))
     for seed, (run, logger) in enumerate(zip(runs, loggers, strict=True)):
         agent, key = SeedAxis(len(runs)).pick(local, seed)
-        trees = {"learning_key": key}
-        for part in parts if at_rest else []:
-            trees |= part.state_dict(seed)
-        state_dict = StateDict(flatten(trees)) if at_rest else None
+        state_dict = None
+        if at_rest:
+            trees = {name: x for part in parts for name, x in part.state_dict(seed).items()}
+            state_dict = StateDict(flatten({"learning_key": key} | trees))
         replay = parts.source.saved_replay(state, seed)
         agent = agent._replace(policy=setup.as_stored(agent.policy))
         run.save(logger.take_checkpoint(), agent, replay, state_dict)

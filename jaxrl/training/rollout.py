@@ -162,9 +162,7 @@ def replay_actions(acting: Acting, actor: ActorState, actions: Array) -> tuple[A
     def step(actor: ActorState, legal: Array) -> tuple[ActorState, PyTree]:
         env_state, env_step = env.step(actor.env, legal)
         position = acting.transform.advance(actor.position, env_step)
-        return actor._replace(env=env_state, position=position), (
-            env_step.score,
-            position.game_over,
-        )
+        actor = actor._replace(env=env_state, position=position)
+        return actor, (env_step.score, position.game_over)
 
     return jax.lax.scan(step, actor, actions)

@@ -31,7 +31,7 @@ class TrainingResult:
     run_dir: str
     steps: int
     episodes: int
-    mean_return: float | None  # of a periodic evaluation at this step, else of the last 100 games
+    mean_return: float | None  # of a periodic evaluation at this step, else of the latest episodes
     stopped_by: int | None  # the signal that ended the run before its budget
 
 

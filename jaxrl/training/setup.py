@@ -76,7 +76,7 @@ class Setup:
             f"A policy of {numbers:,} numbers and its learner need",
             "--agent.network.hidden-sizes",
         )
-        self.replay_buffer()
+        self.replay_buffer()  # which refuses a replay that cannot work
         self.inputs: dict[str, str] = {}  # fingerprints of the files that it reads
         self.dataset: Dataset | None = None
         self._given = State(None, None)
@@ -182,10 +182,8 @@ class Setup:
         return DeviceReplay(*shape) if possible and wanted else buffer
 
     def _require_rollouts_fit(self) -> None:
-        count, length = (
-            self.config.num_envs // self.hosts.count * self._seeds,
-            self.plan.rollout_length,
-        )
+        count = self.config.num_envs // self.hosts.count * self._seeds
+        length = self.plan.rollout_length
         require_fits(
             # Those in flight, and for a moment the old and the new.
             (self.config.lag + 2) * _bytes(placeholders(self.spec.obs, length + 1, count)),

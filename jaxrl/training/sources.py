@@ -4,6 +4,7 @@
 `HostReplaySource` and `DatasetSource` gather batches on the host, and send them over.
 """
 
+import json
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -19,7 +20,6 @@ from jaxrl.envs.seeds import Stream, derive_seed
 from jaxrl.parallel.seed_axis import SeedAxis
 from jaxrl.replay.buffer import ReplayBuffer, ReplayState, Sample
 from jaxrl.replay.device import DeviceReplay
-from jaxrl.replay.host import generator_at, generator_state
 from jaxrl.runs.replay_files import SavedReplay
 from jaxrl.runs.trees import StateDict, by_path
 from jaxrl.training.checks import Summary, first_fault, read_summary, require_sound
@@ -233,7 +233,9 @@ class HostReplaySource:
             samples = [buffer.sample(x, cursor, self._shape, rng, progress) for x, rng in pairs]
             self._send(list(zip(samples, map(buffer.gather, self._replays, samples), strict=True)))
 
-        def settle(count: int, samples: list[Sample], summary: Summary, errors: Any) -> SeedMetrics:
+        def read_results(
+            count: int, samples: list[Sample], summary: Summary, errors: Any
+        ) -> SeedMetrics:
             summary, errors = jax.device_get((summary, errors if prioritised else None))
             metrics = _metrics_in(summary, buffer.num_envs)
             for seed, sample in enumerate(samples if errors is not None else []):
@@ -252,7 +254,7 @@ class HostReplaySource:
             state, summary, errors = self._learn(state, self._sent, schedule)
             if unread:
                 metrics.append(unread.popleft()())
-            unread.append(partial(settle, count, samples, summary, errors))
+            unread.append(partial(read_results, count, samples, summary, errors))
             sample_ahead()
         return state, metrics + [read() for read in unread]
 
@@ -264,13 +266,13 @@ class HostReplaySource:
     def state_dict(self, seed: int) -> dict[str, PyTree]:
         """One seed's generator, and the batches that it has drawn ahead."""
         ahead = self._ahead[seed] if self._ahead else None
-        return {"generator": generator_state(self._generators[seed]), "drawn": ahead}
+        return {"generator": _generator_state(self._generators[seed]), "drawn": ahead}
 
     def load_state_dict(self, saved: Sequence[StateDict]) -> None:
         """Restores the generators, and sends the saved batches to the device again."""
         self._clock.continues = True
         if all(x.has("generator") for x in saved):  # or else the device had the replay
-            self._generators = [generator_at(x["generator"]) for x in saved]
+            self._generators = [_generator_at(x["generator"]) for x in saved]
         if all(x.has("drawn") for x in saved):
             sample = Sample(*np.zeros((4 if self._buffer.goals else 3, 1, 1), int))
             template = sample, self._buffer.gather(self._replays[0], sample)
@@ -321,11 +323,11 @@ class DatasetSource:
 
     def state_dict(self, seed: int) -> dict[str, PyTree]:
         """The generator that draws the batches."""
-        return {"generator": generator_state(self._generator)}
+        return {"generator": _generator_state(self._generator)}
 
     def load_state_dict(self, saved: Sequence[StateDict]) -> None:
         """Restores that generator."""
-        self._generator = generator_at(saved[0]["generator"])
+        self._generator = _generator_at(saved[0]["generator"])
 
 
 def _compile_update_on_batches(setup: Setup, axis: SeedAxis) -> Any:
@@ -337,3 +339,15 @@ def _metrics_in(summary: Summary, num_envs: int) -> SeedMetrics:
     """Each seed's metrics, from a summary that has come to the host."""
     rows = np.atleast_2d(summary.values).tolist()
     return [read_summary(x, summary.metric_names, num_envs, seed) for seed, x in enumerate(rows)]
+
+
+def _generator_state(rng: np.random.Generator) -> np.ndarray:
+    """A generator's state as text, since its integers have 128 bits."""
+    return np.array(json.dumps(rng.bit_generator.state))
+
+
+def _generator_at(state: np.ndarray) -> np.random.Generator:
+    """The generator whose state `_generator_state` gave."""
+    rng = np.random.default_rng()
+    rng.bit_generator.state = json.loads(state.item())
+    return rng

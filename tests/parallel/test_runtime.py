@@ -40,7 +40,7 @@ def test_the_rollout_is_compiled_only_where_envpool_has_a_target(
 
 def test_a_pod_s_ranks_are_those_of_its_devices(monkeypatch):
     monkeypatch.setattr(jax, "process_index", lambda: 1)
-    assert Hosts(0, 2).as_devices_number_them() == Hosts(1, 2)
+    assert Hosts(0, 2).with_jax_rank() == Hosts(1, 2)
 
 
 def test_a_save_whose_arrays_orbax_left_to_another_process_fails(tmp_path, monkeypatch):
