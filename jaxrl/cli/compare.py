@@ -28,7 +28,7 @@ from jaxrl.compare.style import Style
 from jaxrl.compare.tables import curves_csv, make_tables, runs_csv
 from jaxrl.console import say
 from jaxrl.errors import require, require_range
-from jaxrl.runs.folder import write_output
+from jaxrl.runs.files import write_output
 
 # The mean curves, the labels of the axes, and each seed's curves.
 _Figure: TypeAlias = tuple[dict[str, dict[str, MeanCurve]], tuple[str, str], Curves | None]

@@ -13,7 +13,7 @@ from jaxrl.compare.study import read_logs
 from jaxrl.compare.style import Style
 from jaxrl.compare.tables import curves_csv
 from jaxrl.errors import require, require_range
-from jaxrl.runs.folder import write_output
+from jaxrl.runs.files import write_output
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from jaxrl.console import say
 from jaxrl.errors import near_matches, require
 from jaxrl.evaluation.plots import moving_average
 from jaxrl.evaluation.result import mean_interval
-from jaxrl.runs.folder import damaged
+from jaxrl.runs.files import damaged
 
 Along: TypeAlias = Literal["steps", "episodes", "time"]
 

@@ -13,7 +13,8 @@ from jaxrl.compare.results import SCORE_KIND, Episodes, Result, Unusable
 from jaxrl.config import Operation
 from jaxrl.errors import require
 from jaxrl.runs.checkpoints import latest_record
-from jaxrl.runs.folder import CONFIG_FILE, damaged, read_manifest
+from jaxrl.runs.files import damaged
+from jaxrl.runs.folder import CONFIG_FILE, read_manifest
 from jaxrl.runs.logs import read_episodes
 from jaxrl.runs.stored import by_flag
 from jaxrl.sweeps.progress import evaluation_at, read_budget

@@ -30,7 +30,8 @@ from jaxrl.evaluation.transfer import changed_task, moved
 from jaxrl.parallel.runtime import arithmetic, describe_device, find_device, use_compilation_cache
 from jaxrl.runs import stored
 from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
-from jaxrl.runs.folder import as_json, is_training, read_manifest
+from jaxrl.runs.files import as_json
+from jaxrl.runs.folder import is_training, read_manifest
 
 POLL_SECONDS, START_SECONDS = 1, 120
 

@@ -20,6 +20,7 @@ from jaxrl.evaluation.inference import InferencePolicy
 from jaxrl.ops.switch import without_kernel
 from jaxrl.parallel.runtime import jax_option
 from jaxrl.runs import folder, stored
+from jaxrl.runs.files import as_json, decode_versioned, write_output
 from jaxrl.runs.migrations import upgrade_task
 from jaxrl.spaces import placeholders, select
 
@@ -67,9 +68,9 @@ def write_export(inference: InferencePolicy, path: Path) -> None:
     )
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(ABOUT, folder.as_json(about))
+        archive.writestr(ABOUT, as_json(about))
         archive.writestr(PROGRAM, program.serialize())
-    folder.write_output(path, content.getvalue())
+    write_output(path, content.getvalue())
 
 
 def read_export(path: Path, trust: bool) -> InferencePolicy:
@@ -79,7 +80,7 @@ def read_export(path: Path, trust: bool) -> InferencePolicy:
             values = json.loads(archive.read(ABOUT))
             if values.get("format_version") == 1:
                 upgrade_task(values.get("task", {}), values.get("spec", {}))
-            about = folder.decode_versioned(json.dumps(values), About, FORMAT_VERSION, path)
+            about = decode_versioned(json.dumps(values), About, FORMAT_VERSION, path)
             program = jax.export.deserialize(bytearray(archive.read(PROGRAM)))
     except InputError:
         raise

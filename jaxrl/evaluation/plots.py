@@ -15,7 +15,7 @@ from jaxrl.errors import require
 from jaxrl.evaluation.episodes import Episode
 from jaxrl.evaluation.result import CurvePoint
 from jaxrl.evaluation.trajectories import step_arrays, vector_columns
-from jaxrl.runs import folder
+from jaxrl.runs.files import write_output
 from jaxrl.runs.trees import by_name
 from jaxrl.spaces import as_image, image_axes
 
@@ -47,7 +47,7 @@ def drawing(path: Path, width: float, height: float) -> Iterator[Any]:
             _warn_of_the_font()
         else:
             warnings.warn(warning.message, stacklevel=1)
-    folder.write_output(path, content.getvalue(), replace=True)
+    write_output(path, content.getvalue(), replace=True)
 
 
 @cache  # once

@@ -12,7 +12,8 @@ from jaxrl.errors import RunError
 from jaxrl.evaluation.episodes import Episode, EpisodeRunner
 from jaxrl.evaluation.frames import replay, require_size, tiled
 from jaxrl.evaluation.options import VideoOptions
-from jaxrl.runs.folder import RESULT_VERSION, as_json
+from jaxrl.runs.files import as_json
+from jaxrl.runs.folder import RESULT_VERSION
 
 MAX_GRID = 36  # episodes, each with a pool of its own
 GIF_RATE = 50  # browsers slow down a quicker one

@@ -20,7 +20,7 @@ from jaxrl.errors import InputError, RunError, require
 from jaxrl.parallel.hosts import ALONE, Hosts
 from jaxrl.runs import action_log
 from jaxrl.runs.durable import CHECKSUMS, checksum, flush_to_disk, verify_checksums, write_checksums
-from jaxrl.runs.folder import RESTORE_ADVICE, as_json, damaged, write_atomically
+from jaxrl.runs.files import RESTORE_ADVICE, as_json, damaged, write_atomically
 from jaxrl.runs.orbax_items import load_item, save_item
 from jaxrl.runs.replay_files import ReplayFiles, SavedReplay
 from jaxrl.runs.trees import StateDict
@@ -63,7 +63,7 @@ class Checkpoints:
 
     def record(self, step: int) -> Record:
         """Reads the record of the checkpoint at `step`."""
-        path = self._root / str(step) / "record.json"
+        path = self._folder(step) / "record.json"
         try:
             return msgspec.json.decode(path.read_bytes(), type=Record)
         except (OSError, msgspec.DecodeError) as error:
@@ -96,7 +96,7 @@ class Checkpoints:
 
     def latest_sound(self, to_resume: bool = False) -> tuple[int, str]:
         """Returns the latest step whose files are intact, and what is wrong with any later one."""
-        self.choose("latest")
+        self.choose("latest")  # refuses a run without checkpoints
         first_error = None
         for step in self.steps()[::-1][: RESUMABLE if to_resume else None]:
             try:
@@ -112,7 +112,7 @@ class Checkpoints:
             if later > step:
                 aside = self._root / f"damaged-{later}"
                 shutil.rmtree(aside, ignore_errors=True)
-                (self._root / str(later)).rename(aside)
+                self._folder(later).rename(aside)
 
     def save(
         self,
@@ -154,7 +154,7 @@ class Checkpoints:
                 record = replace(record, hosts=hosts.count, items=names)
                 (partial / "record.json").write_bytes(as_json(record))
                 flush_to_disk(partial / "record.json", partial)
-                whole = self._root / str(record.step)
+                whole = self._folder(record.step)
                 shutil.rmtree(whole, ignore_errors=True)  # step 0 of a start that failed
                 partial.rename(whole)
                 flush_to_disk(self._root)
@@ -163,7 +163,7 @@ class Checkpoints:
     def add_evaluation(self, step: int, evaluation: float | None) -> None:
         """Stores an evaluation's mean return in the record of the checkpoint at `step`."""
         record = replace(self.record(step), evaluation=evaluation)
-        write_atomically(self._root / str(step) / "record.json", as_json(record))
+        write_atomically(self._folder(step) / "record.json", as_json(record))
 
     def load_state(self, step: int, template: State) -> State:
         """Loads the agent's policy and learner state, in the structure of `template`."""
@@ -173,16 +173,16 @@ class Checkpoints:
         """Verifies and loads one item, "policy" or "learner", in the structure of `template`."""
         if not jax.tree.leaves(template):
             return template
-        self._verify_item(path := self._root / str(step) / item)
+        self._verify_item(path := self._folder(step) / item)
         return load_item(path, template)
 
     def names(self, step: int, item: str) -> set[str]:
         """Returns the dotted paths of the arrays that an item holds."""
-        return {path.name for path in (self._root / str(step) / item).glob("*") if path.is_dir()}
+        return {path.name for path in (self._folder(step) / item).glob("*") if path.is_dir()}
 
     def fingerprint(self, step: int, item: str) -> str:
         """Returns a short hash that identifies an item's content."""
-        return f"{checksum(self._root / str(step) / item / CHECKSUMS):08x}"
+        return f"{checksum(self._folder(step) / item / CHECKSUMS):08x}"
 
     def load_replay(self, step: int, columns: dict[str, np.ndarray]) -> SavedReplay:
         """Loads the replay buffer into `columns`. Verify it with `latest_sound` first."""
@@ -200,19 +200,22 @@ class Checkpoints:
         with np.load(self._state_dict_file(step)) as arrays:
             return StateDict(arrays)
 
+    def _folder(self, step: int) -> Path:
+        return self._root / str(step)
+
     def _state_dict_file(self, step: int) -> Path:
-        return self._root / str(step) / _of_host("bookmark", self._hosts.rank) / "arrays.npz"
+        return self._folder(step) / _of_host("bookmark", self._hosts.rank) / "arrays.npz"
 
     def _hosts_items(self, step: int, name: str) -> list[Path]:
         ranks = range(self.record(step).hosts)
-        return [self._root / str(step) / _of_host(name, rank) for rank in ranks]
+        return [self._folder(step) / _of_host(name, rank) for rank in ranks]
 
     def _verify(self, step: int, to_resume: bool) -> None:
         """Checks the policy's files, or with `to_resume` those of every item.
 
         Items that an agent does not have are absent, so the record lists those that were saved.
         """
-        folder = self._root / str(step)
+        folder = self._folder(step)
         for name in self.record(step).items:
             kind = name.rstrip("0123456789")
             if kind == "replay" and to_resume:
@@ -254,7 +257,7 @@ class Checkpoints:
         steps = self.steps()
         kept = steps if keep == "all" else [*steps[-keep:], self.choose("best")]
         for step in steps:
-            folder = self._root / str(step)
+            folder = self._folder(step)
             if step not in kept:
                 # Renamed first, so that a kill leaves no half-deleted checkpoint.
                 shutil.rmtree(folder.rename(self._root / "partial"))

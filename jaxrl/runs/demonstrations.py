@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.errors import InputError, require
-from jaxrl.runs import folder
+from jaxrl.runs.files import as_json, damaged, read_versioned, write_output
 
 FORMAT_VERSION = 1
 ABOUT = "demonstrations.json"
@@ -30,7 +30,7 @@ def read_about(root: Path) -> About:
         (root / ABOUT).is_file(),
         f"{root} has no {ABOUT}. Record demonstrations with jaxrl play or jaxrl evaluate --record.",
     )
-    return folder.read_versioned(root / ABOUT, About, FORMAT_VERSION, "Restore it from a copy.")
+    return read_versioned(root / ABOUT, About, FORMAT_VERSION, "Restore it from a copy.")
 
 
 def require_same(root: Path, wanted: About) -> None:
@@ -59,7 +59,7 @@ def open_for_recording(root: Path, about: About) -> None:
             not any(root.glob("[!.]*")),
             f"{root} holds files but no {ABOUT}. Record into a new or empty folder.",
         )
-        folder.write_output(root / ABOUT, folder.as_json(about))
+        write_output(root / ABOUT, as_json(about))
 
 
 def write_episode(root: Path, arrays: dict[str, Any]) -> bool:
@@ -71,7 +71,7 @@ def write_episode(root: Path, arrays: dict[str, Any]) -> bool:
     if (path := root / f"episode-{digest.hexdigest()[:12]}.npz").exists():
         return False
     np.savez_compressed(content := io.BytesIO(), **arrays)
-    folder.write_output(path, content.getvalue(), replace=True)
+    write_output(path, content.getvalue(), replace=True)
     return True
 
 
@@ -93,4 +93,4 @@ def read_episode(path: Path, names: list[str], optional: bool = False) -> list[n
 
 def damaged_episode(path: Path, cause: object) -> InputError:
     """Returns the error to raise for an episode file that cannot be used."""
-    return folder.damaged(path, cause, "Move it out of the folder to learn from the others.")
+    return damaged(path, cause, "Move it out of the folder to learn from the others.")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from jaxrl.runs.folder import as_json
+from jaxrl.runs.files import as_json
 
 CHECKSUMS = "checksums.json"
 FLUSHES = 32  # at once

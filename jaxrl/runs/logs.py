@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl.runs.folder import damaged, written_atomically
+from jaxrl.runs.files import damaged, written_atomically
 
 EPISODES_HEADER = "step,env,return,length,seconds\n"
+_COLUMNS = EPISODES_HEADER.strip().split(",")
 
 
 class Episodes(NamedTuple):
@@ -38,14 +39,14 @@ def has_rows(run_dir: Path) -> bool:
 
 def read_episodes(run_dir: Path) -> np.ndarray:
     """Reads episodes.csv as a structured array, without a last line that is still being written."""
-    path, columns = run_dir / "episodes.csv", EPISODES_HEADER.strip().split(",")
+    path = run_dir / "episodes.csv"
     try:
         with path.open(encoding="utf-8-sig") as file:
-            if file.readline().strip().replace('"', "").split(",")[: len(columns)] != columns:
+            if file.readline().strip().replace('"', "").split(",")[: len(_COLUMNS)] != _COLUMNS:
                 raise ValueError(f"its first line is not {EPISODES_HEADER.strip()}")
             rows = csv.reader(line for line in file if line.endswith("\n"))
-            records = (tuple(map(float, row[: len(columns)])) for row in rows if any(row))
-            return np.fromiter(records, [(name, float) for name in columns])
+            records = (tuple(map(float, row[: len(_COLUMNS)])) for row in rows if any(row))
+            return np.fromiter(records, [(name, float) for name in _COLUMNS])
     except (OSError, ValueError, csv.Error) as error:
         raise damaged(path, error) from error
 
@@ -58,7 +59,7 @@ class Logs:
 
     def __init__(self, run_dir: Path, step: int, info_keys: Sequence[str] = ()) -> None:
         episodes, metrics = run_dir / "episodes.csv", run_dir / "metrics.jsonl"
-        columns = [*EPISODES_HEADER.strip().split(","), *(f"info/{key}" for key in info_keys)]
+        columns = [*_COLUMNS, *(f"info/{key}" for key in info_keys)]
         csv.writer(header := io.StringIO(), lineterminator="\n").writerow(columns)
         self.episodes_kept = _cut_back(
             episodes, header.getvalue(), lambda line: int(line.split(",")[0]), step

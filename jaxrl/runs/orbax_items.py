@@ -14,7 +14,7 @@ import jax
 from jaxrl.core import PyTree
 from jaxrl.ops.packing import pack_like, unpack
 from jaxrl.runs.durable import write_checksums
-from jaxrl.runs.folder import damaged
+from jaxrl.runs.files import damaged
 from jaxrl.runs.migrations import split_optimiser_vectors
 from jaxrl.runs.trees import by_path, flatten, unflatten
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl.parallel.hosts import ALONE, Hosts
 from jaxrl.runs.durable import checksum, flush_to_disk, verify, verify_checksums, write_checksums
-from jaxrl.runs.folder import as_json
+from jaxrl.runs.files import as_json
 
 SEGMENT_BYTES = 32_000_000  # bounds the memory that a save or a load adds
 

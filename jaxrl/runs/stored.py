@@ -15,6 +15,7 @@ from jaxrl.core import Spec
 from jaxrl.errors import InputError, require
 from jaxrl.ops import switch
 from jaxrl.runs import agent_names, folder
+from jaxrl.runs.files import damaged
 
 T = TypeVar("T")
 
@@ -198,7 +199,7 @@ def config_from(run_dir: Path, values: dict[str, Any], agent_class: type) -> Con
     try:
         return msgspec.convert(values, config_type(agent_class))
     except (msgspec.ValidationError, InputError) as error:
-        raise folder.damaged(run_dir / folder.CONFIG_FILE, error) from error
+        raise damaged(run_dir / folder.CONFIG_FILE, error) from error
 
 
 def _require_same_learning(run_dir: Path, stored: Config[Any], asked: Config[Any]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from jaxrl.errors import RunError
-from jaxrl.runs.folder import as_json, write_output
+from jaxrl.runs.files import as_json, write_output
 
 STATUS_FILE = ".sweep.json"  # hidden, since a run starts only in a folder that looks empty
 

@@ -9,7 +9,8 @@ import msgspec
 
 from jaxrl.config import Operation
 from jaxrl.runs.checkpoints import Record
-from jaxrl.runs.folder import CONFIG_FILE, damaged, read_manifest
+from jaxrl.runs.files import damaged
+from jaxrl.runs.folder import CONFIG_FILE, read_manifest
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from jaxrl.errors import require
-from jaxrl.runs.folder import as_json, read_versioned, write_output
+from jaxrl.runs.files import as_json, read_versioned, write_output
 
 FORMAT_VERSION = 1
 SEARCH_FILE = "tune.json"
