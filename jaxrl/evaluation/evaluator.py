@@ -87,19 +87,8 @@ class _Scorer:
         details = bool(options.trajectories or options.plots or options.record)
         self.runner = replace(self._runner(inference), details=details)
         rows = len(self.runner.parameters)
-        one_by_one = (
-            options.trajectories or options.plots or (options.draws and options.video_of == "all")
-        )
-        usual = (
-            4
-            if options.grid
-            else 3
-            if one_by_one
-            else 20
-            if is_atari(self.runner.task.env)
-            else 100
-        )
-        self._count = options.episodes or (rows if options.env_params else usual)
+        usual = rows if options.env_params else _usual_episodes(options, self.runner.task.env)
+        self._count = options.episodes or usual
         require(
             options.steps or self._count >= rows,
             f"{self._count} episodes leave some of the {rows} rows of parameters "
@@ -183,6 +172,14 @@ class _Scorer:
                 shown.append(video.Clip(self._other_runner, other, self._other.step))
             say(f"Drawing {name}: {max(len(clip.episode.actions) for clip in shown):,} steps.")
             yield video.write_video(shown, out / name, options.fps or self._fps, options).name
+
+
+def _usual_episodes(options: EvaluationOptions, env: str) -> int:
+    if options.grid:
+        return 4
+    if options.trajectories or options.plots or (options.draws and options.video_of == "all"):
+        return 3  # each gets files of its own
+    return 20 if is_atari(env) else 100
 
 
 def _wait_for_a_checkpoint(run_dir: Path) -> None:
@@ -273,9 +270,7 @@ def _output_folder(source: Path, asked: str | None) -> Iterator[Path]:
 def _new_numbered_folder(parent: Path) -> Path:
     parent.mkdir(exist_ok=True)
     for number in itertools.count(1):
-        try:
-            (parent / f"{number:03}").mkdir()
+        with suppress(FileExistsError):
+            (folder := parent / f"{number:03}").mkdir()
             break
-        except FileExistsError:
-            continue
-    return parent / f"{number:03}"
+    return folder

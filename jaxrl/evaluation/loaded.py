@@ -46,7 +46,7 @@ class Policy:
 
     def reset(self) -> None:
         """Makes the next call start an episode in every environment."""
-        self._age = np.zeros(0, int)
+        self._age = np.zeros(0, int)  # of each environment, in calls; it times the repeats
 
     def __call__(
         self,

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,16 +28,6 @@ class Clip(NamedTuple):
     step: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Shown:
-    env: str
-    checkpoint: int
-    seed: int
-    episode: int
-    score: float
-    length: int
-
-
 def chosen(episodes: Sequence[Episode], which: str) -> Sequence[Episode]:
     """Selects the episodes to render: all, or the first, best, median or worst."""
     if which == "all":
@@ -58,18 +47,18 @@ def write_video(clips: Sequence[Clip], stem: Path, fps: float, options: VideoOpt
     finally:
         for video in videos:
             video.close()
-    shown = [
-        _Shown(
-            env=runner.task.env,
-            checkpoint=step,
-            seed=runner.seed,
-            episode=episode.number,
-            score=episode.score,
-            length=len(episode.actions),
-        )
+    first, *others = (
+        {
+            "env": runner.task.env,
+            "checkpoint": step,
+            "seed": runner.seed,
+            "episode": episode.number,
+            "score": episode.score,
+            "length": len(episode.actions),
+        }
         for runner, episode, step in clips
-    ]
-    about = {"format_version": RESULT_VERSION, "fps": fps, **vars(shown[0]), "others": shown[1:]}
+    )
+    about = {"format_version": RESULT_VERSION, "fps": fps, **first, "others": others}
     stem.with_suffix(".json").write_bytes(as_json(about))
     return path
 
