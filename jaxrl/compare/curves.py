@@ -14,7 +14,6 @@ from jaxrl.compare.scales import Scale, choose_scale
 from jaxrl.compare.statistics import Estimate, bootstrap
 from jaxrl.console import say
 from jaxrl.errors import near_matches, require
-from jaxrl.evaluation.plots import moving_average
 from jaxrl.evaluation.result import mean_interval
 from jaxrl.runs.files import damaged
 
@@ -94,6 +93,13 @@ def warn_of_gaps(logs: Sequence[Log], curves: Curves) -> None:
                 f"Warning: the mean of {method} on {env} ends with its shortest run. --band seeds "
                 "shows each whole."
             )
+
+
+def moving_average(values: np.ndarray, window: int) -> np.ndarray:
+    """Averages each value with those before it, up to `window` in all."""
+    sums, ends = np.concatenate([[0], np.cumsum(values)]), np.arange(1, len(values) + 1)
+    starts = np.maximum(ends - window, 0)
+    return (sums[ends] - sums[starts]) / (ends - starts)
 
 
 def _of_episodes(episodes: Episodes, window: int) -> dict[Along, Curve]:

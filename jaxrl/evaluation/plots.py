@@ -80,13 +80,6 @@ def shorten_counts(axis: Any) -> None:
     axis.set_major_formatter(EngFormatter(sep=""))
 
 
-def moving_average(values: np.ndarray, window: int) -> np.ndarray:
-    """Averages each value with those before it, up to `window` in all."""
-    sums, ends = np.concatenate([[0], np.cumsum(values)]), np.arange(1, len(values) + 1)
-    starts = np.maximum(ends - window, 0)
-    return (sums[ends] - sums[starts]) / (ends - starts)
-
-
 def plot_scores(curve: Sequence[CurvePoint], env: str, path: Path) -> None:
     """Draws the checkpoints' mean returns, and their success rates if the task has a goal."""
     steps, has_goal = [point.step for point in curve], curve[0].success_rate is not None

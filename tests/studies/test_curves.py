@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from jaxrl import AtariProtocol, load_study
 from jaxrl.agents.uniform import RandomConfig
+from jaxrl.compare.curves import moving_average
 from jaxrl.runs.logs import EPISODES_HEADER
 
 
@@ -107,3 +108,7 @@ def test_a_log_that_lost_rows_is_warned_of_and_a_damaged_one_refused(jaxrl, writ
     assert "episodes.csv has 2 of the run's 3 episodes" in jaxrl("plot runs")[2]
     (run_dir / "episodes.csv").write_text("step;env\n1;2\n")
     assert "its first line is not" in jaxrl("plot runs")[2]
+
+
+def test_the_moving_average_by_hand():
+    assert moving_average(np.array([2, 4, 9, 2]), 3).tolist() == [2, 3, 5, 5]
