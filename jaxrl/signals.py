@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 
 
 class _Interrupted(BaseException):
@@ -50,7 +50,7 @@ def stop_requests() -> Iterator[StopRequest]:
     """
     request = StopRequest()
     in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {x: signal.signal(x, request.receive) for x in _SIGNALS if in_main_thread}
+    previous = {x: signal.signal(x, request.receive) for x in STOP_SIGNALS if in_main_thread}
     try:
         yield request
     finally:

@@ -13,6 +13,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from jaxrl.signals import STOP_SIGNALS
+
 SECONDS = 27.0  # schedulers allow 30
 
 _WATCHER = """
@@ -45,7 +47,7 @@ def deadline_after_signals() -> Iterator[None]:
         yield
         return
     # It inherits this mask, and so outlasts a signal that goes to the whole job.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         command = [sys.executable, "-I", "-S", "-c", _WATCHER, str(SECONDS)]
         watcher = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2)

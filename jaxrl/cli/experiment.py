@@ -4,7 +4,7 @@ import argparse
 import json
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict, replace
 from functools import partial
@@ -63,29 +63,18 @@ def _read(
     args: Sequence[str],
 ) -> tuple[Request, bool]:
     """One run's flags as a request, and whether they ask for JSON."""
-    # These flags are not fields, or are read before the defaults are known.
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
-    parser.add_argument("--preset")
-    parser.add_argument("--algorithm")
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("-h", "--help", action="store_true")
-    parser.add_argument("--help-all", action="store_true")
-    parser.add_argument("--env")
-    parser.add_argument("--seed", nargs="+", default=[])
     added, args = take_repeated(args, "env_option", "env_param", "log_info")
-    early, args = parser.parse_known_args(args)
+    early, args = _early_parser().parse_known_args(args)
     try:
         seeds = [whole_number(seed) for seed in early.seed]
     except ValueError as error:
         raise InputError(f"--seed takes one number or several: {error}.") from error
     if early.env is not None:
         args += [f"--env={early.env}"]
-        words = re.findall("[a-z0-9]+", early.env.lower())
-        named = [word for word in [*words, "".join(words[:2])] if word in presets]
-        if named and early.preset is None:
-            early.preset = named[0]
+        if early.preset is None and (named := _preset_named_by(early.env, presets)):
+            early.preset = named
             with quietly("--quiet" in args):
-                say(f"Preset: {early.preset}, as the environment's id names it")
+                say(f"Preset: {named}, as the environment's id names it")
     base = _choose("preset", early.preset, presets, defaults)
     agent = _choose("algorithm", early.algorithm, algorithms, base.agent)
     # Another algorithm gets another default folder.
@@ -105,13 +94,7 @@ def _read(
     )
     prog = f"python -m {name_of_main()}"
     if early.help and not early.help_all:
-        others = (
-            {"--preset NAME": f"Start from other defaults: {', '.join(presets)}."}
-            if presets
-            else {}
-        )
-        others |= {"--algorithm NAME": f"The agent: {', '.join(algorithms)}."} if algorithms else {}
-        print(short_help(prog, replace(base, agent=agent), others))
+        print(short_help(prog, replace(base, agent=agent), presets, algorithms))
         sys.exit(0)
     args += ["--help"] * early.help_all
 
@@ -129,6 +112,25 @@ def _read(
         is_sized_for_cpu=early.preset is None and "accelerator" in presets,
     )
     return Request(command.config, seeds or [command.config.seed], command), early.json
+
+
+def _early_parser() -> argparse.ArgumentParser:
+    """Reads the flags that are not fields, or that are needed before the defaults are known."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
+    parser.add_argument("--preset")
+    parser.add_argument("--algorithm")
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("--help-all", action="store_true")
+    parser.add_argument("--env")
+    parser.add_argument("--seed", nargs="+", default=[])
+    return parser
+
+
+def _preset_named_by(env: str, presets: Collection[str]) -> str | None:
+    """The first preset whose name is a word of this id, or its first two words joined."""
+    words = re.findall("[a-z0-9]+", env.lower())
+    return next((word for word in [*words, "".join(words[:2])] if word in presets), None)
 
 
 def _choose(kind: str, name: str | None, choices: Mapping[str, T], default: T) -> T:

@@ -4,7 +4,7 @@ import ast
 import inspect
 import itertools
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -19,16 +19,22 @@ _OF_RUNS = "env", "total_steps", "seed", "num_envs", "run_dir", "evaluate_every"
 MOST_OF_AN_AGENT, COLUMN = 6, 38
 
 
-def short_help(program: str, config: Config[Any], others: Mapping[str, str]) -> str:
-    """The help for these defaults. `others` are flags that are no fields, with their lines."""
+def short_help(
+    program: str, config: Config[Any], presets: Collection[str], algorithms: Collection[str]
+) -> str:
+    """The help for these defaults, with the names that --preset and --algorithm take."""
     agent = type(config.agent)
     is_fork = not agent.__module__.startswith("jaxrl.")
     own = [x.name for x in fields(agent) if is_fork and x.name in inspect.get_annotations(agent)]
     of_agent = (_entry(config, f"agent.{name}") for name in dict.fromkeys([*own, *_OF_AGENTS]))
-    of_run = filter(None, (_entry(config, name) for name in _OF_RUNS))
+    of_run = [entry for name in _OF_RUNS if (entry := _entry(config, name))]
+    if presets:
+        of_run.append(("--preset NAME", f"Start from other defaults: {', '.join(presets)}."))
+    if algorithms:
+        of_run.append(("--algorithm NAME", f"The agent: {', '.join(algorithms)}."))
     sections = {
         "The agent": [*filter(None, of_agent)][: max(MOST_OF_AN_AGENT, len(own))],
-        "The run": [*of_run, *others.items()],
+        "The run": of_run,
     }
     lines = [f"usage: {program} [FLAG...]", "", "Train an agent. The same command again resumes."]
     for title, entries in sections.items():
