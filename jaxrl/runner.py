@@ -19,7 +19,7 @@ from jaxrl.ops import switch
 from jaxrl.parallel.hosts import joined
 from jaxrl.parallel.mesh import choose_devices
 from jaxrl.parallel.runtime import arithmetic, debugging, use_compilation_cache
-from jaxrl.runs import stored
+from jaxrl.runs import own_code, stored
 from jaxrl.runs.command import Command
 from jaxrl.runs.folder import CONFIG_FILE, is_training
 from jaxrl.signals import StopRequest, stop_requests
@@ -217,7 +217,7 @@ def _train_together(
     for run in runs:
         step = run.record.step
         if run.is_finished:
-            trust = " --trust" if stored.needs_trust(run.folder) else ""
+            trust = " --trust" if own_code.needs_trust(run.folder) else ""
             run.note("done")
             command = f"jaxrl evaluate {shlex.quote(str(run.folder))}{trust}"
             run.say(f"Done at step {step:,}. Score it with: {command}")

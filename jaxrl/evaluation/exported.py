@@ -19,7 +19,7 @@ from jaxrl.errors import InputError
 from jaxrl.evaluation.inference import InferencePolicy
 from jaxrl.ops.switch import without_kernel
 from jaxrl.parallel.runtime import jax_option
-from jaxrl.runs import folder, stored
+from jaxrl.runs import folder, own_code, stored
 from jaxrl.runs.files import as_json, decode_versioned, write_output
 from jaxrl.runs.migrations import upgrade_task
 from jaxrl.spaces import placeholders, select
@@ -89,8 +89,8 @@ def read_export(path: Path, trust: bool) -> InferencePolicy:
             f"{path} is damaged, or is not from jaxrl export, or needs a newer JAX ({error}). "
             "Export it again, or name a run folder."
         ) from error
-    programs = stored.program_options(about.task.env_option)
-    stored.require_trust(path, trust, about.task.env, about.task.wrapper, *programs)
+    programs = own_code.program_options(about.task.env_option)
+    own_code.require_trust(path, trust, about.task.env, about.task.wrapper, *programs)
     task = ids.resolve(about.task)
     stored.require_spaces(path, about.spec, find_spec(task, 1))
     call, cpu, interface = jax.jit(program.call), jax.devices("cpu")[0], interface_of(task)

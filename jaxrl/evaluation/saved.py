@@ -16,7 +16,7 @@ from jaxrl.envs.make import find_spec
 from jaxrl.errors import InputError, RunError, require
 from jaxrl.evaluation.exported import read_export
 from jaxrl.evaluation.inference import ActionChoice, InferencePolicy, make_inference_policy
-from jaxrl.runs import stored
+from jaxrl.runs import own_code, stored
 from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
 from jaxrl.runs.folder import read_manifest
 
@@ -35,7 +35,7 @@ def load_policy(run_dir: Path, checkpoint: CheckpointName, trust: bool) -> Saved
 
     If "latest" is damaged, it warns and falls back on the latest intact one.
     """
-    config = ids.resolve(stored.load_config(run_dir, trust))
+    config = ids.resolve(own_code.load_config(run_dir, trust))
     checkpoints = Checkpoints(run_dir)
     checkpoints.choose(checkpoint)  # refused before the slow part
     spec = find_spec(config, config.num_envs)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config import Config, config_type
-from jaxrl.runs import agent_names, stored
+from jaxrl.runs import agent_names, own_code, stored
 from jaxrl.runs.folder import Defaults, read_manifest
 
 # Never taken from a folder: they say which run is meant, differ by seed, or name code to import.
@@ -45,9 +45,9 @@ class Command:
         now = asdict(_plain(self.defaults))
         then = stored.learning_fields(manifest.defaults.config) | {x: now[x] for x in _OWN}
         earlier = stored.config_from(run_dir, now | then, agent)
-        if stored.program_options(earlier.env_option):
+        if own_code.program_options(earlier.env_option):
             earlier = replace(earlier, env_option=self.defaults.env_option)
-        if not set(stored.network_modules(asdict(earlier))) <= set(stored.network_modules(now)):
+        if not set(own_code.network_modules(asdict(earlier))) <= set(own_code.network_modules(now)):
             return self  # only the user names code to import
         name = manifest.defaults.name
         same = name == self.name if name else self._is_nearest_to(earlier)

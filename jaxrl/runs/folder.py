@@ -14,8 +14,7 @@ from typing import Any, BinaryIO
 
 from jaxrl.config import ReplayPlace
 from jaxrl.errors import InputError, require
-from jaxrl.runs.files import as_json as as_json
-from jaxrl.runs.files import read_versioned, write_atomically
+from jaxrl.runs.files import as_json, read_versioned, write_atomically
 from jaxrl.runs.migrations import upgrade_task
 
 FORMAT_VERSION = 2

@@ -27,7 +27,8 @@ from jaxrl.evaluation.evaluator import evaluate
 from jaxrl.evaluation.saved import load_policy
 from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.runs.events import read_events
-from jaxrl.runs.folder import as_json, read_manifest, write_manifest
+from jaxrl.runs.files import as_json
+from jaxrl.runs.folder import read_manifest, write_manifest
 from jaxrl.spaces import placeholders
 from jaxrl.testing.probes import probe
 from jaxrl.testing.trial import (

@@ -1,0 +1,58 @@
+"""Finds the code from outside jaxrl that a stored config names, which only --trust may run."""
+
+from pathlib import Path
+from typing import Any
+
+from jaxrl.config import Config
+from jaxrl.errors import require
+from jaxrl.runs import agent_names, folder
+from jaxrl.runs.stored import by_flag, config_from
+
+_PROGRAM_OPTIONS = "vzd_path", "game_args", "cfg_path", "lmp_save_dir"  # VizDoom's
+
+
+def load_config(run_dir: Path, trust: bool) -> Config[Any]:
+    """Reads a run's config. Raises if it names code from outside jaxrl, unless `trust` is set."""
+    manifest = folder.read_manifest(run_dir)
+    require_trust(run_dir, trust, *_named_code(manifest))
+    return config_from(run_dir, manifest.config, agent_names.class_named(manifest.agent))
+
+
+def needs_trust(run_dir: Path) -> bool:
+    """Whether loading the run would run code from outside jaxrl."""
+    return bool(_outside(*_named_code(folder.read_manifest(run_dir))))
+
+
+def _named_code(manifest: folder.Manifest) -> tuple[object, ...]:
+    fork = manifest.agent if manifest.agent not in agent_names.BUILT_IN else None
+    programs = program_options(manifest.config.get("env_option"))
+    modules = network_modules(manifest.config)
+    return manifest.config.get("env"), manifest.config.get("wrapper"), fork, *programs, *modules
+
+
+def network_modules(config: dict[str, Any]) -> list[str]:
+    """Returns the users' torsos and cells that a config names, in any of its networks."""
+    named = (x for flag, x in by_flag(config).items() if flag.endswith(("torso", "memory")))
+    return [x for x in named if isinstance(x, str) and ":" in x]
+
+
+def program_options(options: object) -> list[str]:
+    """Returns the --env-options that make a simulator start a program or write to a path."""
+    given = options if isinstance(options, list | tuple) else []
+    return [str(x) for x in given if str(x).partition("=")[0].strip() in _PROGRAM_OPTIONS]
+
+
+def _outside(env: object, *others: object) -> list[str]:
+    return [str(name) for name in (*others, ":" in str(env) and env) if name]
+
+
+def require_trust(source: Path, trust: bool, env: object, *others: object) -> None:
+    """Raises if `source` names code from outside jaxrl and `trust` is not set.
+
+    Importing a module runs it, so one that only a file names needs the user's consent.
+    """
+    named = _outside(env, *others)
+    require(
+        trust or not named,
+        f"{source} needs code from outside jaxrl: {', '.join(named)}. Add --trust to import it.",
+    )
