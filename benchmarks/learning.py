@@ -49,7 +49,8 @@ class Score:
 
 
 _SHOW_GOAL = "--env-option partially_observable=false"
-_HEAVY = "--env-param gravity=15"
+_SMALL_SAC = "--agent.discount 0.98 --agent.network.hidden-sizes 128 128 --agent.network.norm layer"
+_HEAVY = f"{_SMALL_SAC} --env-param gravity=15"
 FAMILY_TASKS = [
     ("ppo_atari", "D1Basic-v1", 100_000, (1,), "--env-option use_combined_action=true"),
     ("ppo_atari", "CoinrunEasy-v0", 400_000, (1,), ""),
@@ -86,8 +87,13 @@ SCORES = [
     Score("dqn_control", "LunarLander-v3", 300_000),
     *(
         Score(f"{agent}_control", env, steps)
-        for agent in ("ddpg", "td3", "sac")
+        for agent in ("ddpg", "td3")
         for env, steps in (("HalfCheetah-v5", 100_000), ("Pendulum-v1", 20_000))
+    ),
+    Score("sac_control", "Pendulum-v1", 20_000),
+    *(
+        Score("sac_control", env, 200_000)
+        for env in ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5", "dm.walker.walk")
     ),
     *(
         Score(
@@ -196,7 +202,7 @@ SCORES = [
     Score("rnd", "MountainCar-v0", 500_000),
     Score("ppo_control", "MountainCar-v0", 500_000),
     # From Earth's gravity to a stronger one.
-    Score("sac_control", "HalfCheetah-v5", 40_000, variant="earth"),
+    Score("sac_control", "HalfCheetah-v5", 40_000, flags=_SMALL_SAC, variant="earth"),
     *(
         Score("sac_control", "HalfCheetah-v5", 10_000, (1, 2, 3), _HEAVY, variant, source=source)
         for variant, source in (("heavy", ""), ("heavy-tuned", "sac_control/HalfCheetah-v5-earth"))

@@ -8,6 +8,7 @@ from jaxrl.agents.sac import SACConfig
 from jaxrl.core import ReplayConfig
 from jaxrl.networks.torsos import NetworkConfig
 
+# Tuned on Pendulum, HalfCheetah and Hopper, where layer normalisation slows learning.
 DEFAULTS = Config(
     experiment="sac_control",
     env="Pendulum-v1",
@@ -16,12 +17,11 @@ DEFAULTS = Config(
     xla_threads=1,
     agent=SACConfig(
         rollout_length=50,
-        discount=0.98,
         learning_rate=1e-3,
         target_rate=0.01,
         temperature=0.2,
         replay=ReplayConfig(batch_size=128, warm_up_steps=5000),
-        network=NetworkConfig(hidden_sizes=(128, 128), activation="relu", norm="layer"),
+        network=NetworkConfig(hidden_sizes=(256, 256), activation="relu"),
         normalise=NormaliseConfig(observations=True),
     ),
 )
@@ -46,7 +46,6 @@ ACCELERATOR = replace(
         DEFAULTS.agent,
         rollout_length=8,
         replay=replace(DEFAULTS.agent.replay, batch_size=512, steps_per_update=4),
-        network=replace(DEFAULTS.agent.network, hidden_sizes=(256, 256)),
     ),
 )
 
