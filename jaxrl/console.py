@@ -30,6 +30,11 @@ def as_score(value: float) -> str:
     return f"{value:z.1f}" if abs(value) >= 10 else f"{value:z#.3g}"
 
 
+def counted(count: int, noun: str) -> str:
+    """A count with its noun: 1 episode, 2 episodes."""
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def say(message: str) -> None:
     """Prints a line to stderr, and ignores a closed pipe."""
     if _quiet.get() and not message.startswith("Warning"):

@@ -30,7 +30,8 @@ def run(args: Sequence[str]) -> None:
     before = signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` ends it quietly
     try:
         for env, family, observations, actions, refused in entries(flags.pattern):
-            spaces = f"refused: {refused}" if refused else f"{observations} -> {actions}"
-            print(f"{env:40} {family:18} {spaces}", flush=True)
+            spaces = f"{observations} -> {actions}" if actions else ""  # unknown until it is made
+            about = f"refused: {refused}" if refused else spaces
+            print(f"{env:40} {family:18} {about}".rstrip(), flush=True)
     finally:
         signal.signal(signal.SIGPIPE, before)

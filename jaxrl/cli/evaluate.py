@@ -10,6 +10,7 @@ from pathlib import Path
 import tyro
 
 from jaxrl.cli.running import parse, split_at_and, take_repeated
+from jaxrl.console import counted
 from jaxrl.evaluation.evaluator import evaluate
 from jaxrl.evaluation.options import EvaluationOptions
 from jaxrl.evaluation.result import EvaluationResult
@@ -50,7 +51,7 @@ def _describe(result: EvaluationResult) -> list[str]:
     )
     lines = [
         f"{result.env} at step {result.step:,}: mean return {result.mean_return:.2f} over "
-        f"{len(result.returns)} episodes{interval}",
+        f"{counted(len(result.returns), 'episode')}{interval}",
         f"Median {result.median_return:g}, standard deviation {result.std_return:.2f}, "
         f"from {min(result.returns):g} to {max(result.returns):g}.",
     ]
@@ -59,7 +60,7 @@ def _describe(result: EvaluationResult) -> list[str]:
     if result.success_rate is not None:
         lines.append(f"{result.success_rate:.0%} were at the goal at their last step.")
     if result.capped:
-        lines.append(f"{result.capped} were stopped at {result.max_episode_steps:,} steps.")
+        lines.append(f"{result.capped} reached the cap of {result.max_episode_steps:,} steps.")
     for number, row in enumerate(result.rows, 1):
         lines.append(
             f"Row {number}, {json.dumps(row.parameters)}: mean return {row.mean_return:.2f}"

@@ -18,7 +18,7 @@ from typing import Annotated
 import tyro
 
 from jaxrl.cli.workers import Repeated, WorkerFlags, parse_own
-from jaxrl.console import as_score, say
+from jaxrl.console import as_score, counted, say
 from jaxrl.errors import RunError, require, require_range
 from jaxrl.runs.folder import sole_use
 from jaxrl.runs.stored import by_flag
@@ -116,8 +116,8 @@ def run(args: Sequence[str]) -> None:
         print(json.dumps(result | {"commands": commands}))
         return
     for env, own in scores.items():
-        each = ", ".join(map(as_score, own))
-        print(f"{env}: {as_score(statistics.fmean(own))} on {len(own)} fresh seeds ({each})")
+        mean, each = as_score(statistics.fmean(own)), ", ".join(map(as_score, own))
+        print(f"{env}: {mean} on {counted(len(own), 'fresh seed')} ({each})")
     print(*commands, sep="\n")
 
 

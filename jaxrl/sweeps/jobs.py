@@ -24,6 +24,7 @@ class Job:
     episodes: int | None = None  # that its score needs
     kind: str | None = None  # equal for jobs that can train together
     first_flag: int = 0  # its place in `train`
+    env: str = ""
 
     def remaining(self) -> dict[str, list[str]]:
         """Returns the commands that the run still needs, keyed by "Training" and "Scoring"."""

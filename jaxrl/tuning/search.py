@@ -110,10 +110,10 @@ def _failure(jobs: Sequence[Job]) -> str:
 
 
 def _scores(jobs: Sequence[Job]) -> dict[str, list[float]]:
-    """Each seed's score, by the environment's folder."""
+    """Each seed's score, by environment."""
     scores: dict[str, list[float]] = {}
     for job in jobs:
         evaluation = evaluation_at(job.run_dir, latest_record(job.run_dir).step)
         assert evaluation
-        scores.setdefault(job.run_dir.parent.name, []).append(evaluation.mean_return)
+        scores.setdefault(job.env, []).append(evaluation.mean_return)
     return scores
