@@ -4,6 +4,7 @@ from enum import IntEnum
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Array
@@ -34,4 +35,4 @@ def derive_key(seed: int, stream: Stream, *indices: int) -> Array:
 
 def is_key(leaf: Any) -> bool:
     """Whether a leaf is a typed random key, or the shape of one. A file holds only its raw data."""
-    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -1,6 +1,7 @@
 """From raw observations to the floats that a torso takes."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 import jax
@@ -41,5 +42,5 @@ def random_shift(x: Array, distance: int, key: Array) -> Array:
     moving = [axis in axes for axis in range(x.ndim - 1)]
     padded = jnp.pad(x, [(0, 0), *((distance * moves,) * 2 for moves in moving)], mode="edge")
     corners = jax.random.randint(key, (len(x), len(moving)), 0, 2 * distance + 1)
-    crop = jax.vmap(lambda image, corner: jax.lax.dynamic_slice(image, corner, x.shape[1:]))
-    return crop(padded, corners * jnp.array([moving]))
+    crop = partial(jax.lax.dynamic_slice, slice_sizes=x.shape[1:])
+    return jax.vmap(crop)(padded, corners * jnp.array([moving]))

@@ -307,8 +307,8 @@ class ActorGroup:
         # After a failure, a simulator that is stuck must not hide it.
         wait(closed, timeout=PATIENCE_SECONDS if failure else None)
         if not failure:
-            for future in closed:
-                future.result()
+            for closing in closed:
+                closing.result()
 
 
 def _results(futures: Sequence[Future[T]]) -> list[T]:
