@@ -307,8 +307,8 @@ class ActorGroup:
         # After a failure, a simulator that is stuck must not hide it.
         wait(closed, timeout=PATIENCE_SECONDS if failure else None)
         if not failure:
-            for closing in closed:
-                closing.result()
+            for done in closed:
+                done.result()
 
 
 def _results(futures: Sequence[Future[T]]) -> list[T]:
