@@ -48,7 +48,8 @@ class Outcome(NamedTuple):
 
     def __str__(self) -> str:
         where = f"{self.seconds:.1f} s, step {self.step:,}"
-        return where if self.reached else f"not reached: {self.score} after {where}"
+        score = "no score" if self.score is None else f"{self.score:.1f}"
+        return where if self.reached else f"not reached, {score} after {where}"
 
 
 def race(command: Sequence[str], goal: float, patience: float = math.inf) -> Outcome:
