@@ -1,10 +1,10 @@
 """Trains a peer's PPO with RL Baselines3 Zoo's settings, for `benchmarks.time_to_score`."""
 
-import importlib
 import os
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TextIO
 
+import torch
 import tyro
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import LinearSchedule
@@ -71,6 +71,14 @@ class EpisodeLog(BaseCallback):  # type: ignore[misc]
         return True
 
 
+def _relu(library: str) -> Any:
+    if library == "sbx":
+        from flax.linen import relu  # here, or it would count in Stable-Baselines3's start-up
+
+        return relu
+    return torch.nn.ReLU
+
+
 def main(library: Literal["stable_baselines3", "sbx"], env: str, seed: int, run_dir: Path) -> None:
     """Train to the zoo's budget, and log the episodes in RUN_DIR/episodes.csv."""
     recipe, pixels = RECIPES[env], env == "Pong-v5"
@@ -80,12 +88,7 @@ def main(library: Literal["stable_baselines3", "sbx"], env: str, seed: int, run_
     settings = dict(recipe.settings)
     if env in ("Hopper-v5", "HalfCheetah-v5"):
         envs = VecNormalize(envs, gamma=settings["gamma"])
-        relu = (
-            importlib.import_module("flax.linen").relu
-            if library == "sbx"
-            else importlib.import_module("torch.nn").ReLU
-        )
-        settings["policy_kwargs"] = MUJOCO_NETWORK | {"activation_fn": relu}
+        settings["policy_kwargs"] = MUJOCO_NETWORK | {"activation_fn": _relu(library)}
     model = make_model(library, "ppo", envs, pixels, seed=seed, **settings)
     with (run_dir / "episodes.csv").open("w") as file:
         model.learn(recipe.steps, callback=EpisodeLog(file))

@@ -8,7 +8,7 @@ from jaxrl.agents.sac import SACConfig
 from jaxrl.core import ReplayConfig
 from jaxrl.networks.torsos import NetworkConfig
 
-# Tuned on Pendulum, HalfCheetah and Hopper, where layer normalisation slows learning.
+# Tuned on Pendulum, HalfCheetah and Hopper. On Hopper, layer normalisation slowed learning.
 DEFAULTS = Config(
     experiment="sac_control",
     env="Pendulum-v1",
