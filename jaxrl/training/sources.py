@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from jaxrl.core import Metrics, PyTree, Trajectory
+from jaxrl.envs.batches import take
 from jaxrl.envs.seeds import Stream, derive_seed
 from jaxrl.parallel.seed_axis import SeedAxis
 from jaxrl.replay.buffer import ReplayBuffer, ReplayState, Sample
@@ -239,7 +240,7 @@ class HostReplaySource:
             summary, errors = jax.device_get((summary, errors if prioritised else None))
             metrics = _metrics_in(summary, buffer.num_envs)
             for seed, sample in enumerate(samples if errors is not None else []):
-                used = jax.tree.map(lambda x: x[:count], sample)
+                used = take(sample, slice(count))
                 found = axis.pick(errors, seed)[:count, self._own]
                 self._replays[seed] = buffer.reprioritise(self._replays[seed], cursor, used, found)
             return metrics
@@ -312,7 +313,7 @@ class DatasetSource:
         state, summary, _ = self._learn(state, self._mesh.send(batches), schedule)
         [metrics] = _metrics_in(jax.device_get(summary), num_envs)
         if held_out := self._dataset.held_out:
-            batch = jax.tree.map(lambda x: x[0], held_out.sample((1, self._size), self._generator))
+            batch = take(held_out.sample((1, self._size), self._generator), 0)
             tested = jax.device_get(self._test(state, self._mesh.shard(batch), schedule.progress))
             metrics |= {f"held_out/{name}": float(value) for name, value in tested.items()}
         return state, [[metrics]]
