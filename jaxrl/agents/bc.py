@@ -121,4 +121,5 @@ class BC(OnPolicy):
         direction, optimiser = self.optimiser.update(gradient, state.learner)
         rate = config.learning_rate * schedules.linear(1.0, config.final_fraction, progress)
         policy = state.policy._replace(params=descend(params, direction, rate))
-        return State(policy, optimiser), metrics | gradient_norm(gradient), None
+        metrics |= gradient_norm(gradient) | {"learning_rate": rate}
+        return State(policy, optimiser), metrics, None

@@ -193,8 +193,8 @@ class Critics(Forkable):
         direction, optimiser = self.config.optimiser.update(gradient, critics.optimiser)
         encoder, new_params = descend(params, direction, rate)
         critics = CriticState(new_params, critics.target, optimiser)
-        metrics = {"q_loss": q_loss, "q": jnp.mean(q)} | gradient_norm(gradient)
-        return Fit(encoder, critics, features, error, metrics)
+        metrics = {"q_loss": q_loss, "q": jnp.mean(q), "learning_rate": rate}
+        return Fit(encoder, critics, features, error, metrics | gradient_norm(gradient))
 
     def track(self, critics: CriticState) -> CriticState:
         """Moves the target critics toward the online ones by Polyak averaging."""

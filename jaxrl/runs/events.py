@@ -27,7 +27,10 @@ class Event:
 
 def add_event(run_dir: Path, event: Event) -> None:
     """Appends an event to the run's events.jsonl."""
-    with (run_dir / EVENTS_FILE).open("ab") as file:
+    with (run_dir / EVENTS_FILE).open("a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        if file.read() not in (b"", b"\n"):  # a full disk cut the last line short
+            file.write(b"\n")
         file.write(msgspec.json.encode(event) + b"\n")
 
 

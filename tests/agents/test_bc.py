@@ -72,6 +72,7 @@ def test_a_rule_holds_in_every_row_is_cloned_exactly_and_starts_ppo(run, tmp_pat
     cloned = run(**count, agent=CLONER, demonstrations=demos, total_steps=320, log_every=1)
     last = logged_metrics(cloned)[-1]
     assert last["accuracy"] == last["held_out/accuracy"] == 1
+    assert 0 < last["learning_rate"] < logged_metrics(cloned)[0]["learning_rate"] <= 0.0201
     assert jaxrl.rollout(jaxrl.load(cloned, trust=True), seed=5).actions.tolist() == [
         [5, 6, 7, 5, 6]
     ]

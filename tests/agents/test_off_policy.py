@@ -60,6 +60,7 @@ def assert_critics_regress_on(plain, next_value, state, batch, result):
     (expected, error), gradient = jax.value_and_grad(loss, has_aux=True)(before)
     np.testing.assert_allclose(priority, error, atol=1e-4)
     np.testing.assert_allclose(metrics["q_loss"], expected, rtol=1e-4)
+    np.testing.assert_allclose(metrics["learning_rate"], 1e-3)
     assert_first_adam_step(before, new.learner.critics.params, gradient, 1e-3)
 
 

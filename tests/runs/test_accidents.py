@@ -10,7 +10,7 @@ import pytest
 
 from jaxrl import InputError, evaluate
 from jaxrl.parallel.runtime import uncached
-from jaxrl.runs.events import read_events
+from jaxrl.runs.events import Event, add_event, read_events
 from jaxrl.runs.logs import Logs
 from jaxrl.runs.orbax_items import save_item
 from jaxrl.sweeps.status import statuses
@@ -25,6 +25,16 @@ def test_a_copy_without_empty_files_and_with_a_stray_last_line_resumes(run):
             log.write(b"\xff garbage\n")
     assert read_events(run(total_steps=256))[-2].kind == "resumed exactly"
     assert "garbage" not in (folder / "metrics.jsonl").read_text()
+
+
+def test_an_event_that_was_cut_short_does_not_take_the_next_with_it(tmp_path):
+    add_event(tmp_path, Event("started", 0))
+    add_event(tmp_path, Event("failed", 5))
+    log = tmp_path / "events.jsonl"
+    log.write_bytes(log.read_bytes()[:-9])
+    add_event(tmp_path, Event("done", 9))
+    assert [event.kind for event in read_events(tmp_path)] == ["started", "done"]
+    assert len(log.read_text().splitlines()) == 3
 
 
 def test_a_stray_line_among_the_rows_that_are_kept_is_damage(tmp_path):
