@@ -85,14 +85,10 @@ SCORES = [
     ),
     Score("dqn_control", "Acrobot-v1", 100_000),
     Score("dqn_control", "LunarLander-v3", 300_000),
+    *(Score(f"{agent}_control", "Pendulum-v1", 20_000) for agent in ("ddpg", "td3", "sac")),
     *(
         Score(f"{agent}_control", env, steps)
-        for agent in ("ddpg", "td3")
-        for env, steps in (("HalfCheetah-v5", 100_000), ("Pendulum-v1", 20_000))
-    ),
-    Score("sac_control", "Pendulum-v1", 20_000),
-    *(
-        Score("sac_control", env, 200_000)
+        for agent, steps in (("ddpg", 100_000), ("td3", 100_000), ("sac", 200_000))
         for env in ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5", "dm.walker.walk")
     ),
     *(
@@ -128,7 +124,7 @@ SCORES = [
         "td3_control",
         "PointMaze_UMaze-v3",
         300_000,
-        flags="--num-envs 16 --agent.replay.steps-per-update 10 --agent.discount 0.99",
+        flags="--num-envs 16 --agent.replay.steps-per-update 10 --agent.network.norm layer",
     ),
     Score("random_agent", "PointMaze_UMaze-v3", 1000, (1,)),
     Score(

@@ -8,6 +8,7 @@ from jaxrl.agents.td3 import TD3Config
 from jaxrl.core import ReplayConfig
 from jaxrl.networks.torsos import NetworkConfig
 
+# Tuned on Pendulum, HalfCheetah and Hopper.
 DEFAULTS = Config(
     experiment="td3_control",
     env="Pendulum-v1",
@@ -16,11 +17,10 @@ DEFAULTS = Config(
     xla_threads=1,
     agent=TD3Config(
         rollout_length=50,
-        discount=0.98,
         learning_rate=1e-3,
         target_rate=0.02,
         replay=ReplayConfig(batch_size=128, warm_up_steps=5000),
-        network=NetworkConfig(hidden_sizes=(128, 128), activation="relu", norm="layer"),
+        network=NetworkConfig(hidden_sizes=(128, 128), activation="relu"),
         normalise=NormaliseConfig(observations=True),
     ),
 )
