@@ -59,7 +59,7 @@ WITH_REPLAY = [name for name, x in CANDIDATES.items() if hasattr(x.agent, "repla
 
 
 @pytest.mark.parametrize(
-    ("candidate", "check"), cases(WITH_REPLAY, {"dqn": ("time_limits", "resume_is", "nan_stops")})
+    ("candidate", "check"), cases(WITH_REPLAY, {"dqn": ("time_limits", "resume_is")})
 )
 def test_contract_with_replay_on_the_host(candidate, check, tmp_path):
     check(HostReplayTrial(candidate, tmp_path))
@@ -67,7 +67,7 @@ def test_contract_with_replay_on_the_host(candidate, check, tmp_path):
 
 ON_JAX = {
     "ppo": ("time_limits", "both_rollout"),
-    "dqn": ("time_limits", "endings_"),
+    "dqn": ("time_limits",),
     "cem": ("episodes_are",),
 }
 

@@ -6,6 +6,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -138,7 +139,10 @@ def test_a_signal_saves_and_the_same_command_goes_on(call, number):
     line = "--run-dir run --log-every 1 --total-steps"
     command = [sys.executable, "-m", "experiments.random_agent", *line.split(), "1e12"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        assert any("steps/s" in text for text in process.stderr)
+        log = Path("run/metrics.jsonl")
+        while not (log.exists() and log.stat().st_size):
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.01)
         process.send_signal(number)
         assert "Stopped and saved" in process.stderr.read()
     assert process.returncode == 128 + number
