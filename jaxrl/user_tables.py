@@ -75,14 +75,13 @@ class Row:
 
 
 def read_text(path: Path) -> str:
-    """Reads a file in UTF-8, in UTF-16 or in Windows' Western encoding."""
-    from bs4 import UnicodeDammit
+    """Reads a file in UTF-8, in UTF-16, or in the Western encoding of Windows or of old Macs."""
+    from ftfy import guess_bytes
 
     try:
-        content = path.read_bytes()
-    except OSError as error:
+        text, _ = guess_bytes(path.read_bytes())
+    except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {path}: {error}") from error
-    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     require("\0" not in text, f"{path} is not a text file. Save it as CSV UTF-8.")
     return text.replace("\N{BYTE ORDER MARK}", "")  # files that were joined have several
 

@@ -197,6 +197,17 @@ def test_accents_survive_each_encoding(encoding, name):
     assert {x.method for x in read_scores(Path("scores.csv"))} == {name}
 
 
+def test_accents_survive_excel_s_csv_for_macintosh():
+    Path("scores.csv").write_text(SCORES.replace("b,", "Größe,"), "mac_roman", newline="\r")
+    assert {x.method for x in read_scores(Path("scores.csv"))} == {"Größe"}
+
+
+def test_a_utf_16_file_that_was_cut_short_is_refused():
+    Path("scores.csv").write_bytes(SCORES.encode("utf-16")[:-1])
+    with pytest.raises(InputError, match=r"Cannot read .*truncated"):
+        read_scores(Path("scores.csv"))
+
+
 def test_one_seed_or_task_in_two_spellings_is_one(compare):
     Path("scores.csv").write_text("env,seed,score\nMy Task,1,5\nmy  task,1.0,6\n")
     assert "are both seed 1 of scores on My Task" in compare("scores.csv")[2]
