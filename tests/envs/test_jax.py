@@ -1,5 +1,6 @@
 """The JAX back end: its suites against their own steps, and what it refuses of a user's class."""
 
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -195,6 +196,23 @@ def test_a_class_that_breaks_the_protocol_is_named(name, message):
 def test_a_mistyped_task_is_told_what_there_is(task, message):
     with pytest.raises(InputError, match=message):
         opened(**task)
+
+
+@pytest.mark.parametrize(
+    ("cause", "kind", "message"),
+    [
+        ("module 'OpenGL.EGL' has no attribute 'EGLDeviceEXT'", InputError, "MUJOCO_GL=disable"),
+        ("'NoneType' object has no attribute 'eglQueryString'", InputError, "MUJOCO_GL=disable"),
+        ("module 'jax' has no attribute 'tree_map'", AttributeError, "tree_map"),
+    ],
+)
+def test_playground_without_egl_is_told_how_to_train(monkeypatch, tmp_path, cause, kind, message):
+    (tmp_path / "mujoco_playground.py").write_text(f"raise AttributeError({cause!r})")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "mujoco_playground", raising=False)
+    monkeypatch.setenv("MUJOCO_GL", "egl")
+    with pytest.raises(kind, match=message):
+        opened(env="playground/CartpoleBalance")
 
 
 @pytest.mark.thorough

@@ -109,8 +109,10 @@ class Playground:
         model = self._env.mj_model
         try:  # the suite's own method opens a renderer for each frame, which takes far longer
             self._renderer = self._renderer or mujoco.Renderer(model, 240, 320)
-        except (mujoco.FatalError, ImportError, RuntimeError) as error:
-            raise InputError(f"MuJoCo cannot draw here ({error}). {GL_ADVICE}") from error
+        except (mujoco.FatalError, AttributeError, ImportError, RuntimeError) as error:
+            raise InputError(
+                f"MuJoCo cannot draw here ({error}). Unset MUJOCO_GL if you set it. {GL_ADVICE}"
+            ) from error
         data = mujoco.MjData(model)
         for field in "qpos", "qvel", "mocap_pos", "mocap_quat":
             setattr(data, field, getattr(state.data, field))
@@ -152,7 +154,15 @@ def _unbounded(obs: PyTree) -> spaces.Space[Any]:
 def _playground() -> Any:
     if sys.platform == "linux":
         os.environ.setdefault("MUJOCO_GL", "egl")  # read at import; it draws with no display
-    return _imported("mujoco_playground", "playground").registry
+    try:
+        return _imported("mujoco_playground", "playground").registry
+    except AttributeError as error:  # how PyOpenGL fails without EGL, or in an old release
+        if "egl" not in str(error).lower():
+            raise
+        raise InputError(
+            f"MuJoCo cannot load EGL ({error}). To train without videos, set MUJOCO_GL=disable. "
+            f"For videos: pip install --upgrade pyopengl. {GL_ADVICE}"
+        ) from error
 
 
 def _imported(module: str, extra: str) -> Any:
