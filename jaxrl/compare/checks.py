@@ -33,10 +33,26 @@ def problems(cells: Cells) -> Iterator[str]:
             runs = row.get(env, [])
             if len(runs) < len(fullest):
                 yield _missing_seeds(f"{method} on {env}", runs, fullest)
-            yield from _differences(f"Runs of {method} on {env}", runs, [x.settings for x in runs])
+            settings = [(x.source, x.settings) for x in runs]
+            yield from differences(f"Runs of {method} on {env}", settings)
         runs = [run for row in cells.values() for run in row.get(env, [])]
-        yield from _differences(f"Protocols on {env}", runs, [x.protocol for x in runs])
+        yield from differences(f"Protocols on {env}", [(x.source, x.protocol) for x in runs])
         yield from _unequal_budgets(env, runs)
+
+
+def differences(subject: str, tables: Sequence[tuple[str, dict[str, Any]]]) -> Iterator[str]:
+    """Describes each entry in which the tables differ. Each table comes after its source's name.
+
+    A table that lacks an entry is passed over: a run of an earlier release lacks the newer flags.
+    """
+    for name in dict.fromkeys(name for _, table in tables for name in table):
+        examples: dict[str, str] = {}
+        for source, table in tables:
+            if name in table:
+                examples.setdefault(json.dumps(table[name]), source)
+        if len(examples) > 1:
+            shown = ", ".join(f"{value} in {source}" for value, source in examples.items())
+            yield f"{subject} differ in {name}: {shown}."
 
 
 def _missing_seeds(cell: str, runs: list[Result], fullest: list[Result]) -> str:
@@ -44,17 +60,6 @@ def _missing_seeds(cell: str, runs: list[Result], fullest: list[Result]) -> str:
     numbered = own <= full and all(map(str.isdecimal, full))
     absent = f" Missing: seed {', '.join(sorted(full - own, key=int))}." if numbered else ""
     return f"{cell} has {len(runs)} of {len(fullest)} seeds.{absent}"
-
-
-def _differences(subject: str, runs: list[Result], tables: list[dict[str, Any]]) -> Iterator[str]:
-    for name in dict.fromkeys(name for table in tables for name in table):
-        examples: dict[str, str] = {}
-        for run, table in zip(runs, tables, strict=True):
-            if name in table:
-                examples.setdefault(json.dumps(table[name]), run.source)
-        if len(examples) > 1:
-            shown = ", ".join(f"{value} in {source}" for value, source in examples.items())
-            yield f"{subject} differ in {name}: {shown}."
 
 
 def _unequal_budgets(env: str, runs: list[Result]) -> Iterator[str]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from jaxrl.compare.checks import differences
 from jaxrl.compare.curves import (
     RETURN,
     Along,
@@ -61,16 +62,18 @@ def read_logs(typed: Sequence[str]) -> dict[RunFolder, Log]:
     for name, path in map(name_and_path, typed):
         named |= {run.resolve(): name for run in find_runs(path)}
     logs = {}
-    agents: dict[tuple[str, str], dict[str, object]] = {}
+    agents: dict[str, list[tuple[str, dict[str, object]]]] = {}
     for run, method in _methods({RunFolder(path): name for path, name in named.items()}).items():
         if lost := run.lost_rows():
             say(f"Warning: {lost}")
-        # Flag by flag, because a run of an earlier release lacks the newer ones.
-        seen = agents.setdefault((method, run.env), {})
-        flags = by_flag({"agent": run.config.get("agent")})
-        if other := [f"--{x}" for x, value in flags.items() if seen.setdefault(x, value) != value]:
-            say(f"Warning: {run.path} differs from other runs of {method} in {', '.join(other)}.")
+        flags = {
+            f"--{x}": value for x, value in by_flag({"agent": run.config.get("agent")}).items()
+        }
+        agents.setdefault(f"Runs of {method} on {run.env}", []).append((str(run.path), flags))
         logs[run] = Log(method, run.env, run.episodes, run.path)
+    for subject, tables in agents.items():
+        for difference in differences(subject, tables):
+            say(f"Warning: {difference}")
     return logs
 
 

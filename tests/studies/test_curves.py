@@ -65,7 +65,7 @@ def test_a_mean_that_hides_something_is_warned_of(write_run, capsys):
     (empty / "episodes.csv").write_text(EPISODES_HEADER)
     load_study("runs")
     said = capsys.readouterr().err
-    for words in "in --agent.rollout-length.", "1 of 3 runs", "ends with its shortest run":
+    for words in "differ in --agent.rollout-length", "1 of 3 runs", "ends with its shortest run":
         assert words in said
 
 
@@ -75,7 +75,7 @@ def test_a_run_that_lacks_a_newer_flag_is_not_warned_of(write_run, capsys):
     del manifest["config"]["agent"]["rollout_length"]
     earlier.write_text(json.dumps(manifest))
     load_study("runs")
-    assert "differs" not in capsys.readouterr().err
+    assert "differ" not in capsys.readouterr().err
 
 
 def test_one_experiment_in_two_folders_is_two_methods(write_run):
