@@ -197,7 +197,6 @@ def _train_together(
 ) -> None:
     for line in banner(setup, runs[0].config):
         runs[0].say(line)
-    setup.starts_trained = runs[0].started_trained
     try:
         with ExitStack() as stack:
             if restored := restore(setup, runs, stop, stack):

@@ -29,6 +29,7 @@ from jaxrl.runs.trees import StateDict
 from jaxrl.training import rollout
 from jaxrl.training.pipeline import PythonRollout, compiled_halves
 from jaxrl.training.rollout import Acting, ActorState, RolloutInfo
+from jaxrl.training.run import Run
 from jaxrl.training.setup import Setup
 
 T = TypeVar("T")
@@ -162,11 +163,12 @@ class ActorGroup:
     """A host's actors. If they can overlap with each other or the learner, each has a thread."""
 
     def __init__(
-        self, setup: Setup, seeds: Sequence[int], policy: PyTree, step: int, stack: ExitStack
+        self, setup: Setup, runs: Sequence[Run], policy: PyTree, step: int, stack: ExitStack
     ) -> None:
         """Starts new episodes for runs at `step`. Threads and pools close with `stack`."""
         self._setup, self._config, self._mesh = setup, setup.config, setup.mesh
-        self._seeds, self._axis, self._next_step = seeds, SeedAxis(len(seeds)), step
+        self._seeds, self._axis = [run.config.seed for run in runs], SeedAxis(len(runs))
+        self._started_trained, self._next_step = runs[0].started_trained, step
         self._first_policy = policy  # for shapes and new carries, until the first update
         self._in_flight: deque[list[Future[Collected]]] = deque()
         self.threads: list[Worker] = []
@@ -195,6 +197,10 @@ class ActorGroup:
     def remarks(self) -> list[str]:
         """What a user should know about the environments."""
         return remarks_on(self._config, self.actors[0].pool)
+
+    def acts_at_random(self, step: int) -> bool:
+        """Whether the rollout from `step` has random actions. A trained policy plays its own."""
+        return self._setup.is_warm_up(step) and not self._started_trained
 
     def collect(self, policy: PyTree) -> Collected:
         """The next rollout of this host's environments. The caller may then consume `policy`."""
@@ -295,7 +301,7 @@ class ActorGroup:
 
     def _next_is_warm_up(self) -> bool:
         step, self._next_step = self._next_step, self._next_step + self._setup.rollout_steps
-        return self._setup.acts_at_random(step)
+        return self.acts_at_random(step)
 
     def _close(self, failure: type[BaseException] | None, *_: object) -> None:
         for actor in self.actors:

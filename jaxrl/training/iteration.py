@@ -99,6 +99,7 @@ class Fused:
     ) -> None:
         self._setup, self._source, self._axis, self._horizon = setup, source, axis, horizon
         [self._actor], per_call = actors.actors, setup.iterations_per_call
+        self._acts_at_random = actors.acts_at_random
         fitting = max(CALL_STEPS // (setup.rollout_steps * axis.size), 1)
         self._longest = min(fitting, CALL_ITERATIONS, per_call or fitting)
         self._follows_clock = per_call is None
@@ -130,7 +131,7 @@ class Fused:
         count, inputs, totals = len(steps), [], []
         for x in steps:
             schedule = self._source.schedule(min(x / self._horizon, 1.0))
-            inputs.append((np.bool_(setup.acts_at_random(x)), schedule))
+            inputs.append((np.bool_(self._acts_at_random(x)), schedule))
             totals.append(self._source.totals)
         padded = jax.tree.map(lambda *x: np.resize(np.array(x), self._longest), *inputs)
         state = state._replace(actor=state.actor or setup.mesh.replicate(self._actor.state))

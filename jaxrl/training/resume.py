@@ -109,7 +109,7 @@ def restore(
         episodes.load_state_dict(saved)
         keys = [jax.numpy.array(x["learning_key"]) for x in saved]
     elif obstacle:
-        actors = ActorGroup(setup, [run.config.seed for run in runs], agent.policy, step, stack)
+        actors = ActorGroup(setup, runs, agent.policy, step, stack)
     else:
         return None
     for run in runs:
@@ -139,14 +139,14 @@ def _restore_actors(
     setup: Setup, runs: Sequence[Run], policy: PyTree, stop: StopRequest, stack: ExitStack
 ) -> tuple[ActorGroup | None, list[StateDict], Obstacle]:
     """The actors as they were, with each run's state dict. Or none, by an obstacle or a signal."""
-    record, seeds = runs[0].record, [run.config.seed for run in runs]
+    record = runs[0].record
     [obstacle] = setup.hosts.highest(max(obstacle_for(setup, run) for run in runs))
     if obstacle:
         return None, [], Obstacle(obstacle)
     saved = [run.checkpoints.load_state_dict(record.step) for run in runs]
     with ExitStack() as attempt:
         origin = record.actions.origin if record.actions else record.step
-        actors = ActorGroup(setup, seeds, policy, origin, attempt)
+        actors = ActorGroup(setup, runs, policy, origin, attempt)
         obstacle = _replay_action_logs(setup, runs, actors, stop) if record.actions else 0
         try:
             if not (obstacle or stop.signal):

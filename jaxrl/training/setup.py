@@ -80,7 +80,6 @@ class Setup:
         self.inputs: dict[str, str] = {}  # fingerprints of the files that it reads
         self.dataset: Dataset | None = None
         self._given = State(None, None)
-        self.starts_trained = False  # the runs in training began with --init-from
         if plan.cloning or config.demonstrations:
             self.dataset = Dataset(config, self.agent, policy, self.spec)
             self.inputs["demonstrations"] = self.dataset.fingerprint
@@ -115,10 +114,6 @@ class Setup:
     def is_warm_up(self, step: int) -> bool:
         """Whether the rollout that starts at this step only fills replay."""
         return self.plan.replay is not None and step < self.plan.replay.warm_up_steps
-
-    def acts_at_random(self, step: int) -> bool:
-        """Whether that rollout has random actions. A trained policy fills replay with its own."""
-        return self.is_warm_up(step) and not self.starts_trained
 
     def initial_state(self, config: Config[Any]) -> State:
         """The agent's state at the start of the run with this config."""
