@@ -152,7 +152,8 @@ class Normalised:
             return moments and moments.update(x[:rows], scale=space.scale)
 
         observations = jax.tree.map(updated, self.spec.obs, steps.obs, policy.observations)
-        scale = policy.returns.update(returns, counted)
+        # Demonstrations carry no running returns.
+        scale = policy.returns if self.plan.cloning else policy.returns.update(returns, counted)
         if (largest := policy.largest_return) is not None:
             largest = jnp.maximum(largest, jnp.abs(returns).max())
         policy = Policy(state.policy, observations, scale, fork_state, largest)

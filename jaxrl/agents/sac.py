@@ -125,8 +125,8 @@ class SAC(Critics):
     def steer_temperature(self, learner: Any, entropy: Array, rate: Array) -> Any:
         """Moves the temperature toward the target entropy (eq. 18, with log alpha for alpha)."""
         config = self.config
-        if not config.learn_temperature:
-            return learner
+        if not config.learn_temperature:  # --init-from may have brought another
+            return learner._replace(log_temperature=jnp.log(jnp.float32(config.temperature)))
         surplus = entropy - config.target_entropy * self.spec.action.size
         direction, optimiser = config.optimiser.update(surplus, learner.temperature_optimiser)
         log_temperature = descend(learner.log_temperature, direction, rate)

@@ -24,6 +24,7 @@ _MUST_MATCH = (
     "agent.support.",
     "agent.actor-sizes",
     "agent.residual",
+    "agent.subgoal-range",
     "transform.",
 )
 
@@ -55,11 +56,13 @@ def initial_state(
     )
     theirs, ours = stored.by_flag(manifest.config), stored.by_flag(asdict(config))
     theirs.setdefault("agent.categorical", False)  # which earlier runs lack
+    # A replay agent's critics come along, in the units of their normalised rewards.
+    free = "reward-scale", "reward-shift", *(() if plan.replay else ("rewards", "max-return"))
     changes = [
         f"\n  --{flag}: {theirs[flag]} there, {value} here"
         for flag, value in ours.items()
         if any(part in flag for part in _MUST_MATCH)
-        and not flag.endswith(("rewards", "reward-scale", "reward-shift", "max-return"))
+        and not flag.endswith(free)
         and theirs.get(flag, value) != value
     ]
     require(not changes, f"{source} has other settings:{''.join(changes)}\nGive both the same.")
@@ -72,4 +75,7 @@ def initial_state(
             "run of this agent with the same options, or for PPO from one of experiments.bc.",
         )
     wanted = template if plan.replay else template._replace(learner=None)
-    return checkpoints.load_state(step, wanted), checkpoints.fingerprint(step, "policy")
+    state = checkpoints.load_state(step, wanted)
+    if manifest.agent == "bc":  # a clone of an earlier release counted every return as 0
+        state = state._replace(policy=state.policy._replace(returns=state.policy.returns.empty()))
+    return state, checkpoints.fingerprint(step, "policy")

@@ -15,13 +15,14 @@ from jaxrl.agents.cem import CEMConfig
 from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.ppo import PPOConfig
 from jaxrl.agents.uniform import RandomConfig
-from jaxrl.core import Box, CloningConfig, Discrete, Hybrid, Spec
+from jaxrl.core import Box, CloningConfig, Discrete, Hybrid, Spec, State
 from jaxrl.envs import ids
 from jaxrl.evaluation.episodes import EpisodeRunner
 from jaxrl.evaluation.players import FunctionPlayer
 from jaxrl.evaluation.recording import Recorder
 from jaxrl.evaluation.saved import load_policy
 from jaxrl.maths.distributions import Categorical, Gaussian, Joint, MultiCategorical
+from jaxrl.maths.statistics import Moments
 from jaxrl.networks.actor_critic import Output
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.testing import probe
@@ -64,7 +65,7 @@ def test_the_losses_by_hand():
     np.testing.assert_allclose(found, [5, 2] - np.log([0.25, 0.75]), rtol=1e-6)
 
 
-def test_a_rule_holds_in_every_row_is_cloned_exactly_and_starts_ppo(run, tmp_path):
+def test_a_rule_holds_in_every_row_is_cloned_exactly_and_starts_ppo(run, tmp_path, monkeypatch):
     count = {"env": probe("Count")}
     demos = record(tmp_path / "demos", lambda obs: 5 + int(obs[2]) % 3, episodes=30, **count)
     for episode in map(np.load, demos.glob("*.npz")):
@@ -79,9 +80,13 @@ def test_a_rule_holds_in_every_row_is_cloned_exactly_and_starts_ppo(run, tmp_pat
     assert str(tmp_path) not in (cloned / "config.json").read_text()
 
     ppo = {"agent": PPOConfig(rollout_length=8, normalise=NORMALISED), "run_dir": tmp_path / "ppo"}
-    started = run(**count, **ppo, init_from=cloned, total_steps=32)
-    policies = (load_policy(*where, True).policy for where in [(started, 0), (cloned, "latest")])
-    chex.assert_trees_all_equal(*policies)
+    clone = load_policy(cloned, "latest", True).policy
+    assert clone.returns == (0, 0, 1)  # a variance of 0 would blow up PPO's normalised rewards
+    with monkeypatch.context() as patch:  # which the clones of a8fcdac have
+        earlier = State(clone._replace(returns=Moments(*np.float32([2560, 0, 0]))), None)
+        patch.setattr("jaxrl.runs.warm_start.Checkpoints.load_state", lambda *_: earlier)
+        started = run(**count, **ppo, init_from=cloned, total_steps=32)
+    chex.assert_trees_all_equal(load_policy(started, 0, True).policy, clone)
     run(**count, **ppo, total_steps=64)  # a resume needs the other run no more
     for settings, message in [
         ({"init_from": started}, "started from another --init-from"),
