@@ -138,7 +138,7 @@ class Operation:
     debug: bool = False
     """Run without jit, and stop with a traceback at the first NaN. It is very slow."""
     profile: bool = False
-    """Write a JAX trace of the second update and its rollout into the run folder."""
+    """Write a JAX trace of about a second of training, after the first update, into profile/."""
 
 
 @dataclass(frozen=True, kw_only=True)

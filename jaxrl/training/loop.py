@@ -88,4 +88,5 @@ def loop(
         scores = [logger.score for logger in loggers if logger.score is not None]
         mean = sum(scores) / len(scores) if scores else None
         display.update(spent(config, loggers[0].record)[1], mean, loggers[0].record.step)
-        profile.after_update()
+        if any(result.metrics for result in results[0]):  # not while replay only fills
+            profile.after_update()

@@ -189,7 +189,8 @@ class Logger:
         if result.waited is not None:
             self._waits.append(result.waited)
         self._totals, seconds = result.totals, result.ended - self._origin
-        self.latest_metrics = result.metrics[-1] if result.metrics else {}
+        if result.metrics:
+            self.latest_metrics = result.metrics[-1]
         if self._logs:
             self._logs.write_episodes(episodes, seconds)
         # The first one compiles.

@@ -5,8 +5,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from jaxrl.agents.dqn import DQNConfig
 from jaxrl.agents.uniform import RandomAgent, RandomConfig
-from jaxrl.core import Plan
+from jaxrl.core import Plan, ReplayConfig
+from jaxrl.networks.torsos import NetworkConfig
+from jaxrl.training.callbacks import Profile
 
 
 @dataclass(frozen=True)
@@ -33,3 +36,13 @@ def test_profile_writes_a_trace_of_collecting_and_learning(run):
     [trace] = run(agent=RandomConfig(16), profile=True).glob("profile/**/perfetto_trace.json.gz")
     content = gzip.decompress(trace.read_bytes())
     assert b'"collect"' in content and b'"learn"' in content
+
+
+def test_the_profile_and_the_latest_metrics_wait_for_an_update(run, monkeypatch):
+    profiled, seen = [], []
+    monkeypatch.setattr(Profile, "after_update", lambda _: profiled.append(len(seen)))
+    replay = ReplayConfig(256, batch_size=4, warm_up_steps=32, steps_per_update=32)
+    agent = DQNConfig(rollout_length=4, replay=replay, network=NetworkConfig(hidden_sizes=(8,)))
+    run([lambda progress: seen.append(bool(progress.metrics))], agent=agent)
+    assert not seen[1] and seen[-1] and seen == sorted(seen)
+    assert profiled[0] == seen.index(True) and len(profiled) < sum(seen)
