@@ -9,7 +9,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -21,7 +21,6 @@ from jaxrl.cli.workers import Repeated, WorkerFlags, parse_own
 from jaxrl.console import as_score, counted, say
 from jaxrl.errors import RunError, require, require_range
 from jaxrl.runs.folder import sole_use
-from jaxrl.runs.stored import by_flag
 from jaxrl.sweeps.grid import make_methods, read_seeds
 from jaxrl.sweeps.job_status import JobStatus, in_slurm_queue, read_job_status, write_job_status
 from jaxrl.sweeps.jobs import Job, idle_jobs
@@ -74,7 +73,7 @@ def run(args: Sequence[str]) -> None:
     seeds = read_seeds([*chain(*flags.seeds)] if flags.seeds else ["1-2"])
     [base] = make_methods([flags.experiment], [], shared)
     config, *others = (config_of(base, env) for env in envs)
-    ranges = space.read_space(flags.search, by_flag(asdict(config)))
+    ranges = space.read_space(flags.search, space.defaults_of(config))
     make_methods([flags.experiment], [(flag, "") for flag in ranges], shared)  # refuses a clash
     require(
         not config.total_episodes and all(x.total_steps == config.total_steps for x in others),

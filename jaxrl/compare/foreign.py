@@ -40,7 +40,7 @@ def canonical_env(typed: str) -> str:
         task = ids.resolve(Task(env=typed))
     except InputError:
         return typed
-    return task.env + ("-ram" if task.atari.ram else "")
+    return ids.full_name(task.env, task.atari.ram)
 
 
 def read_scores(path: Path) -> list[Result]:

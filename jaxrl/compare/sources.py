@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 from jaxrl.compare.foreign import MONITOR, read_monitors, read_scores
 from jaxrl.compare.results import SCORE_KIND, Episodes, Result, Unusable
 from jaxrl.config import Operation
+from jaxrl.envs.ids import full_name
 from jaxrl.errors import require
 from jaxrl.runs.checkpoints import latest_record
 from jaxrl.runs.files import damaged
@@ -42,7 +43,7 @@ class RunFolder:
         try:
             self.experiment, self.seed = str(self.config["experiment"]), str(self.config["seed"])
             ram = self.config.get("atari", {}).get("ram")
-            self.env: str = self.config["env"] + ("-ram" if ram else "")
+            self.env = full_name(self.config["env"], ram)
         except (KeyError, TypeError, AttributeError) as error:
             raise damaged(path / CONFIG_FILE, repr(error)) from error
 

@@ -111,9 +111,14 @@ def short_name(env_id: str) -> str:
     return _VERSION.sub("", env_id) if is_atari(env_id) else env_id
 
 
+def full_name(env_id: str, ram: bool) -> str:
+    """Names an environment so that an Atari game's RAM and its screen are told apart."""
+    return env_id + ("-ram" if ram else "")
+
+
 def folder_name(task: Task) -> str:
     """Returns a resolved task's name as one safe path component."""
-    name = short_name(task.env) + ("-ram" if is_atari(task.env) and task.atari.ram else "")
+    name = full_name(short_name(task.env), is_atari(task.env) and task.atari.ram)
     return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[-100:]
 
 

@@ -24,6 +24,8 @@ def changed_task(task: Task, env: str | None, backend: Any = "auto", **pairs: An
         if other.env != task.env:
             kept, atari = "auto", task.atari if is_atari(other.env) else AtariProtocol()
             task = replace(task, env=other.env, env_option=(), env_param=(), atari=atari)
+        if other.atari.ram:
+            task = replace(task, atari=replace(task.atari, ram=True))
     added: Any = {name: (*getattr(task, name), *own) for name, own in pairs.items()}
     return replace(task, backend=kept if backend == "auto" else backend, **added)
 

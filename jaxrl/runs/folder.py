@@ -129,9 +129,14 @@ def clear(run_dir: Path) -> None:
 
 def is_training(run_dir: Path) -> bool:
     """Whether a process holds the run folder's lock."""
-    if not (run_dir / LOCK_FILE).exists():
+    return is_locked(run_dir / LOCK_FILE)
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a process holds this file's lock."""
+    if not path.exists():
         return False
-    with (run_dir / LOCK_FILE).open("rb") as lock:
+    with path.open("rb") as lock:
         return not _lock(lock, fcntl.LOCK_SH)
 
 

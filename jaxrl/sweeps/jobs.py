@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxrl.runs.checkpoints import latest_record
-from jaxrl.runs.folder import is_training
-from jaxrl.sweeps.job_status import in_slurm_queue
+from jaxrl.runs.folder import is_locked, is_training
+from jaxrl.sweeps.job_status import in_slurm_queue, log_of
 from jaxrl.sweeps.progress import Budget, evaluation_at
 
 # With these, each run would wait for the other tasks of the allocation to join it.
@@ -39,7 +39,9 @@ class Job:
 def idle_jobs(jobs: list[Job]) -> list[Job]:
     """The jobs that neither SLURM nor another process has."""
     queued = in_slurm_queue([job.run_dir for job in jobs])
-    return [job for job in jobs if job.run_dir not in queued and not is_training(job.run_dir)]
+    free = [job for job in jobs if job.run_dir not in queued and not is_training(job.run_dir)]
+    # A run that is starting or being scored has only its log locked.
+    return [job for job in free if not is_locked(log_of(job.run_dir))]
 
 
 def lone_environment() -> dict[str, str]:

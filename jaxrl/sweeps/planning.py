@@ -155,8 +155,8 @@ def _jobs(
         own = [f"--seed={seed}", f"--experiment={method.name}", f"--run-dir={run_dir}"]
         train = [*program, *flags, *own]
         evaluate = [*scorer, str(run_dir.absolute() if str(run_dir)[0] == "-" else run_dir)]
-        budget = Budget.of(config)
-        jobs.append(Job(run_dir, budget, train, evaluate, episodes, kind, len(program), config.env))
+        budget, name = Budget.of(config), ids.full_name(config.env, config.atari.ram)
+        jobs.append(Job(run_dir, budget, train, evaluate, episodes, kind, len(program), name))
     for changes in filter(None, kept):
         notice = f"{kept[changes]} keeps the values with which it began:{changes}"
         require(

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import asdict, is_dataclass
+from typing import Any, get_type_hints
 
 from optuna.distributions import (
     BaseDistribution,
@@ -12,9 +13,25 @@ from optuna.distributions import (
 )
 
 from jaxrl.errors import InputError, near_matches, require
+from jaxrl.runs.stored import by_flag
 
 FORMS = "FLAG LOW..HIGH, FLAG LOW..HIGH log, or FLAG and its choices"
 _BUDGETS = "total-steps", "total-episodes", "schedule-steps"
+
+
+def defaults_of(config: Any) -> dict[str, Any]:
+    """The config's values by flag, with 0 for each whole number that is not set."""
+
+    def values(part: Any) -> dict[str, Any]:
+        own, kinds = asdict(part), get_type_hints(type(part))
+        for name in own:
+            if is_dataclass(value := getattr(part, name)):
+                own[name] = values(value)
+            elif value is None and kinds[name] == int | None:
+                own[name] = 0
+        return own
+
+    return by_flag(values(config))
 
 
 def read_space(

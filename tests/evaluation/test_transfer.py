@@ -14,9 +14,10 @@ from jaxrl import InputError, Task
 from jaxrl.agents.uniform import RandomConfig
 from jaxrl.envs import ids
 from jaxrl.envs.make import find_spec
+from jaxrl.evaluation.transfer import changed_task
 from jaxrl.sweeps.progress import evaluation_at
 from jaxrl.testing import probe
-from jaxrl.testing.trial import logged_episodes, saved_state
+from jaxrl.testing.trial import logged_episodes, logged_metrics, saved_state
 from tests import candidates
 from tests.envs.test_masks import AGENTS, exported
 from tests.jax_probes import jax_probe
@@ -115,6 +116,22 @@ def test_a_replay_agent_starts_with_all_it_had_learned_and_fills_replay_by_it(ru
             init_from=source,
             run_dir=tmp_path / "other",
         )
+
+
+def test_a_started_run_keeps_its_own_fixed_temperature_and_the_units_of_its_critics(run, tmp_path):
+    task, sac = {"env": probe("Target"), "env_option": {"box": True}}, AGENTS["sac"]
+    task |= {"init_from": run(**task, agent=sac), "run_dir": tmp_path / "tuned"}
+    scaled = replace(sac, normalise=replace(sac.normalise, rewards=not sac.normalise.rewards))
+    with pytest.raises(InputError, match=r"--agent\.normalise\.rewards"):
+        run(**task, agent=scaled)
+    fixed = replace(sac, learn_temperature=False, temperature=0.05)
+    run_dir = run(**task, agent=fixed, total_steps=1024, log_every=1)
+    assert logged_metrics(run_dir)[-1]["temperature"] == pytest.approx(0.05)
+
+
+@pytest.mark.parametrize("typed", ["Pong-ram", "Breakout-ram"])
+def test_a_game_s_ram_is_another_task_than_its_screen(typed):
+    assert changed_task(ids.resolve(Task(env="Pong")), typed).atari.ram
 
 
 def test_a_policy_plays_another_task_with_its_spaces(run):

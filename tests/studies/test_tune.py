@@ -1,5 +1,6 @@
 """Searches over real plans, with a formula in the place of training."""
 
+import fcntl
 import json
 import math
 import shlex
@@ -7,10 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from jaxrl.sweeps.job_status import JobStatus, write_job_status
+from experiments import cem_control, sac_control
+from jaxrl.sweeps.job_status import JobStatus, log_of, write_job_status
+from jaxrl.sweeps.jobs import Job, idle_jobs
 from jaxrl.sweeps.local import SweepResult
 from jaxrl.tuning.choices import below_the_median, merits, suggest
-from jaxrl.tuning.space import read_space
+from jaxrl.tuning.space import defaults_of, read_space
 from jaxrl.tuning.trials import Trial
 
 TUNE = "tune ppo_control --env CartPole --search agent.learning-rate 1e-6..1 log"
@@ -117,3 +120,26 @@ def test_a_narrow_logarithmic_range_is_not_rounded_to_its_ends():
 def test_bad_input_is_refused_before_any_run(jaxrl, search, cause):
     status, _, err = jaxrl(f"tune ppo_control --env CartPole {search}")
     assert (status, cause in err, Path("tuning").exists()) == (2, True, False)
+
+
+def test_a_whole_number_that_is_not_set_is_searched_in_whole_numbers():
+    flags = ["agent.rollout-length", "max-episode-steps"]
+    space = read_space([[x, "20..200"] for x in flags], defaults_of(cem_control.DEFAULTS))
+    assert {type(x) for trial in suggest(space, [], 1, 4) for x in trial.values.values()} == {int}
+    space = read_space([["agent.max-gradient-norm", "0..1"]], defaults_of(sac_control.DEFAULTS))
+    assert 0 < suggest(space, [], 1, 1)[0].values["agent.max-gradient-norm"] < 1
+
+
+def test_a_game_and_its_ram_are_scored_apart(jaxrl, trained):
+    Path("stopped").touch()
+    line = f"{TUNE} --trials 1 --rungs 1 --seeds 1 --fresh-seeds 1 --json".replace("..1 ", "..0.1 ")
+    out = jaxrl(line.replace("CartPole", "Pong Pong-ram"))[1]
+    assert [*json.loads(out)["scores"]] == ["Pong-v5", "Pong-v5-ram"]
+
+
+def test_a_run_whose_log_another_process_holds_is_not_idle(tmp_path):
+    jobs = [Job(tmp_path / "seed1", None, [], [])]
+    with log_of(jobs[0].run_dir).open("a") as log:
+        assert idle_jobs(jobs) == jobs
+        fcntl.flock(log, fcntl.LOCK_EX)
+        assert idle_jobs(jobs) == []
