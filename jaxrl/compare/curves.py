@@ -61,7 +61,7 @@ def label_of(metric: str) -> str:
 
 
 def curves_of(logs: Sequence[Log], metric: str, window: int) -> dict[Along, Curves]:
-    """Each run's curve along each axis. Raises if none has a metric other than the return."""
+    """Each run's curve along each axis. Raises if no run has logged `metric`."""
     curves: dict[Along, Curves] = {"steps": {}, "episodes": {}, "time": {}}
     known = {RETURN}
     for log in logs:

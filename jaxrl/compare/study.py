@@ -49,7 +49,13 @@ def load_study(
     scores: dict[str, dict[str, dict[str, float]]] = {}
     for run, log in runs.items():
         if isinstance(result := result_of(run, score, window), Result):
-            scores.setdefault(log.method, {}).setdefault(log.env, {})[run.seed] = result.score
+            own = scores.setdefault(log.method, {}).setdefault(log.env, {})
+            require(
+                run.seed not in own,
+                f"{run.path} is a second seed {run.seed} of {log.method} on {log.env}. Leave one "
+                "out, or name their methods apart as NAME=PATH.",
+            )
+            own[run.seed] = result.score
     logs = list(runs.values())
     curves = curves_of(logs, metric, window)[x]
     warn_of_gaps(logs, curves)
@@ -91,6 +97,8 @@ def _methods(named: Mapping[RunFolder, str]) -> dict[RunFolder, str]:
         folders.setdefault((run.experiment, run.env), set()).add(groups[run])
     methods = dict(named)
     for run in unnamed:
-        is_alone = len(folders[run.experiment, run.env]) == 1
-        methods[run] = run.experiment if is_alone else str(groups[run].relative_to(common))
+        rivals, folder = folders[run.experiment, run.env], groups[run].relative_to(common)
+        if len({x.name for x in rivals}) == 1 and folder.parent.name:
+            folder = folder.parent  # fast/Pong and fast/Qbert are one method
+        methods[run] = run.experiment if len(rivals) == 1 else str(folder)
     return methods

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from jaxrl import AtariProtocol, load_study
+from jaxrl import AtariProtocol, InputError, load_study
 from jaxrl.agents.uniform import RandomConfig
 from jaxrl.compare.curves import moving_average
 from jaxrl.runs.logs import EPISODES_HEADER
@@ -82,7 +82,17 @@ def test_one_experiment_in_two_folders_is_two_methods(write_run):
     shutil.copytree(write_run().parent, "runs/ablation")
     found = load_study("runs")
     assert sorted(found.curves) == sorted(found.scores) == ["a/CartPole-v1", "ablation"]
-    assert [*load_study("one=runs").curves] == ["one"]
+    assert [*load_study("one=runs/a").curves] == ["one"]
+    with pytest.raises(InputError, match="a second seed"):
+        load_study("one=runs")
+
+
+def test_a_method_that_is_named_by_its_folder_spans_environments(write_run):
+    for env in "CartPole-v1", "Acrobot-v1":
+        seeds = write_run(env=env).parent
+        shutil.copytree(seeds, f"runs/b/{seeds.name}")
+    found = load_study("runs").curves
+    assert {method: len(envs) for method, envs in found.items()} == {"a": 2, "b": 2}
 
 
 def test_a_game_and_its_ram_are_two_environments_of_one_method(write_run):
