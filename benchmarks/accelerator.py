@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tyro
 
+from benchmarks.timing import write_json
+from jaxrl.compare.curves import moving_average
 from jaxrl.runs.logs import read_episodes
 
 
@@ -94,7 +96,7 @@ def _train(case: Case, seconds: float, run_dir: Path) -> dict[str, Any]:
     rate = (last["step"] - first["step"]) / (last["seconds"] - first["seconds"])
     result = {"steps_per_second": rate, "steps": last["step"], "training_seconds": last["seconds"]}
     if len(games) >= GAMES:
-        means = np.convolve(games["return"], np.ones(GAMES) / GAMES, "valid")
+        means = moving_average(games["return"], GAMES)[GAMES - 1 :]
         result["mean_return"] = float(means[-1])
         if "Pong" in flags and (means >= 18).any():
             result["seconds_to_18"] = float(games["seconds"][GAMES - 1 + np.argmax(means >= 18)])
@@ -120,7 +122,7 @@ def main(
 
     def report(name: str, result: dict[str, Any]) -> None:
         results[name] = result
-        (out / "results.json").write_text(json.dumps(results, indent=2) + "\n")
+        write_json(out / "results.json", results)
         shown = (f"{k} {v:,.1f}" if isinstance(v, float) else f"{k} {v}" for k, v in result.items())
         print(f"{name}: {', '.join(shown)}", flush=True)
 

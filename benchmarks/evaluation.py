@@ -1,6 +1,5 @@
 """The evaluator's speed, and the memory of a video: python -m benchmarks.evaluation"""
 
-import json
 import os
 import tempfile
 import time
@@ -17,6 +16,7 @@ import tyro
 
 from benchmarks.learning import RESULTS
 from benchmarks.replay import resident_gb
+from benchmarks.timing import write_json
 from jaxrl import evaluate
 from jaxrl.core import PyTree, TimeStep
 from jaxrl.envs.make import make_pool
@@ -124,7 +124,7 @@ def main(episodes: int = 100, video_steps: int = 150, out: Path | None = None) -
     for name, figures in results.items():
         print(f"{name:10}", *(f"{key} {value:.2f}" for key, value in figures.items()), sep="  ")
     if out:
-        out.write_text(json.dumps(results, indent=2) + "\n")
+        write_json(out, results)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ The policy stands in for an accelerator. It sleeps, and so uses no core, for as 
 emulators take to step the same number of environments.
 """
 
-import json
 import statistics
 import time
 from contextlib import ExitStack, closing
@@ -16,6 +15,7 @@ import jax
 import numpy as np
 import tyro
 
+from benchmarks.timing import write_json
 from jaxrl import Task
 from jaxrl.core import Array, Plan, PyTree, TimeStep
 from jaxrl.envs import ids
@@ -95,8 +95,7 @@ def main(
             ratios = [x["halves"] / x["one pool"] for x in rates[1:]]
             results[way] = {"steps_per_second": rates[1:], "ratio": statistics.median(ratios)}
             print(f"{way}: {results[way]['ratio']:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(json.dumps(results, indent=2) + "\n")
+    write_json(out, results)
 
 
 if __name__ == "__main__":

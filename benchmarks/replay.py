@@ -1,7 +1,6 @@
 """The memory and the sampling time of Atari replay on the host: python -m benchmarks.replay"""
 
 import copy
-import json
 import tempfile
 import timeit
 from collections.abc import Callable
@@ -13,6 +12,7 @@ import jax
 import numpy as np
 import tyro
 
+from benchmarks.timing import write_json
 from experiments.dqn_atari import DEFAULTS
 from jaxrl.core import State
 from jaxrl.envs import ids
@@ -116,7 +116,7 @@ def main(capacities: tuple[int, ...] = (100_000, 1_000_000), out: Path | None = 
     for size, figures in results.items():
         print(f"{size:>11,}", *(f"{k} {v:.2f}" for k, v in figures.items()), sep="  ")
     if out:
-        out.write_text(json.dumps(results, indent=2) + "\n")
+        write_json(out, results)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import tyro
 
+from benchmarks.timing import write_json
 from jaxrl.runs.logs import read_episodes
 from jaxrl.testing.trial import saved_state
 
@@ -63,7 +64,7 @@ def main(count: int = 32, steps: int = 50_000, out: Path | None = None) -> None:
         }
     print(json.dumps(result))
     if out:
-        out.write_text(json.dumps(result, indent=2) + "\n")
+        write_json(out, result)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The Pong command's start-up, and its memory over time: python -m benchmarks.start_up"""
 
-import json
 import statistics
 import subprocess
 import sys
@@ -9,6 +8,8 @@ import time
 from pathlib import Path
 
 import tyro
+
+from benchmarks.timing import write_json
 
 IMPORTS = "import chex, envpool, flax.linen, jax, optax, orbax.checkpoint, tensorboardX, tyro"
 # The command itself. At each rollout it reports its peak memory in kB, and resets that peak, which
@@ -65,8 +66,7 @@ def main(tries: int = 5, rollouts: int = 5, out: Path = Path("runs/start_up.json
         "first_step_seconds": first_step,
         "peak_memory_gb": {"early": max(peaks[:rollouts]), "late": max(peaks[-rollouts:])},
     }
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(json.dumps(results, indent=2) + "\n")
+    write_json(out, results)
     print(out.read_text())
 
 

@@ -14,7 +14,16 @@ from typing import Any
 import tyro
 
 from benchmarks.rows import ROWS, Row
-from benchmarks.timing import Contestant, Timing, Turns, apart, fastest, measure_limit, software
+from benchmarks.timing import (
+    Contestant,
+    Timing,
+    Turns,
+    apart,
+    fastest,
+    measure_limit,
+    software,
+    write_json,
+)
 
 PEERS = "sb3", "sbx", "rejax"
 SWEEPS = "envs", "actors", "devices", "seeds"
@@ -207,8 +216,7 @@ def main(
     print(*(f"{library} {rate / 1e9:,.0f}" for library, rate in rates.items()), sep=", ")
 
     def write() -> None:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(json.dumps(results, indent=2) + "\n")
+        write_json(out, results)
 
     write()
     for name in rows:

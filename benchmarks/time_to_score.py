@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 
 import tyro
 
-from benchmarks.timing import software
+from benchmarks.timing import software, write_json
 
 EPISODES = 20  # the latest training episodes, whose mean is the score
 POLL_SECONDS = 0.1
@@ -114,7 +114,7 @@ def main(
         found = {name: [x._asdict() for x in outcomes] for name, outcomes in runs.items()}
         results[env] = goal._asdict() | software() | {"runs": found}
         if out:
-            out.write_text(json.dumps(results, indent=2) + "\n")
+            write_json(out, results)
 
 
 if __name__ == "__main__":

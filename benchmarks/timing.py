@@ -3,6 +3,7 @@
 A shared machine drifts within minutes, so only intervals that are seconds apart can be compared.
 """
 
+import json
 import multiprocessing
 import os
 import platform
@@ -33,6 +34,12 @@ def software() -> dict[str, Any]:
     packages = "jax", "envpool", "gymnax", "torch", "stable-baselines3", "sb3-contrib", "sbx-rl"
     versions = {name: x.version for name in packages for x in metadata.distributions(name=name)}
     return {"python": platform.python_version(), "versions": versions}
+
+
+def write_json(path: Path, results: object) -> None:
+    """Writes the results, and makes their folder."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(results, indent=2) + "\n")
 
 
 def apart(function: Callable[..., T], *arguments: Any, **options: Any) -> T:

@@ -1,6 +1,5 @@
 """What worker processes gain on a slow environment: python -m benchmarks.workers"""
 
-import json
 import statistics
 import time
 from contextlib import ExitStack, closing
@@ -12,6 +11,7 @@ import jax
 import numpy as np
 import tyro
 
+from benchmarks.timing import write_json
 from experiments.ppo_control import DEFAULTS
 from jaxrl import Task
 from jaxrl.envs import ids
@@ -61,8 +61,7 @@ def main(workers: int = 2, turns: int = 3, out: Path = Path("runs/workers.json")
     ratios = [x["workers"] / x["one process"] for x in rates[1:]]
     result = {"workers": workers, "steps_per_second": rates[1:], "ratio": statistics.median(ratios)}
     print(f"{result['ratio']:.2f}x ({min(ratios):.2f} to {max(ratios):.2f}), and the same rollouts")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(json.dumps(result, indent=2) + "\n")
+    write_json(out, result)
 
 
 if __name__ == "__main__":
