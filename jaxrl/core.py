@@ -37,7 +37,7 @@ class _StepFields(NamedTuple):
     reward: Array  # the reward that arrived with obs
     first: Array
     last: Array
-    terminal: Array  # last and not terminal: a time limit
+    terminal: Array  # the episode ended for good; `last` without it is a time limit
 
 
 class TimeStep(_StepFields):
@@ -192,3 +192,8 @@ class AgentConfig(Protocol):
 
     def build(self, spec: Spec) -> Agent:
         """Builds the agent for the environments that `spec` describes."""
+
+
+def nbytes(tree: PyTree) -> int:
+    """The bytes in a tree of arrays, or of their shapes and types."""
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))

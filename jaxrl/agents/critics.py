@@ -25,7 +25,7 @@ from jaxrl.networks.torsos import NetworkConfig
 
 @dataclass(frozen=True)
 class CriticConfig:
-    """The settings that DDPG, TD3 and SAC share."""
+    """The settings that DDPG, TD3, SAC and XQC share."""
 
     rollout_length: int = 16
     """Steps of each environment between two rounds of updates."""

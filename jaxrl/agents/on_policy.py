@@ -100,7 +100,7 @@ class OnPolicy(Forkable):
     def initial_params(self, key: Array) -> PyTree:
         """Initialises the parameters, as a dict with the network under "params".
 
-        A subclass may add entries, which are trained with the network.
+        A subclass of PPO or A2C may add entries, which are trained with the network.
         """
         return self.network.initial_params(self.spec, key)
 

@@ -42,7 +42,7 @@ class TRPOConfig(OnPolicyConfig):
     """Trust region policy optimisation."""
 
     max_kl: float = 0.01
-    """Delta: no step of the weights moves the policy further, as a mean over its rollout."""
+    """Delta: the largest KL divergence of one step of the policy, as a mean over its rollout."""
     final_fraction: float = 1.0
     """That limit falls linearly to this fraction of its start."""
     damping: float = 0.1

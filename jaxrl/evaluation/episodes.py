@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-import jax
 import numpy as np
 
-from jaxrl.core import PyTree
+from jaxrl.core import PyTree, nbytes
 from jaxrl.envs.batches import concatenate, take
 from jaxrl.envs.make import Interface, interface_of, make_pool
 from jaxrl.envs.pool import NO_GOAL, EnvStep
@@ -89,8 +88,8 @@ class EpisodeRunner:
             most = min(self.interface.most_at_once or most, most)
         if not self.details:
             return most
-        obs = jax.tree.leaves(placeholders(self.interface.observations.space, self.cap))
-        return max(min(most, DETAIL_BYTES // sum(x.size * x.dtype.itemsize for x in obs)), 1)
+        obs = placeholders(self.interface.observations.space, self.cap)
+        return max(min(most, DETAIL_BYTES // nbytes(obs)), 1)
 
     def play(self, player: EpisodePlayer, numbers: Sequence[int]) -> Iterator[Episode]:
         """Runs and yields the episodes with these numbers, grouped by their row of parameters.

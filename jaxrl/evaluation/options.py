@@ -130,7 +130,7 @@ class EvaluationOptions(VideoOptions, PolicyOptions):
 
     @property
     def changes_task(self) -> bool:
-        """Whether the policy plays another task than its run's."""
+        """Whether any flag sets the task. The score then does not count as the run's own."""
         return bool(self.env or self.env_option or self.env_param or self.backend != "auto")
 
     @property

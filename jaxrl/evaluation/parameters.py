@@ -15,7 +15,7 @@ import numpy as np
 from jaxrl.console import say
 from jaxrl.envs import ids
 from jaxrl.envs.backends import mujoco_models
-from jaxrl.envs.make import backend_of, interface_of, make_pool
+from jaxrl.envs.make import Interface, backend_of, interface_of, make_pool
 from jaxrl.envs.registry import families
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
@@ -156,23 +156,21 @@ def task_for(
             f"Gymnasium's {task.env} has other observations.",
         )
     rows = _in_its_spelling(task, rows)
+    interface = interface_of(task)
     for number, row in enumerate(rows, 1):
         try:
             if family == "mujoco.gym":
                 mujoco_models.require_known(task.parameters | row)
             else:
-                _try(task, row)
+                _try(task, interface, row)
         except Exception as error:  # an environment can raise anything at a bad value
             cause = error if isinstance(error, InputError) else f"{task.env} raised {error!r}."
             raise InputError(f"Row {number} of {path}: {cause}") from error
     return task, rows
 
 
-def _try(task: Task, row: Mapping[str, Any]) -> None:
-    with (
-        closing(make_pool(task, [0])) as own,
-        closing(make_pool(task, [0], parameters=row)) as pool,
-    ):
+def _try(task: Task, own: Interface, row: Mapping[str, Any]) -> None:
+    with closing(make_pool(task, [0], parameters=row)) as pool:
         require(
             pool.observations.space == own.observations.space
             and pool.actions.native == own.actions.native,

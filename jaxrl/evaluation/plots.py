@@ -59,13 +59,13 @@ def _warn_of_the_font() -> None:
 
 
 @contextmanager
-def _panels(path: Path, count: int, height: float, **options: Any) -> Iterator[list[Any]]:
+def _panels(path: Path, count: int, height: float) -> Iterator[list[Any]]:
     with drawing(path, 9, height * count) as figure:
-        yield list(figure.subplots(count, squeeze=False, **options)[:, 0])
+        yield list(figure.subplots(count, squeeze=False, sharex=True)[:, 0])
 
 
-def _legend(axes: Any, lines: dict[str, Any], most: int) -> None:
-    if 1 < len(lines) <= most:
+def _legend(axes: Any, lines: dict[str, Any]) -> None:
+    if 1 < len(lines) <= MAX_LEGEND:
         axes.legend(
             lines.values(), lines, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1)
         )
@@ -83,7 +83,7 @@ def shorten_counts(axis: Any) -> None:
 def plot_scores(curve: Sequence[CurvePoint], env: str, path: Path) -> None:
     """Draws the checkpoints' mean returns, and their success rates if the task has a goal."""
     steps, has_goal = [point.step for point in curve], curve[0].success_rate is not None
-    with _panels(path, 1 + has_goal, 3.5, sharex=True) as panels:
+    with _panels(path, 1 + has_goal, 3.5) as panels:
         panels[0].plot(steps, [point.mean_return for point in curve], marker="o")
         bounds = np.array([point.interval or (np.nan, np.nan) for point in curve])
         panels[0].fill_between(steps, *bounds.T, alpha=0.2)
@@ -109,7 +109,7 @@ def plot_episode(episode: Episode, path: Path) -> None:
         **{name: vector_columns({name: x}) for name, x in episode.extras.items()},
     }
     groups = {title: columns for title, columns in groups.items() if columns}
-    with _panels(path, len(groups) + bool(images), 1.9, sharex=True) as panels:
+    with _panels(path, len(groups) + bool(images), 1.9) as panels:
         panels[0].set_title(f"episode {episode.number}, return {episode.score:g}")
         panels[-1].set_xlabel("step")
         if images:
@@ -124,7 +124,7 @@ def plot_episode(episode: Episode, path: Path) -> None:
                 for name, column in list(columns.items())[:MAX_LINES]
             }
             axes.set_ylabel(title + (f", first {MAX_LINES}" if len(columns) > MAX_LINES else ""))
-            _legend(axes, lines, MAX_LEGEND)
+            _legend(axes, lines)
 
 
 def _film_strip(axes: Any, images: np.ndarray) -> None:

@@ -70,7 +70,7 @@ class _Keyboard:
 
 def play(options: PlayOptions) -> None:
     """Lets the user play episodes by keyboard in a window, and records them if asked."""
-    with closing(Window("jaxrl", options.speed)) as window, suppress(Closed):
+    with closing(Window(options.speed)) as window, suppress(Closed):
         task = ids.resolve(options)
         frame_rate(task, "fast")  # before a folder is made
         say(f"Environment: {ids.describe(task)}")

@@ -71,7 +71,7 @@ def watch(source: Path, options: WatchOptions) -> None:
     """Shows the policy of a run folder or an exported file in a window, computing on the CPU."""
     find_device("cpu", cpu_threads=1)
     use_compilation_cache()
-    with closing(Window("jaxrl", options.speed)) as window, suppress(Closed):
+    with closing(Window(options.speed)) as window, suppress(Closed):
         player = _FollowingPlayer(source, options, window)
         runner = EpisodeRunner.of(
             player.inference.task, None, seed=options.seed, render=options.quality

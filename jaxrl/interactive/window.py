@@ -26,7 +26,7 @@ class Closed(Exception):
 class Window:
     """A pygame window that shows frames, reads the keyboard and paces the steps."""
 
-    def __init__(self, title: str, speed: float) -> None:
+    def __init__(self, speed: float) -> None:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         # With it, SDL would take the thread's GL context away from MuJoCo.
         os.environ.setdefault("SDL_FRAMEBUFFER_ACCELERATION", "0")
@@ -49,7 +49,7 @@ class Window:
         if pygame.display.get_driver() in ("offscreen", "dummy"):
             pygame.display.quit()
             raise no_display
-        self._pygame, self.title, self.speed = pygame, title, speed
+        self._pygame, self.title, self.speed = pygame, "jaxrl", speed
         self.paused = self.waiting = False  # `waiting` ends with any key
         self.held: set[str] = set()
         self.tapped: set[str] = set()  # since the last step, however briefly

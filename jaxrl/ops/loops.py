@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import PyTree
+from jaxrl.core import PyTree, nbytes
 from jaxrl.ops import switch
 
 BRANCH_BYTES = 32_000_000  # a GPU passes over this many in about the time that a branch waits
@@ -48,7 +48,6 @@ def where(flag: Any, new: PyTree, old: PyTree) -> PyTree:
 
 def update_if(due: Any, update: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
     """`update(tree)` if it is due, or else `tree`. A GPU always computes it, unless it is large."""
-    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
-    if due is True or (switch.on_gpu() and size <= BRANCH_BYTES):
+    if due is True or (switch.on_gpu() and nbytes(tree) <= BRANCH_BYTES):
         return where(due, update(tree), tree)
     return jax.lax.cond(due, update, lambda same: same, tree)

@@ -1,4 +1,4 @@
-"""Sums over the rows of a batch."""
+"""Sums over the rows of a batch, and into the bins of a histogram."""
 
 import math
 from collections.abc import Callable

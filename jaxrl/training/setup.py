@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxrl.config import Config, ReplayPlace
-from jaxrl.core import PyTree, State
+from jaxrl.core import PyTree, State, nbytes
 from jaxrl.envs.goals import goals_of
 from jaxrl.envs.make import backend_of, find_spec, make_pool, stack_depths
 from jaxrl.envs.seeds import Stream, derive_key
@@ -72,7 +72,7 @@ class Setup:
         policy = self.template.policy
         numbers = sum(x.size for x in jax.tree.leaves(policy))
         require_fits(
-            2 * seeds * _bytes(self.template),  # and a copy, as it is saved
+            2 * seeds * nbytes(self.template),  # and a copy, as it is saved
             f"A policy of {numbers:,} numbers and its learner need",
             "--agent.network.hidden-sizes",
         )
@@ -181,7 +181,7 @@ class Setup:
         length = self.plan.rollout_length
         require_fits(
             # Those in flight, and for a moment the old and the new.
-            (self.config.lag + 2) * _bytes(placeholders(self.spec.obs, length + 1, count)),
+            (self.config.lag + 2) * nbytes(placeholders(self.spec.obs, length + 1, count)),
             f"Rollouts of {count} environments x {length} steps need",
             "--num-envs or --agent.rollout-length",
         )
@@ -189,7 +189,7 @@ class Setup:
             before = resident_bytes()
             with closing(make_pool(self.config, range(SAMPLE))) as pool:
                 if self.has_pure_env and (env := pool.traced()):
-                    each = _bytes(env.state) / SAMPLE
+                    each = nbytes(env.state) / SAMPLE
                 else:
                     pool.reset()
                     # Part of that is the pool's own, so only a clear excess is refused.
@@ -250,7 +250,3 @@ class Setup:
             size % self.mesh.size == 0,
             f"{self.mesh.size} devices cannot share a batch of {size} equally. Change {flag}.",
         )
-
-
-def _bytes(tree: PyTree) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))

@@ -18,7 +18,7 @@ import numpy as np
 from jaxrl.core import Metrics, PyTree, Trajectory
 from jaxrl.envs.batches import take
 from jaxrl.envs.seeds import Stream, derive_seed
-from jaxrl.parallel.seed_axis import SeedAxis
+from jaxrl.parallel.seed_axis import ONE_SEED, SeedAxis
 from jaxrl.replay.buffer import ReplayBuffer, ReplayState, Sample
 from jaxrl.replay.device import DeviceReplay
 from jaxrl.runs.replay_files import SavedReplay
@@ -293,7 +293,7 @@ class DatasetSource:
         self._dataset, self._mesh, self._config = setup.dataset, setup.mesh, setup.plan.cloning
         self._generator = np.random.default_rng(seed)
         self._size = self._config.batch_size // setup.hosts.count
-        self._learn = _compile_update_on_batches(setup, SeedAxis())
+        self._learn = _compile_update_on_batches(setup, ONE_SEED)
         self.totals: dict[str, float] = {}
 
         def test(state: TrainState, batch: Trajectory, progress: Any) -> Metrics:
