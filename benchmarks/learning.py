@@ -174,11 +174,11 @@ SCORES = [
         for flags, variant in (("", ""), ("--agent.replay.hindsight off", "off"))
     ),
     Score("sac_her", "FetchPush-v4", 200_000, (1,)),
-    # These runs stop at their target, part of the way through the default budget's schedules.
-    Score("pqn_atari", "Pong", 488_448, (1,), "--schedule-steps 2e6"),
-    Score("impala_atari", "Pong", 224_640, (1,), "--schedule-steps 2.5e6"),
-    Score("dqn_atari", "Pong", 149_760, (1,), "--schedule-steps 1e6"),
-    Score("ddpg_pixels", "CarRacing-v3", 41_664, (1,), "--schedule-steps 1e5", keep_policy=True),
+    # These runs end part of the way through the default budget's schedules.
+    Score("pqn_atari", "Pong", 500_000, (1,), "--schedule-steps 2e6"),
+    Score("impala_atari", "Pong", 500_000, (1,), "--schedule-steps 2.5e6"),
+    Score("dqn_atari", "Pong", 150_000, (1,), "--schedule-steps 1e6"),
+    Score("ddpg_pixels", "CarRacing-v3", 50_000, (1,), "--schedule-steps 1e5", keep_policy=True),
     # One task of each further family, untuned, beside random play. Procgen may need Qt.
     *(
         score
