@@ -10,6 +10,7 @@ import pytest
 from jaxrl import InputError, evaluate, machine
 from jaxrl.agents.ppo import PPOConfig
 from jaxrl.agents.uniform import RandomConfig
+from jaxrl.envs.make import make_pool
 from jaxrl.networks.torsos import NetworkConfig
 from tests.conftest import TINY_PPO
 
@@ -32,14 +33,36 @@ def test_sizes_are_refused_before_anything_is_made(run, monkeypatch, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_memory_that_was_freed_does_not_hide_the_size_of_what_comes_next():
-    def small_blocks():
-        return [bytes([1]) * 20_000 for _ in range(5000)]
+REUSE = """
+from jaxrl.machine import resident_bytes
 
-    kept = small_blocks()[::100]  # these keep the heap from shrinking
-    before = machine.resident_bytes()
-    kept += small_blocks()
-    assert machine.resident_bytes() - before > 80e6
+def small_blocks():
+    return [bytes([1]) * 20_000 for _ in range(5000)]
+
+kept = small_blocks()[::100]  # these keep the heap from shrinking
+before = resident_bytes()
+kept += small_blocks()
+print(resident_bytes() - before)
+"""
+
+
+def test_memory_that_was_freed_does_not_hide_the_size_of_what_comes_next():
+    # In its own process, where nothing of an earlier test is freed meanwhile.
+    assert int(subprocess.check_output([sys.executable, "-c", REUSE])) > 80e6
+
+
+def test_memory_that_is_freed_while_environments_are_measured_does_not_hide_them(run, monkeypatch):
+    garbage = [bytes([1]) * 10**8]
+
+    def free_and_make(*arguments):
+        garbage.clear()
+        return make_pool(*arguments)
+
+    monkeypatch.setattr("jaxrl.training.setup.make_pool", free_and_make)
+    monkeypatch.setattr("jaxrl.machine.available_bytes", lambda: 2 * 10**9)
+    monkeypatch.setattr("jaxrl.runner.Run", None)
+    with pytest.raises(InputError, match="32,768 environments need"):
+        run(env="Humanoid", num_envs=32_768, agent=RandomConfig(1))
 
 
 def test_a_grid_that_is_too_large_is_refused_before_an_episode_is_played(run):

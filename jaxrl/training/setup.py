@@ -186,15 +186,21 @@ class Setup:
             "--num-envs or --agent.rollout-length",
         )
         if count > 16 * SAMPLE:
-            before = resident_bytes()
-            with closing(make_pool(self.config, range(SAMPLE))) as pool:
-                if self.has_pure_env and (env := pool.traced()):
-                    each = nbytes(env.state) / SAMPLE
-                else:
-                    pool.reset()
-                    # Part of that is the pool's own, so only a clear excess is refused.
-                    each = 0.75 * (resident_bytes() - before) / SAMPLE
-            require_fits(int(each * count), f"{count:,} environments need over", "--num-envs")
+            # Memory that is freed or reused meanwhile can hide a few environments, but not a 64th
+            # of more than fit.
+            larger = [count // 64] if count // 64 > SAMPLE and not self.has_pure_env else []
+            for sample in SAMPLE, *larger:
+                needed = self._bytes_of_environments(sample) * count // sample
+                require_fits(needed, f"{count:,} environments need over", "--num-envs")
+
+    def _bytes_of_environments(self, count: int) -> int:
+        """Opens that many environments, and returns a low estimate of their memory."""
+        before = resident_bytes()
+        with closing(make_pool(self.config, range(count))) as pool:
+            if self.has_pure_env and (env := pool.traced()):
+                return nbytes(env.state)
+            pool.reset()
+            return int(0.75 * (resident_bytes() - before))  # part of it is the pool's own
 
     def _require_actors_suit(self) -> None:
         config, plan = self.config, self.plan
