@@ -82,7 +82,9 @@ def test_a_flax_cell_is_unrolled_like_a_plain_loop_from_its_own_first_state():
 def test_the_memory_probe(run, agent, memory, score):
     """Rollouts of 24 steps cut the episodes at every place, so the carry has to be right too."""
     network = NetworkConfig(hidden_sizes=(16,), memory=memory, memory_size=16)
-    config = agent(rollout_length=24, learning_rate=5e-3, num_minibatches=2, network=network)
+    # Without the entropy bonus, about one seed in six settles on one answer.
+    settings = {"learning_rate": 5e-3, "num_minibatches": 2, "entropy_weight": 0.05}
+    config = agent(rollout_length=24, network=network, **settings)
     run_dir = run(env=probe("Recall"), agent=config, num_envs=16, total_steps=20_000)
     assert score[0] <= evaluate(run_dir, episodes=50, trust=True).mean_return <= score[1]
 
