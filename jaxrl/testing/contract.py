@@ -167,7 +167,7 @@ def evaluation_does_not_depend_on_num_envs(trial: Trial) -> None:
             for n in (7, 12)
         )
         assert (few.returns, few.lengths) == (all_at_once.returns, all_at_once.lengths)
-        assert len(set(few.returns)) > 1  # or episodes could be swapped unseen
+        assert len(set(few.returns)) > (3 if trial.candidate.critic else 1)  # a population narrows
 
 
 @_check()
