@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -155,19 +156,14 @@ def evaluation_does_not_depend_on_num_envs(trial: Trial) -> None:
     """Checks that evaluation gives the same episodes however many are run at once."""
     for task in trial.probe("Uneven"), _short_episodes(trial):
         run_dir = trial.trained(task, name=task["env"][:4])
-        few, all_at_once = (
-            evaluate(
-                run_dir,
-                episodes=12,
-                num_envs=n,
-                max_episode_steps=100,
-                actions="sampled",
-                trust=True,
-            )
-            for n in (7, 12)
-        )
-        assert (few.returns, few.lengths) == (all_at_once.returns, all_at_once.lengths)
-        assert len(set(few.returns)) > (3 if trial.candidate.critic else 1)  # a population narrows
+        play = partial(evaluate, run_dir, episodes=12, max_episode_steps=100, actions="sampled")
+        returns = set[float]()
+        # A trained policy may end every episode alike, which would hide a mix-up. The first varies.
+        for step in Checkpoints(run_dir).steps():
+            few, all_at_once = (play(checkpoint=step, num_envs=n, trust=True) for n in (7, 12))
+            assert (few.returns, few.lengths) == (all_at_once.returns, all_at_once.lengths)
+            returns.update(few.returns)
+        assert len(returns) > (3 if trial.candidate.critic else 1)  # a population narrows
 
 
 @_check()
