@@ -111,8 +111,8 @@ def endings_do_not_bootstrap(trial: Trial) -> None:
 @_check("learns")
 def reset_steps_are_not_learned_from(trial: Trial) -> None:
     """Checks that rewards and actions of reset steps do not affect an update, while others do."""
-    for task in trial.probe("Count", length=6), _short_episodes(trial):
-        run_dir = trial.trained(task, name=task["env"][:4])
+    for name, task in ("probe", trial.probe("Count", length=6)), ("pool", _short_episodes(trial)):
+        run_dir = trial.trained(task, name)
         agent = load_policy(run_dir, "latest", trust=True).agent
         learn, state, (batch, _) = jax.jit(agent.learn), saved_state(run_dir), rollout(run_dir)
         reset = np.asarray(batch.steps.last[:-1])
@@ -135,8 +135,8 @@ def reset_steps_are_not_learned_from(trial: Trial) -> None:
 def episodes_are_logged_once_and_whole(trial: Trial) -> None:
     """Checks that each episode is logged once, at the right step and with its full length."""
     num_envs = trial.candidate.num_envs
-    for task in trial.probe("Count", length=6), _short_episodes(trial):
-        run_dir = trial.trained(task, name=task["env"][:4])
+    for name, task in ("probe", trial.probe("Count", length=6)), ("pool", _short_episodes(trial)):
+        run_dir = trial.trained(task, name)
         rows, steps = logged_episodes(run_dir), Checkpoints(run_dir).choose("latest")
         plan = load_policy(run_dir, "latest", trust=True).agent.plan
         time = np.arange(steps // num_envs)
@@ -154,8 +154,8 @@ def episodes_are_logged_once_and_whole(trial: Trial) -> None:
 @_check()
 def evaluation_does_not_depend_on_num_envs(trial: Trial) -> None:
     """Checks that evaluation gives the same episodes however many are run at once."""
-    for task in trial.probe("Uneven"), _short_episodes(trial):
-        run_dir = trial.trained(task, name=task["env"][:4])
+    for name, task in ("probe", trial.probe("Uneven")), ("pool", _short_episodes(trial)):
+        run_dir = trial.trained(task, name)
         play = partial(evaluate, run_dir, episodes=12, max_episode_steps=100, actions="sampled")
         returns = set[float]()
         # A trained policy may end every episode alike, which would hide a mix-up. The first varies.
