@@ -63,7 +63,10 @@ NORMED_LSTM = replace(LSTM, memory="layer-norm-lstm")
 ON_POLICY = SMALL | {"initial_log_std": -0.5, "normalise_values": True}
 TRPO = TRPOConfig(**ON_POLICY, max_kl=0.03, epochs=2, num_minibatches=2)
 A2C = A2CConfig(**ON_POLICY, final_fraction=0.1, num_minibatches=4)
-IMPALA = IMPALAConfig(**ON_POLICY | {"network": LSTM}, optimiser="adam", num_minibatches=2)
+# Without the entropy bonus, half of the seeds settle on one answer of the memory probe.
+IMPALA = IMPALAConfig(
+    **ON_POLICY | {"network": LSTM}, optimiser="adam", num_minibatches=2, entropy_weight=0.15
+)
 
 EVOLVED = {"rollout_length": 8, "evaluations": 4, "normalise": SMALL["normalise"]}
 POPULATION = {"critic": False, "num_envs": 64, "steps": 16384}
@@ -87,8 +90,8 @@ CANDIDATES = {
     "ddpg": Candidate(DDPG, box=True, steps=4096),
     "td3": Candidate(TD3, box=True, steps=4096),
     "sac": Candidate(SAC, box=True, steps=4096),
-    "xqc": Candidate(XQC, box=True, steps=4096, even_noise=False),
-    "flash": Candidate(FLASH, box=True, steps=4096, even_noise=False),
+    "xqc": Candidate(XQC, box=True, steps=8192, even_noise=False),
+    "flash": Candidate(FLASH, box=True, steps=8192, even_noise=False),
     "random": Candidate(RandomConfig(16), learns=False),
     "random-box": Candidate(RandomConfig(16), box=True, learns=False),
 }
