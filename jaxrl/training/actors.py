@@ -114,7 +114,8 @@ class Actor:
         """The actor's state, with the seeds' axis first. Other simulators get a checksum."""
         env, position, carry, key = self.state
         own = {"env": env} if self.is_pure else {"checksum": self._checksum}
-        return self.acting.axis.split(own | {"position": position, "carry": carry}) | {"key": key}
+        own, key = jax.device_get((own | {"position": position, "carry": carry}, key))
+        return self.acting.axis.split(own) | {"key": key}
 
     def load_state_dict(self, saved: dict[str, PyTree]) -> None:
         """Restores a `state_dict`. Unless it is pure, the pool must have been led to that state."""

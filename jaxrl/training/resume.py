@@ -72,7 +72,9 @@ def save(
     hurry: bool,
 ) -> None:
     """Saves a checkpoint of each run. In a `hurry`, a stuck actor costs it its exactness."""
-    at_rest, local = parts.actors.come_to_rest(hurry), setup.mesh.local((state.agent, state.key))
+    at_rest = parts.actors.come_to_rest(hurry)
+    # Fetched whole, since picking on the device takes a call for each array of each seed.
+    local = jax.device_get(setup.mesh.local((state.agent, state.key)))
     for seed, (run, logger) in enumerate(zip(runs, loggers, strict=True)):
         agent, key = SeedAxis(len(runs)).pick(local, seed)
         state_dict = None
