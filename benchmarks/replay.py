@@ -69,12 +69,12 @@ def _prepare(capacity: int) -> Callable[[], Full]:
 def _memory(fill: Callable[[], Full]) -> dict[str, float]:
     with tempfile.TemporaryDirectory(dir=".") as folder:  # /tmp may itself be memory
         checkpoints, weights = Checkpoints(Path(folder)), State(np.ones(1), ())
-        checkpoints.save(Record(), weights, None)
+        checkpoints.save(Record(), weights)
         before = resident_gb("VmRSS")
         _, state, _, newest = fill()
         full = resident_gb("VmRSS")
         saved = SavedReplay(by_path(state.columns), newest, {"p": state.priorities.weights})
-        checkpoints.save(Record(1), weights, None, saved)
+        checkpoints.save(Record(1), weights, saved)
         peak = resident_gb("VmHWM")
     return {"full_gb": full - before, "saving_gb": peak - before, "process_gb": peak}
 

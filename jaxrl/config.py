@@ -64,6 +64,11 @@ class WandbConfig:
             self.project or self == WandbConfig(), "The --wandb options need a --wandb.project."
         )
         require(
+            not set(self.project or "") & set("/\\#?%:"),
+            f"A --wandb.project has none of / \\ # ? % : in it, unlike {self.project}. Name its "
+            "team with --wandb.entity.",
+        )
+        require(
             not self.project or importlib.util.find_spec("wandb"),
             '--wandb.project needs the wandb extra. In the checkout: pip install ".[wandb]"',
         )
@@ -134,7 +139,9 @@ class Operation:
     quiet: bool = False
     """Print only warnings and errors."""
     fresh: bool = False
-    """Delete the run that is in the folder, and start again. Leave it out to resume."""
+    """Start again. The folder's run is deleted once the new one has trained an iteration."""
+    allow_edits: bool = False
+    """A finished run's result stands although your code has been edited since it trained."""
     debug: bool = False
     """Run without jit, and stop with a traceback at the first NaN. It is very slow."""
     profile: bool = False

@@ -27,9 +27,9 @@ def quietly(quiet: bool) -> Iterator[None]:
         _quiet.reset(token)
 
 
-def as_score(value: float) -> str:
-    """A score with at least three significant digits, and at least one decimal."""
-    return f"{value:z.1f}" if abs(value) >= 10 else f"{value:z#.3g}"
+def as_score(value: float, decimals: int = 1) -> str:
+    """A score with at least three significant digits, and at least so many decimals."""
+    return f"{value:z.{decimals}f}" if abs(value) >= 10 ** (2 - decimals) else f"{value:z#.3g}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -14,7 +14,9 @@ import jax
 from jaxrl.config import Config, config_type
 from jaxrl.console import quietly, say
 from jaxrl.envs import ids
+from jaxrl.envs.backends.jax_pool import forget_environments
 from jaxrl.errors import RunError, require
+from jaxrl.jax_settings import own_settings, users_settings
 from jaxrl.ops import switch
 from jaxrl.parallel.hosts import joined
 from jaxrl.parallel.mesh import choose_devices
@@ -24,15 +26,17 @@ from jaxrl.parallel.runtime import (
     explaining_lack_of_memory,
     use_compilation_cache,
 )
-from jaxrl.runs import own_code, stored
+from jaxrl.runs import admission, own_code, stored
 from jaxrl.runs.command import Command
-from jaxrl.runs.folder import CONFIG_FILE, is_training
+from jaxrl.runs.folder import CONFIG_FILE
+from jaxrl.runs.identity import source_of
 from jaxrl.signals import StopRequest, stop_requests
+from jaxrl.training import preflight
 from jaxrl.training.banner import banner
 from jaxrl.training.callbacks import Callback, Periodic
 from jaxrl.training.loop import loop
 from jaxrl.training.resume import obstacle_for, restore
-from jaxrl.training.run import Run, TrainingResult, folder_for, has_progress
+from jaxrl.training.run import Run, TrainingResult, folder_for
 from jaxrl.training.setup import Setup
 
 DryRun: TypeAlias = Callable[[Config[Any], Command | None], NoReturn]
@@ -84,10 +88,13 @@ def train_requests(
         dry_run(requests[0].config, requests[0].command)
     own = [callbacks] if callable(callbacks) else list(callbacks)
     require(all(map(callable, own)), "Each callback must be a function of the run's progress.")
+    own = [users_settings()(callback) for callback in own]
     requests = [_checked(request) for request in requests]
     config, count = requests[0].config, sum(len(request.seeds) for request in requests)
     with ExitStack() as stack:
         stack.enter_context(quietly(config.quiet))
+        stack.enter_context(own_settings())
+        forget_environments()
         hosts = stack.enter_context(joined(config.hosts))
         device, learners = choose_devices(config, count, hosts)
         hosts = hosts.with_jax_rank()
@@ -96,9 +103,11 @@ def train_requests(
             len({folder_for(x).resolve() for x in configs}) == count,
             "Two of these runs have the same folder. Give each a --run-dir of its own.",
         )
-        for folder in map(folder_for, configs):  # before --fresh deletes any
-            in_use = config.fresh and is_training(folder)
-            require(not in_use, f"Another process is training in {folder}. Stop it.")
+        for folder in map(folder_for, configs) if config.fresh and config.init_from else ():
+            require(
+                folder.resolve() != source_of(config).resolve(),
+                f"--fresh would delete {folder}, which --init-from names. Use another --run-dir.",
+            )
         use_compilation_cache()
         stack.enter_context(explaining_lack_of_memory(_SIZES))
         stack.enter_context(arithmetic(device, config.cpu_kernel, hosts.any))
@@ -106,20 +115,23 @@ def train_requests(
         with jax.default_device(device):
             setup = Setup(configs, device, hosts, learners, bool(own))
         stack.enter_context(jax.default_device(setup.mesh.home))
-        callbacks = [Periodic(setup, configs), *own] if hosts.is_chief else []
+        periodic = Periodic(setup, configs)
         runs = [
             Run(setup, x, command.record if command else None, stack)
             for x, command in zip(configs, commands, strict=True)
         ]
+        groups = _in_step(setup, runs)
+        if any(not run.record.step for run in runs):
+            preflight.check_environment(setup)
         for_cpu = commands[0] and commands[0].is_sized_for_cpu
         if for_cpu and not (switch.on_cpu() or runs[0].record.step):
             runs[0].say("These defaults suit a CPU. Try --preset accelerator, in a new --run-dir.")
         stop = stack.enter_context(stop_requests())
         if config.debug:
             stack.enter_context(debugging())
-        for group in _in_step(setup, runs):
+        for group in groups:
             if not stop.signal:
-                _train_together(setup, group, callbacks, stop)
+                _train_together(setup, group, periodic, own, stop)
         return [run.result(stop.signal) for run in runs]
 
 
@@ -134,10 +146,12 @@ def _checked(request: Request) -> Request:
 def _runs_of(request: Request) -> list[tuple[Config[Any], Command | None]]:
     """Each seed's resolved config, on the defaults with which its folder's run began."""
     config, seeds, command = request
-    command = command and _as_it_began(command, seeds)
-    config = ids.resolve(command.config if command else config)
-    if begun := _first_begun(config, seeds):
-        config = stored.seeing_as_before(begun, config)
+    asked = config = ids.resolve(typed := config)
+    folders = (folder_for(_for_seed(config, seed, len(seeds) > 1)) for seed in seeds)
+    if begun := None if config.fresh else next(filter(admission.has_progress, folders), None):
+        config, command = admission.as_it_began(begun, typed, command)
+        if kept := admission.kept_values(config, asked):
+            say(f"{begun} keeps the values with which it began:{kept}")
     return [(_for_seed(config, seed, len(seeds) > 1), command) for seed in seeds]
 
 
@@ -149,22 +163,6 @@ def instead_of_training(dry_run: DryRun) -> Iterator[None]:
         yield
     finally:
         _dry_run.reset(token)
-
-
-def _first_begun(config: Config[Any], seeds: Sequence[int]) -> Path | None:
-    folders = (folder_for(_for_seed(config, seed, len(seeds) > 1)) for seed in seeds)
-    return None if config.fresh else next(filter(has_progress, folders), None)
-
-
-def _as_it_began(command: Command, seeds: Sequence[int]) -> Command:
-    """The command, on the defaults of the first of its runs that has begun."""
-    config = ids.resolve(command.config)
-    if not (begun := _first_begun(config, seeds)):
-        return command
-    earlier = command.as_it_began(begun)
-    if kept := stored.learning_changes(ids.resolve(earlier.config), config):
-        say(f"{begun} keeps the values with which it began:{''.join(kept.values())}")
-    return earlier
 
 
 def _for_seed(config: Config[Any], seed: int, one_of_many: bool) -> Config[Any]:
@@ -185,13 +183,16 @@ def _for_seed(config: Config[Any], seed: int, one_of_many: bool) -> Config[Any]:
 
 def _in_step(setup: Setup, runs: Sequence[Run]) -> list[list[Run]]:
     """The unfinished runs, in groups that can share a pool and its updates."""
+    common: dict[str | None, int] = {}
+    for run in (x for x in runs if x.group and not x.is_finished):
+        common[run.group] = min(run.record.step, common.get(run.group, run.record.step))
     groups: dict[object, list[Run]] = {}
     for run in runs:
+        if common.get(run.group, run.record.step) < run.record.step:  # a kill between the saves
+            run.go_back_to(common[run.group])
         record = run.record
         if run.is_finished:
-            run.say(
-                f"{run.folder} is complete at step {record.step:,}. A larger budget extends it."
-            )
+            _report_finished(setup, run)
         else:
             origin = record.actions and record.actions.origin
             afresh = len(runs) > 1 and bool(obstacle_for(setup, run))
@@ -200,15 +201,41 @@ def _in_step(setup: Setup, runs: Sequence[Run]) -> list[list[Run]]:
     return list(groups.values())
 
 
+def _report_finished(setup: Setup, run: Run) -> None:
+    """Says that there is nothing to do, unless the result would pass for that of other code."""
+    config, record = run.config, run.record
+    complete = f"{run.folder} is complete at step {record.step:,}"
+    require(
+        not run.edits or config.allow_edits,
+        f"{complete}, but the code has changed: {admission.describe_edits(run.edits)} since it "
+        "trained. To train the new code, choose another --run-dir, or replace the run with --fresh "
+        "(fresh=True). If the edit changes no result, add --allow-edits (allow_edits=True).",
+    )
+    run.say(f"{complete}. A larger budget extends it.")
+    doubts = {
+        f"{admission.describe_edits(run.edits)} since": run.edits,
+        f"{admission.describe_edits(run.so_far.edits)} in the course of it": run.so_far.edits,
+        "it began with --init-from": run.started_trained and not config.init_from,
+        "that is past this budget": not config.total_episodes
+        and record.step >= config.total_steps + setup.rollout_steps,
+    }
+    for doubt in filter(doubts.get, doubts):
+        run.say(f"Warning: {complete}, and {doubt}.")
+
+
 def _train_together(
-    setup: Setup, runs: Sequence[Run], callbacks: Sequence[Callback], stop: StopRequest
+    setup: Setup,
+    runs: Sequence[Run],
+    periodic: Callback,
+    callbacks: Sequence[Callback],
+    stop: StopRequest,
 ) -> None:
     for line in banner(setup, runs[0].config):
         runs[0].say(line)
     try:
         with ExitStack() as stack:
             if restored := restore(setup, runs, stop, stack):
-                loop(setup, runs, *restored, callbacks, stop, stack)
+                loop(setup, runs, *restored, periodic, callbacks, stop, stack)
     except Exception as error:
         for run in runs:
             run.note_failure(error)
@@ -228,6 +255,8 @@ def _train_together(
             run.note("done")
             command = f"jaxrl evaluate {shlex.quote(str(run.folder))}{trust}"
             run.say(f"Done at step {step:,}. Score it with: {command}")
+        elif run.home != run.folder:
+            run.say(f"Stopped before the first iteration, so the old run stays in {run.folder}.")
         else:
             again = "The same command without --fresh" if run.config.fresh else "The same command"
             run.note("stopped", f"Stopped and saved at step {step:,}. {again} goes on from there.")

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.errors import InputError, require
+from jaxrl.jax_settings import users_settings
 from jaxrl.user_code import allow_current_folder
 
 ANONYMOUS = "<anonymous>:"
@@ -43,7 +44,7 @@ def name_of(code: Any) -> Any:
 def resolve(name: str, what: str) -> Any:
     """Imports module:name, which the user has typed or trusted. `what` says what it is for."""
     if name in given:
-        return given[name]
+        return loaded(name)
     require(
         not name.startswith(ANONYMOUS),
         f"The {what} was a lambda, a partial or a local function or class, which no other process "
@@ -54,13 +55,27 @@ def resolve(name: str, what: str) -> Any:
     if module not in sys.modules:
         allow_current_folder()
     try:  # importing the running script would run it again
-        found = importlib.import_module("__main__" if module == name_of_main() else module)
+        with users_settings():
+            found = importlib.import_module("__main__" if module == name_of_main() else module)
         return attrgetter(attribute)(found)
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise InputError(
             f"Cannot import the {what} {name}: {error}. Its module must be installed, in the "
             "current folder or on PYTHONPATH, and define it at its top level."
         ) from error
+
+
+def loaded(name: str) -> Any:
+    """What module:name stands for, or None if that needs an import."""
+    module, _, attribute = name.partition(":")
+    found, known = None, given.get(name)
+    with suppress(KeyError, AttributeError):
+        found = attrgetter(attribute)(
+            sys.modules["__main__" if module == name_of_main() else module]
+        )
+    # A cell that ran again, or a reload, has put a newer one in the given one's place.
+    is_newer = type(found) is type(known) and getattr(found, "__qualname__", None) == attribute
+    return found if known is None or is_newer else known
 
 
 def _content(value: Any, within: tuple[int, ...] = ()) -> Any:

@@ -11,6 +11,7 @@ from jaxrl import Config, train
 from jaxrl.agents.ppo import PPOConfig
 from jaxrl.machine import resident_bytes
 from jaxrl.networks.torsos import NetworkConfig
+from tests import research
 
 # A silent broadcast of [N] against [N, 1] is the classic way to break a loss.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -113,3 +114,11 @@ def user_module(tmp_path, monkeypatch, request):
         return name
 
     return write
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The current folder is a researcher's: see research.py."""
+    research.open_folder(tmp_path, monkeypatch)
+    yield
+    research.forget_modules()

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import tyro
 
 from jaxrl.cli.running import parse, take_repeated
-from jaxrl.compare.comparison import Comparison, compare
+from jaxrl.compare.comparison import Comparison, checked, compare
 from jaxrl.compare.curves import (
     EVALUATION,
     RETURN,
@@ -18,10 +18,12 @@ from jaxrl.compare.curves import (
     curves_of,
     iqm_curves,
     label_of,
+    mark_shared_time,
     mean_curves,
     warn_of_gaps,
 )
 from jaxrl.compare.figures import draw_curves, draw_figures
+from jaxrl.compare.output import replacing_output
 from jaxrl.compare.results import Result
 from jaxrl.compare.sources import ScoreKind, name_and_path, read_source
 from jaxrl.compare.style import Style
@@ -29,6 +31,7 @@ from jaxrl.compare.tables import curves_csv, make_tables, runs_csv
 from jaxrl.console import say
 from jaxrl.errors import require, require_range
 from jaxrl.runs.files import write_output
+from jaxrl.runs.sharing import shareable
 
 # The mean curves, the labels of the axes, and each seed's curves.
 _Figure: TypeAlias = tuple[dict[str, dict[str, MeanCurve]], tuple[str, str], Curves | None]
@@ -55,7 +58,7 @@ class CompareFlags(Style):
     format: Literal["pdf", "png"] = "pdf"
     """Of the figures."""
     out: str = "comparison"
-    """The folder for figures and tables, in which those of the same names are replaced."""
+    """The folder for figures and tables, where they replace an earlier comparison's."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,6 +74,9 @@ def run(args: Sequence[str]) -> None:
     found = [x for typed in flags.sources for x in read_source(typed, flags.score, flags.window)]
     results = [x for x in found if isinstance(x, Result)]
     methods = [result.method for result in results]
+    if len(results) < len(found):  # first, as a method without scores is no slip in --label
+        checked(found, flags.force)
+        methods += [x.method for x in found if not isinstance(x, Result) and x.method]
     names, lines = flags.names(methods), flags.lines(methods)
     results = [
         replace(x, method=names[x.method])
@@ -80,39 +86,38 @@ def run(args: Sequence[str]) -> None:
     ]
     unusable = [x for x in found if not isinstance(x, Result)]
     comparison = compare([*results, *unusable], flags.normalise, flags.resamples, flags.force)
-    curves = _curves(comparison, flags)
+    curves = _curves(comparison, flags, lines)
     out, tables = Path(flags.out).expanduser(), make_tables(comparison)
 
     warnings = "".join(f"Warning: {warning}\n" for warning in comparison.warnings)
-    files = {"runs.csv": runs_csv(comparison), "warnings.txt": warnings}
+    files = {"runs.csv": runs_csv(comparison), "warnings.txt": shareable(warnings)}
     files |= {f"{name}.csv": curves_csv(*figure[:2]) for name, figure in curves.items()}
     for name, table in tables.items():
         files |= {f"{name}.md": table.markdown(), f"{name}.tex": table.latex()}
         files[f"{name}.csv"] = table.csv()
     inputs = {name_and_path(typed)[1].resolve() for typed in flags.sources}
     inputs.add(Path(flags.normalise).expanduser().resolve())
-    for name in files:
-        require(
-            (out / name).resolve() not in inputs,
-            f"The results would replace {out / name}, which is read. Choose another --out.",
-        )
-    for name, text in files.items():
-        write_output(out / name, text.encode(), replace=True)
-    for name, (means, labels, seeds) in curves.items():
-        draw_curves(means, labels, flags, lines, out / f"{name}.{flags.format}", seeds)
-    draw_figures(comparison, flags, lines, out, flags.format)
+    with replacing_output(out, inputs) as new:
+        for name, text in files.items():
+            write_output(new / name, text.encode())
+        for name, (means, labels, seeds) in curves.items():
+            draw_curves(means, labels, flags, lines, new / f"{name}.{flags.format}", seeds)
+        draw_figures(comparison, flags, lines, new, flags.format)
     print("\n".join(table.markdown() for table in tables.values()), end="")
     say(f"{warnings}Figures and tables are in {out}.")
 
 
-def _curves(comparison: Comparison, flags: CompareFlags) -> dict[str, _Figure]:
+def _curves(
+    comparison: Comparison, flags: CompareFlags, lines: dict[str, Any]
+) -> dict[str, _Figure]:
     """Each figure of curves, by its name."""
     runs = [run for row in comparison.cells.values() for cell in row.values() for run in cell]
-    logs = [Log(x.method, x.env, x.episodes, x.run_dir) for x in runs]
+    logs = [Log(x.method, x.env, x.episodes, x.run_dir, x.together) for x in runs]
     curves, label = curves_of(logs, flags.metric, flags.window), label_of(flags.metric)
     if not (by_steps := curves["steps"]):
         return {}
     warn_of_gaps([log for log in logs if log.episodes or log.run_dir], by_steps)
+    curves["time"] = mark_shared_time(curves["time"], logs, lines)
     figures: dict[str, _Figure] = {
         f"curves-{along}": (mean_curves(seeds, flags.band, flags.log_x), (along, label), seeds)
         for along, seeds in curves.items()

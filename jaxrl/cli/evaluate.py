@@ -5,13 +5,14 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import tyro
 
 from jaxrl.cli.running import parse, split_at_and, take_repeated
-from jaxrl.console import counted
-from jaxrl.evaluation.evaluator import evaluate
+from jaxrl.console import as_score, counted
+from jaxrl.evaluation.evaluator import evaluate_as_before
 from jaxrl.evaluation.options import EvaluationOptions
 from jaxrl.evaluation.result import EvaluationResult
 from jaxrl.parallel.runtime import open_only_the_cpu
@@ -41,20 +42,23 @@ def _evaluate(args: Sequence[str]) -> None:
     flags = asdict(options) | repeated
     as_json = flags.pop("json")
     with redirect_stdout(sys.stderr):  # whatever an environment prints
-        result = evaluate(**flags)
+        result = evaluate_as_before(**flags)
     print(json.dumps(asdict(result)) if as_json else "\n".join(_describe(result)))
 
 
 def _describe(result: EvaluationResult) -> list[str]:
+    shown = partial(as_score, decimals=2)
     interval = (
-        " (95% interval {:.2f} to {:.2f})".format(*result.interval) if result.interval else ""
+        " (95% interval {} to {})".format(*map(shown, result.interval)) if result.interval else ""
     )
     lines = [
-        f"{result.env} at step {result.step:,}: mean return {result.mean_return:.2f} over "
+        f"{result.env} at step {result.step:,}: mean return {shown(result.mean_return)} over "
         f"{counted(len(result.returns), 'episode')}{interval}",
-        f"Median {result.median_return:g}, standard deviation {result.std_return:.2f}, "
+        f"Median {result.median_return:g}, standard deviation {shown(result.std_return)}, "
         f"from {min(result.returns):g} to {max(result.returns):g}.",
     ]
+    if 2 * result.distinct <= len(result.returns):
+        lines.append(f"They repeat {counted(result.distinct, 'episode')}, so there is no interval.")
     if result.human_normalised is not None:
         lines.append(f"Human-normalised: {result.human_normalised:.1%}.")
     if result.success_rate is not None:
@@ -63,7 +67,7 @@ def _describe(result: EvaluationResult) -> list[str]:
         lines.append(f"{result.capped} reached the cap of {result.max_episode_steps:,} steps.")
     for number, row in enumerate(result.rows, 1):
         lines.append(
-            f"Row {number}, {json.dumps(row.parameters)}: mean return {row.mean_return:.2f}"
+            f"Row {number}, {json.dumps(row.parameters)}: mean return {shown(row.mean_return)}"
         )
     curve = [str(Path(result.out, "curve.png"))] if result.curve else []
     return [*lines, *result.videos, *curve, str(Path(result.out, "result.json"))]

@@ -8,7 +8,9 @@ from typing import NoReturn
 
 from jaxrl.cli.deadline import deadline_after_signals
 from jaxrl.cli.running import exit_with
+from jaxrl.envs.backends.jax_pool import forget_environments
 from jaxrl.errors import near_matches, require
+from jaxrl.jax_settings import own_settings
 from jaxrl.parallel.runtime import open_only_the_cpu
 
 # Each is a module of this package with a `run`, imported only when it is asked for.
@@ -37,7 +39,11 @@ def _dispatch(args: Sequence[str]) -> int:
     if args[0] != "evaluate":  # no other verb needs an accelerator, which a run may be holding
         open_only_the_cpu()
     # A sweep waits for its runs, each of which has the deadline.
-    with nullcontext() if args[0] in ("sweep", "tune") else deadline_after_signals():
+    with (
+        nullcontext() if args[0] in ("sweep", "tune") else deadline_after_signals(),
+        own_settings(),
+    ):
+        forget_environments()
         import_module(f"jaxrl.cli.{args[0]}").run(args[1:])
     return 0
 

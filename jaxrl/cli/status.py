@@ -9,6 +9,7 @@ from pathlib import Path
 import tyro
 
 from jaxrl.cli.running import parse
+from jaxrl.console import as_score
 from jaxrl.sweeps.status import statuses
 
 
@@ -33,7 +34,7 @@ def run(args: Sequence[str]) -> None:
     progress = [f"{run.used:,}/{run.budget}" if run.budget else "" for run in runs]
     name_width, progress_width = max(len(run.run_dir) for run in runs), max(map(len, progress))
     for run, used in zip(runs, progress, strict=True):
-        score = "" if run.score is None else f"score {run.score:.2f}"
+        score = "" if run.score is None else f"score {as_score(run.score, 2)}"
         cells = f"{run.state:7}", run.run_dir.ljust(name_width), used.rjust(progress_width)
         print("  ".join(filter(None, [*cells, score, run.note])))
     print(", ".join(f"{count} {state}" for state, count in counts.items()))

@@ -13,9 +13,11 @@ import tyro
 from jaxrl.cli.workers import Repeated, WorkerFlags, parse_own
 from jaxrl.console import say
 from jaxrl.errors import RunError, require
+from jaxrl.runs.admission import describe_edits
+from jaxrl.runs.identity import differences_among
 from jaxrl.sweeps.grid import make_methods, read_seeds
 from jaxrl.sweeps.job_status import JobStatus, write_job_status
-from jaxrl.sweeps.jobs import Job, idle_jobs
+from jaxrl.sweeps.jobs import Job, code_of_scores, idle_jobs
 from jaxrl.sweeps.planning import plan
 
 
@@ -49,6 +51,7 @@ def run(args: Sequence[str]) -> None:
     )
     seeds = read_seeds([*chain(*flags.seeds)] if flags.seeds else ["1-5"])
     planned = plan(methods, [*chain(*flags.env)], seeds, root, flags.episodes)
+    _report_edits(planned, flags.allow_edits)
     jobs = _missing(planned)
     if flags.dry_run:
         for job in jobs:
@@ -72,8 +75,32 @@ def run(args: Sequence[str]) -> None:
         )
     if any(job.remaining() for job in planned):
         say(f"Other processes have the rest. See: jaxrl status {shlex.quote(str(root))}")
+    elif mixed := [x for cell in _cells(planned) for x in differences_among(code_of_scores(cell))]:
+        say(f"Warning: all runs have ended, but they differ in {mixed[0]}.")
     else:
         say(f"Done. See the results with: jaxrl compare {shlex.quote(str(root))}")
+
+
+def _cells(jobs: list[Job]) -> list[list[Job]]:
+    """The seeds of each method on each environment."""
+    cells: dict[Path, list[Job]] = {}
+    for job in jobs:
+        cells.setdefault(job.run_dir.parent, []).append(job)
+    return [*cells.values()]
+
+
+def _report_edits(jobs: list[Job], allowed: bool) -> None:
+    """Names the code that has changed. With nothing left to do, old results are not passed off."""
+    if not (stale := [job for job in jobs if job.edits]):
+        return
+    edited = describe_edits(sorted({module for job in stale for module in job.edits}))
+    since = f"{edited} since {len(stale)} of the runs began, such as {stale[0].run_dir}."
+    require(
+        allowed or any(job.remaining() for job in jobs),
+        f"{since} To train the new code, choose another --dir. If the edit changes no result, add "
+        "--allow-edits before any --.",
+    )
+    say(f"Warning: {since} jaxrl compare pools no such runs without --force.")
 
 
 def _missing(jobs: list[Job]) -> list[Job]:

@@ -9,7 +9,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -20,11 +20,14 @@ import tyro
 from jaxrl.cli.workers import Repeated, WorkerFlags, parse_own
 from jaxrl.console import as_score, counted, say
 from jaxrl.errors import RunError, require, require_range
+from jaxrl.runs.admission import describe_edits
+from jaxrl.runs.code import edited_files
 from jaxrl.runs.folder import sole_use
+from jaxrl.runs.identity import Identity, differences
 from jaxrl.sweeps.grid import make_methods, read_seeds
 from jaxrl.sweeps.job_status import JobStatus, in_slurm_queue, read_job_status, write_job_status
-from jaxrl.sweeps.jobs import Job, idle_jobs
-from jaxrl.sweeps.planning import config_of
+from jaxrl.sweeps.jobs import Job, code_of_scores, idle_jobs
+from jaxrl.sweeps.planning import describe
 
 POLL_SECONDS = 10  # while SLURM or another process has runs
 
@@ -72,7 +75,8 @@ def run(args: Sequence[str]) -> None:
     root, envs = Path(flags.dir).expanduser(), [*chain(*flags.env)]
     seeds = read_seeds([*chain(*flags.seeds)] if flags.seeds else ["1-2"])
     [base] = make_methods([flags.experiment], [], shared)
-    config, *others = (config_of(base, env) for env in envs)
+    described = {env: describe(base, env) for env in envs}
+    config, *others = (x.config for x in described.values())
     ranges = space.read_space(flags.search, space.defaults_of(config))
     make_methods([flags.experiment], [(flag, "") for flag in ranges], shared)  # refuses a clash
     require(
@@ -86,17 +90,35 @@ def run(args: Sequence[str]) -> None:
     budgets = [max(config.total_steps >> x, 1) for x in reversed(range(flags.rungs))]
     definition = {
         "the experiment": flags.experiment,
-        "the flags after --": shared,
+        trials.SHARED_FLAGS: shared,
         "--env": envs,
         "--search": {words[0].replace("_", "-"): words[1:] for words in flags.search},
         "--seeds": seeds,
         "--episodes": flags.episodes,
         "the steps at each rung": budgets,
     }
-    horizon, finish = config.schedule_steps or config.total_steps, partial(_finish, flags, root)
-    tuner = search.Tuner(base, envs, root, flags.episodes, budgets, horizon, finish)
+    asked = trials.Search(definition, identities={k: x.identity for k, x in described.items()})
+    files = (
+        {}
+        if flags.allow_edits
+        else {k: x for own in described.values() for k, x in own.files.items()}
+    )
+
+    def check(jobs: list[Job]) -> None:
+        first = Identity({}, code=tuple(x for own in record.identities.values() for x in own.code))
+        for run_dir, identity in code_of_scores(jobs):
+            if edits := [x.name for x in differences(first, identity)]:
+                what = f"{describe_edits(edits)}: {run_dir} has other code than its search"
+                return trials.refuse_edits(what, flags.allow_edits)
+        return None
+
+    horizon, finish = (
+        config.schedule_steps or config.total_steps,
+        partial(_finish, flags, root, files),
+    )
+    tuner = search.Tuner(base, envs, root, flags.episodes, budgets, horizon, finish, check)
     with sole_use(root, "--dir"):
-        record = trials.open_search(root, definition)
+        record = trials.open_search(root, asked, flags.allow_edits)
         tuner.search(record, ranges, seeds, flags.trials, flags.round)
         merits = choices.merits(record.trials, flags.rungs - 1)
         require(merits, f"No trial reached the full budget. See: jaxrl status {root}")
@@ -120,9 +142,9 @@ def run(args: Sequence[str]) -> None:
     print(*commands, sep="\n")
 
 
-def _finish(flags: TuneFlags, root: Path, jobs: list[Job]) -> None:
+def _finish(flags: TuneFlags, root: Path, files: dict[Path, str], jobs: list[Job]) -> None:
     """Returns once each job is done, or has failed twice: the first time may be an accident."""
-    failures = Counter[Path]()
+    failures, jobs = Counter[Path](), [replace(job, files=files) for job in jobs]
     while left := [job for job in jobs if job.remaining() and failures[job.run_dir] < 2]:
         if not (idle := idle_jobs(left)):
             time.sleep(POLL_SECONDS)
@@ -136,6 +158,11 @@ def _finish(flags: TuneFlags, root: Path, jobs: list[Job]) -> None:
         elif signal := flags.run_here(idle).signal:
             say("Stopped. The same command goes on from here.")
             sys.exit(128 + signal)
+        if (edited := edited_files(files)) and any(job.remaining() for job in idle):
+            raise RunError(
+                f"{describe_edits([str(x) for x in edited])}, so the search stops here. Undo the "
+                "edit, and the same command goes on. If it changes no result, add --allow-edits."
+            )
         failures.update(failed := [x.run_dir for x in idle if read_job_status(x.run_dir).failure])
         if not failed and all(job.remaining() for job in idle):
             raise RunError("The runs were cancelled. The same command goes on from here.")

@@ -32,6 +32,8 @@ class WorkerFlags:
     """Processes that share this machine, or one SLURM task. None is 1, or here one for each GPU."""
     pack: int | None = None
     """The most runs that one process trains together. None is 32 here, and 1 on SLURM."""
+    allow_edits: bool = False
+    """Runs count as done, and a search goes on, although your code has been edited since."""
     slurm: bool = False
     """Submit the runs as a SLURM array."""
     sbatch: Annotated[Repeated, tyro.conf.arg(metavar="NAME=VALUE...")] = ()

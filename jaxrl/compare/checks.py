@@ -5,8 +5,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxrl.compare.results import Cells, Result, envs_of
+from jaxrl.compare.results import PROTOCOL, Cells, Result, envs_of
 from jaxrl.errors import require
+from jaxrl.runs.code import Code
+from jaxrl.runs.identity import Identity, differences_among
 
 # A log of finished episodes misses the last steps, and a library rounds up to whole rollouts.
 INEXACT_BUDGET_TOLERANCE = 0.05
@@ -33,26 +35,32 @@ def problems(cells: Cells) -> Iterator[str]:
             runs = row.get(env, [])
             if len(runs) < len(fullest):
                 yield _missing_seeds(f"{method} on {env}", runs, fullest)
-            settings = [(x.source, x.settings) for x in runs]
-            yield from differences(f"Runs of {method} on {env}", settings)
+            seeds = [(x.source, x.identity.without(*PROTOCOL)) for x in runs if x.identity]
+            yield from (
+                f"Runs of {method} on {env} differ in {x}." for x in differences_among(seeds)
+            )
         runs = [run for row in cells.values() for run in row.get(env, [])]
-        yield from differences(f"Protocols on {env}", [(x.source, x.protocol) for x in runs])
+        yield from _unequal_protocols(env, runs)
+        firsts = [row[env][0] for row in cells.values() if env in row]
+        played = [(x.source, _environment_code(x.identity)) for x in firsts if x.identity]
+        yield from (f"Protocols on {env} differ in {x}." for x in differences_among(played))
         yield from _unequal_budgets(env, runs)
 
 
-def differences(subject: str, tables: Sequence[tuple[str, dict[str, Any]]]) -> Iterator[str]:
-    """Describes each entry in which the tables differ. Each table comes after its source's name.
+def _environment_code(identity: Identity) -> Identity:
+    return Identity({}, code=tuple(Code(x.environment) for x in identity.code[-1:]))
 
-    A table that lacks an entry is passed over: a run of an earlier release lacks the newer flags.
-    """
-    for name in dict.fromkeys(name for _, table in tables for name in table):
-        examples: dict[str, str] = {}
-        for source, table in tables:
-            if name in table:
-                examples.setdefault(json.dumps(table[name]), source)
+
+def _unequal_protocols(env: str, runs: list[Result]) -> Iterator[str]:
+    """Another library's file tells little of its protocol, so it counts only for what it tells."""
+    for name in dict.fromkeys(name for run in runs for name in run.protocol):
+        examples: list[tuple[Any, str]] = []
+        for run in (x for x in runs if name in x.protocol):
+            if all(value != run.protocol[name] for value, _ in examples):
+                examples.append((run.protocol[name], run.source))
         if len(examples) > 1:
-            shown = ", ".join(f"{value} in {source}" for value, source in examples.items())
-            yield f"{subject} differ in {name}: {shown}."
+            shown = ", ".join(f"{json.dumps(value)} in {source}" for value, source in examples)
+            yield f"Protocols on {env} differ in {name}: {shown}."
 
 
 def _missing_seeds(cell: str, runs: list[Result], fullest: list[Result]) -> str:

@@ -41,12 +41,17 @@ class Comparison:
     profiles: dict[str, Estimate]
     warnings: list[str]
 
+    @property
+    def statistics(self) -> list[str]:
+        """The names of the aggregates that it has."""
+        return [*next(iter(self.aggregates.values()))]
+
 
 def compare(
     found: Sequence[Result | Unusable], normalise: str, resamples: int, force: bool
 ) -> Comparison:
     """Checks that the runs compare fairly, normalises their scores and estimates the statistics."""
-    cells, warnings = _checked(found, force)
+    cells, warnings = checked(found, force)
     shared = [env for env in envs_of(cells) if all(env in row for row in cells.values())]
     require(shared, "No environment has runs of every method. Compare fewer methods.")
     if left_out := [env for env in envs_of(cells) if env not in shared]:
@@ -67,11 +72,13 @@ def compare(
     highest = np.clip(pooled.max(), 1, scale.highest_shown)
     thresholds = np.linspace(min(pooled.min(), 0), highest, THRESHOLDS)
     estimate = partial(bootstrap, resamples=resamples)
+    # Of one environment, the median is the mean again.
+    shown = {k: x for k, x in AGGREGATES.items() if k != "median" or len(shared) > 1}
     return Comparison(
         cells=cells,
         scale=scale,
         aggregates={
-            method: {name: estimate(statistic, row) for name, statistic in AGGREGATES.items()}
+            method: {name: estimate(statistic, row) for name, statistic in shown.items()}
             for method, row in scores.items()
         },
         improvements={
@@ -87,7 +94,8 @@ def compare(
     )
 
 
-def _checked(found: Sequence[Result | Unusable], force: bool) -> tuple[Cells, list[str]]:
+def checked(found: Sequence[Result | Unusable], force: bool) -> tuple[Cells, list[str]]:
+    """Groups the runs, and lists what makes them unfair to compare. Only `force` allows any."""
     results = with_one_spelling([x for x in found if isinstance(x, Result)])
     checks.require_sound(results)
     cells = by_method_and_env(results)

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -52,6 +52,7 @@ class Log(NamedTuple):
     env: str
     episodes: Episodes | None
     run_dir: Path | None
+    together: int = 1  # runs in its process
 
 
 def label_of(metric: str) -> str:
@@ -93,6 +94,19 @@ def warn_of_gaps(logs: Sequence[Log], curves: Curves) -> None:
                 f"Warning: the mean of {method} on {env} ends with its shortest run. --band seeds "
                 "shows each whole."
             )
+
+
+def shared_time(logs: Sequence[Log]) -> dict[str, str]:
+    """A note for each method whose runs' time is not their own, since they trained together."""
+    most = {x.method: x.together for x in sorted(logs, key=lambda x: x.together)}
+    return {method: f"up to {count} runs at once" for method, count in most.items() if count > 1}
+
+
+def mark_shared_time(curves: Curves, logs: Sequence[Log], lines: dict[str, Any]) -> Curves:
+    """Adds any such note to the names of curves against time. `lines` gets the new names too."""
+    names = {method: f"{method} ({note})" for method, note in shared_time(logs).items()}
+    lines |= {name: lines[method] for method, name in names.items() if method in lines}
+    return {names.get(method, method): row for method, row in curves.items()}
 
 
 def moving_average(values: np.ndarray, window: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxrl.compare.comparison import AGGREGATES, Comparison
+from jaxrl.compare.comparison import Comparison
 from jaxrl.compare.curves import Curves, MeanCurve
 from jaxrl.compare.statistics import Estimate
 from jaxrl.compare.style import Style, width_of
@@ -22,7 +22,10 @@ Lines: TypeAlias = Mapping[str, Mapping[str, str]]  # each method's colour and d
 def draw_figures(comparison: Comparison, style: Style, lines: Lines, out: Path, kind: str) -> None:
     """Draws the aggregates, improvements and profiles into `out`, as png or pdf."""
     methods = list(comparison.cells)
-    panels = {name: [row[name] for row in comparison.aggregates.values()] for name in AGGREGATES}
+    panels = {
+        name: [row[name] for row in comparison.aggregates.values()]
+        for name in comparison.statistics
+    }
     path = out / f"aggregates.{kind}"
     _intervals(panels, methods, [lines[x] for x in methods], comparison.scale.label, path)
     if len(pairs := comparison.improvements) > MAX_PAIRS:

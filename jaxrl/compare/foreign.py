@@ -13,6 +13,8 @@ from jaxrl.compare.results import SCORE_KIND, Episodes, Result, Unusable, loose
 from jaxrl.envs import ids
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
+from jaxrl.evaluation.human_scores import game_named
+from jaxrl.runs.source_files import digest_of
 from jaxrl.sweeps.progress import Budget
 from jaxrl.user_tables import Row, read_columns, read_text
 
@@ -39,7 +41,7 @@ def canonical_env(typed: str) -> str:
     try:
         task = ids.resolve(Task(env=typed))
     except InputError:
-        return typed
+        return game_named(typed) or typed
     return ids.full_name(task.env, task.atari.ram)
 
 
@@ -133,13 +135,15 @@ def _read_run(files: list[Path], method: str, window: int) -> Result | Unusable:
     if not len(games):
         return Unusable(f"{folder} holds no finished episode.")
     seconds, lengths, returns = games[np.argsort(games[:, 0], kind="stable")].T
-    steps = np.cumsum(lengths) / (FRAME_SKIP if "noframeskip" in env.lower() else 1)
+    # Only a Monitor on the game itself has its id. A VecMonitor lies above the frame skip.
+    steps = np.cumsum(lengths) / (FRAME_SKIP if named and "noframeskip" in env.lower() else 1)
+    source = files[0] if len(files) == 1 else folder
     episodes = Episodes(steps, seconds, returns)
     return Result(
-        source=str(files[0] if len(files) == 1 else folder),
+        source=str(source),
         method=method,
         env=canonical_env(env),
-        seed=str(files[0] if len(files) == 1 else folder),  # the files do not tell it
+        seed=f"{folder.resolve().name}-{digest_of(source.resolve())[:8]}",  # no file tells it
         score=episodes.final_score(window),
         budget=Budget(int(episodes.steps[-1])),
         budget_is_exact=False,

@@ -8,9 +8,18 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from jaxrl.runs.identity import Identity
 from jaxrl.sweeps.progress import Budget
 
 SCORE_KIND = "the kind of score (--score training suits all)"
+# These change the task or what its score means. Frame stacks, reward clipping and the like are
+# a method's own choices.
+PROTOCOL = (
+    *("max-episode-steps", "env-option", "env-param", "wrapper"),
+    *("atari.noop-max", "atari.fire-on-reset", "atari.frame-skip"),
+    *("atari.sticky-actions", "atari.full-action-space"),
+    *("transform.keep", "transform.action-repeat", "transform.action-low", "transform.action-high"),
+)
 
 
 class Episodes(NamedTuple):
@@ -38,9 +47,10 @@ class Result:
     budget_is_exact: bool = True
     # Only what the source tells: runs are compared on the entries that both have.
     protocol: dict[str, Any] = field(default_factory=dict)  # the same for all on an environment
-    settings: dict[str, Any] = field(default_factory=dict)  # the same for a method's seeds
+    identity: Identity | None = None  # if it is jaxrl's
     episodes: Episodes | None = None
-    run_dir: Path | None = None  # if it is jaxrl's
+    run_dir: Path | None = None
+    together: int = 1  # runs that shared its process, and so its time
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,7 @@ class Unusable:
     """A run that has no score to give."""
 
     reason: str
+    method: str = ""  # if it is known
 
 
 Cells: TypeAlias = dict[str, dict[str, list[Result]]]

@@ -3,42 +3,32 @@
 A run folder is read as data only. No agent, wrapper or environment that it names is imported.
 """
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 from jaxrl.compare.foreign import MONITOR, read_monitors, read_scores
-from jaxrl.compare.results import SCORE_KIND, Episodes, Result, Unusable
-from jaxrl.config import Operation
+from jaxrl.compare.results import PROTOCOL, SCORE_KIND, Episodes, Result, Unusable
 from jaxrl.envs.ids import full_name
 from jaxrl.errors import require
 from jaxrl.runs.checkpoints import latest_record
 from jaxrl.runs.files import damaged
 from jaxrl.runs.folder import CONFIG_FILE, read_manifest
 from jaxrl.runs.logs import read_episodes
-from jaxrl.runs.stored import by_flag
-from jaxrl.sweeps.progress import evaluation_at, read_budget
+from jaxrl.sweeps.progress import evaluation_at, identity_of_score, read_budget
 from jaxrl.sweeps.status import find_planned_runs
 
 ScoreKind: TypeAlias = Literal["evaluation", "training"]
-
-# These change the task or what its score means. Frame stacks, reward clipping and the like are
-# a method's own choices.
-PROTOCOL = (
-    *("max-episode-steps", "env-option", "env-param", "wrapper"),
-    *("atari.noop-max", "atari.fire-on-reset", "atari.frame-skip"),
-    *("atari.sticky-actions", "atari.full-action-space"),
-    *("transform.keep", "transform.action-repeat", "transform.action-low", "transform.action-high"),
-)
-_FREE = {field.name for field in fields(Operation)} | {"seed", "log_info"}
 
 
 class RunFolder:
     """A run's config, progress and training episodes."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.config = path, read_manifest(path).config
+        manifest = read_manifest(path)
+        self.path, self.config, self.starts = path, manifest.config, manifest.starts
+        self.together = max(start.together for start in self.starts)
         self.record = latest_record(path)  # before the episodes, which a run in progress adds to
         try:
             self.experiment, self.seed = str(self.config["experiment"]), str(self.config["seed"])
@@ -79,41 +69,47 @@ def read_source(typed: str, score: ScoreKind, window: int) -> list[Result | Unus
     if path.is_file() and not path.match(MONITOR):
         found += read_scores(path)
     else:
-        found += (
-            result_of(RunFolder(run), score, window)
-            if (run / CONFIG_FILE).exists()
-            else Unusable(f"{run} has not started. Run its sweep again.")
-            for run in find_planned_runs(path)
-        )
+        for run_dir in find_planned_runs(path):
+            if (run_dir / CONFIG_FILE).exists():
+                run = RunFolder(run_dir)
+                found.append(replace(result_of(run, score, window), method=run.experiment))
+            else:
+                reason = f"{run_dir} has not started. Run its sweep again."
+                found.append(Unusable(reason, run_dir.parent.parent.name))
         found += read_monitors(path, window)
     require(found, f"There is no run folder and no monitor.csv in or under {path}.")
-    return [replace(x, method=name) if name and isinstance(x, Result) else x for x in found]
+    return [replace(x, method=name) if name else x for x in found]
 
 
 def result_of(run: RunFolder, score: ScoreKind, window: int) -> Result | Unusable:
     """A run's final score with its protocol and settings, or why it has none."""
     run_dir, record, budget = run.path, run.record, read_budget(run.path)
-    try:
-        settings = by_flag({name: value for name, value in run.config.items() if name not in _FREE})
-        settings |= {flag: sorted(settings.get(flag, [])) for flag in ("env-option", "env-param")}
-    except TypeError as error:
-        raise damaged(run_dir / CONFIG_FILE, repr(error)) from error
     if not budget.is_spent(record):
         return Unusable(f"{run_dir} is at {budget.used_by(record):,} of {budget}. Finish it.")
     if lost := run.lost_rows():
         return Unusable(lost)
-    protocol = {f"--{flag}": settings.pop(flag) for flag in PROTOCOL if flag in settings}
+    evaluation = evaluation_at(run_dir, record.step) if score == "evaluation" else None
+    identity = identity_of_score(run_dir, record.step, evaluation)
+    protocol = {f"--{flag}": identity.settings[flag] for flag in PROTOCOL}
     protocol[SCORE_KIND] = score
-    settings = {f"--{flag}": value for flag, value in settings.items()}
+    # Methods may choose their schedules, but one that is extended has them by accident.
+    horizon, first_budget = identity.settings["schedule-steps"] or 0, run.starts[0].total_steps
+    is_extended = (
+        budget.unit == "steps" and horizon < budget.size and first_budget in (None, horizon)
+    )
+    protocol["--schedule-steps, as a run was extended"] = (
+        horizon if is_extended and horizon else None
+    )
     if score == "training":
         if not run.episodes:
             return Unusable(f"{run_dir} finished no training episode. Use --score evaluation.")
         value = run.episodes.final_score(window)
-    elif evaluation := evaluation_at(run_dir, record.step):
+    elif evaluation:
         value = evaluation.mean_return
         protocol["the evaluation's --episodes"] = len(evaluation.returns)
         protocol["the evaluation's --max-episode-steps"] = evaluation.max_episode_steps
-        if evaluation.actions != "epsilon-greedy":  # a Q-learner's own form of sampling
+        # A Q-learner has its own form of sampling, and any policy samples once it is stuck.
+        if evaluation.actions != "epsilon-greedy" and not evaluation.was_stuck:
             protocol["the evaluation's --actions"] = evaluation.actions
     else:
         return Unusable(
@@ -128,7 +124,8 @@ def result_of(run: RunFolder, score: ScoreKind, window: int) -> Result | Unusabl
         score=value,
         budget=budget,
         protocol=protocol,
-        settings=settings,
+        identity=identity,
+        together=run.together,
         episodes=run.episodes,
         run_dir=run_dir,
     )

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxrl.compare.checks import differences
 from jaxrl.compare.curves import (
     RETURN,
     Along,
@@ -14,6 +13,7 @@ from jaxrl.compare.curves import (
     MeanCurve,
     curves_of,
     mean_curves,
+    shared_time,
     warn_of_gaps,
 )
 from jaxrl.compare.results import Result
@@ -21,7 +21,7 @@ from jaxrl.compare.sources import RunFolder, ScoreKind, name_and_path, result_of
 from jaxrl.console import say
 from jaxrl.errors import require
 from jaxrl.runs.folder import find_runs
-from jaxrl.runs.stored import by_flag
+from jaxrl.runs.identity import Identity, differences_among, stored_identity
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ def load_study(
     logs = list(runs.values())
     curves = curves_of(logs, metric, window)[x]
     warn_of_gaps(logs, curves)
+    for method, note in shared_time(logs).items() if x == "time" else ():
+        say(f"Warning: the time of {method} is that of {note}.")
     return Study(scores, curves, mean_curves(curves))
 
 
@@ -68,18 +70,16 @@ def read_logs(typed: Sequence[str]) -> dict[RunFolder, Log]:
     for name, path in map(name_and_path, typed):
         named |= {run.resolve(): name for run in find_runs(path)}
     logs = {}
-    agents: dict[str, list[tuple[str, dict[str, object]]]] = {}
+    seeds: dict[str, list[tuple[str, Identity]]] = {}
     for run, method in _methods({RunFolder(path): name for path, name in named.items()}).items():
         if lost := run.lost_rows():
             say(f"Warning: {lost}")
-        flags = {
-            f"--{x}": value for x, value in by_flag({"agent": run.config.get("agent")}).items()
-        }
-        agents.setdefault(f"Runs of {method} on {run.env}", []).append((str(run.path), flags))
-        logs[run] = Log(method, run.env, run.episodes, run.path)
-    for subject, tables in agents.items():
-        for difference in differences(subject, tables):
-            say(f"Warning: {difference}")
+        named_identity = str(run.path), stored_identity(run.path, run.record.step)
+        seeds.setdefault(f"Runs of {method} on {run.env}", []).append(named_identity)
+        logs[run] = Log(method, run.env, run.episodes, run.path, run.together)
+    for subject, identities in seeds.items():
+        for difference in differences_among(identities):
+            say(f"Warning: {subject} differ in {difference}.")
     return logs
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxrl.compare.comparison import AGGREGATES, Comparison
+from jaxrl.compare.comparison import Comparison
 from jaxrl.compare.curves import MeanCurve
 from jaxrl.compare.results import Result, envs_of
 from jaxrl.compare.statistics import Estimate
@@ -33,6 +33,8 @@ class Cell(NamedTuple):
     def __str__(self) -> str:
         size = abs(self.value)
         decimals = 0 if size >= 1000 else 1 if size >= 10 else 2 if size > 1 else 3
+        if 1e-12 < size < 0.1:  # three significant digits. Anything smaller is a rounding error
+            decimals = 2 - math.floor(math.log10(size))
         value, low, high = (f"{x:z.{decimals}f}" for x in self)
         return value if math.isnan(self.low) else f"{value} [{low}, {high}]"
 
@@ -87,7 +89,7 @@ def make_tables(comparison: Comparison) -> dict[str, Table]:
         "aggregates": Table(
             f"{comparison.scale.label.capitalize()}, with 95% stratified bootstrap intervals.",
             ["method"],
-            list(AGGREGATES),
+            comparison.statistics,
             [([k], [*map(_cell, row.values())]) for k, row in comparison.aggregates.items()],
         ),
         "improvement": Table(

@@ -1,20 +1,26 @@
 """What an environment would have paid, had its goal been another. Hindsight replay needs it."""
 
+import copy
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce, wraps
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+from gymnasium import RewardWrapper
 from gymnasium.vector import VectorEnv
 
-from jaxrl.core import Box, Spec
+from jaxrl.core import Spec
 from jaxrl.envs.backends.envpool_options import default_options
+from jaxrl.envs.backends.gymnasium_checks import layers_of
 from jaxrl.envs.backends.gymnasium_make import make_env, wrap
 from jaxrl.envs.backends.gymnasium_parameters import reset_with
-from jaxrl.envs.backends.jax_env import full_precision
-from jaxrl.envs.backends.jax_suites import constructor_of
+from jaxrl.envs.backends.jax_env import as_users_code, in_users_precision
+from jaxrl.envs.backends.jax_suites import construct
+from jaxrl.envs.make import interface_of
+from jaxrl.envs.nesting import value_at
 from jaxrl.envs.pool import PoolSettings
 from jaxrl.envs.task import Task
 from jaxrl.envs.tasks import ant_maze
@@ -24,6 +30,7 @@ from jaxrl.errors import InputError, require
 # reaching the goal ends the episode, or False.
 Judge: TypeAlias = Callable[[Any, Any, Any], tuple[Any, Any]]
 
+TRIALS = 37  # pairs of goals, to see whether a user's method takes batches
 MAZE_RADIUS = 0.45
 PARKING_WEIGHTS = 1, 0.3, 0, 0, 0.02, 0.02  # of the position, the velocity and the heading
 PARKED = -0.12  # a greater reward is a success
@@ -43,7 +50,7 @@ def goals_of(task: Task, spec: Spec) -> Goals:
     spaces = spec.obs if isinstance(spec.obs, dict) else {}
     space = spaces.get("achieved_goal")
     require(
-        isinstance(space, Box) and space == spaces.get("desired_goal"),
+        space is not None and space == spaces.get("desired_goal"),
         f"Hindsight needs observations with an achieved_goal and a desired_goal of one shape, as "
         f"FetchReach and parking have, and {task.env} has none. Choose such an --env, or use "
         "--agent.replay.hindsight off.",
@@ -55,10 +62,18 @@ def goals_of(task: Task, spec: Spec) -> Goals:
         "frames nor --transform.action-repeat. Leave those out.",
     )
     scale = task.transform.reward_scale
-    if task.backend == "gymnasium":
-        assert isinstance(space, Box)
-        return Goals(_of_gymnasium(task, space), scale, is_traceable=False)
-    return Goals(_of_jax(task) if task.backend == "jax" else _of_envpool(task), scale)
+    if task.backend == "envpool":
+        return Goals(_of_envpool(task), scale)
+    observations, is_traceable = interface_of(task).observations, task.backend == "jax"
+    native = value_at(observations.native, ("achieved_goal",))
+    own = _of_jax(task) if is_traceable else _of_gymnasium(task, native)
+
+    def judge(achieved: Any, desired: Any, info: Any) -> tuple[Any, Any]:
+        """A user's method gets goals as the environment gave them."""
+        achieved = observations.as_native("achieved_goal", achieved)
+        return own(achieved, observations.as_native("desired_goal", desired), info)
+
+    return Goals(judge, scale, is_traceable)
 
 
 def _distance(achieved: Any, desired: Any) -> Any:
@@ -101,7 +116,7 @@ def _of_envpool(task: Task) -> Judge:
     )
 
 
-def _of_gymnasium(task: Task, space: Box) -> Judge:
+def _of_gymnasium(task: Task, space: Any) -> Judge:
     env = make_env(task, PoolSettings(parameters=task.parameters))
     if isinstance(env, VectorEnv):
         reward, ends = _methods(task, lambda name: getattr(env.unwrapped, name, None))
@@ -109,13 +124,9 @@ def _of_gymnasium(task: Task, space: Box) -> Judge:
         reset_with(env := wrap(env, task), 0, task.parameters)
         reward, ends = _methods(task, lambda x: env.has_wrapper_attr(x) and env.get_wrapper_attr(x))
 
-    # Three of these goals are reached, and four are not.
-    achieved, desired = (
-        np.random.default_rng(0).uniform(0, 9, (2, 7, *space.shape)).astype(space.dtype)
-    )
-    desired[:3] = achieved[:3]
-    trial = achieved, desired, np.array([dict.fromkeys(task.log_info, 0.0)] * 7)
-    reward = _on_batches(task, reward, trial)
+    achieved, desired = _trial_goals(space)
+    trial = achieved, desired, np.array([dict.fromkeys(task.log_info, 0.0)] * len(achieved))
+    reward = _on_batches(task, _as_wrapped(env, reward), trial)
     try:
         ends = ends and _on_batches(task, ends, trial)
     except InputError as error:
@@ -131,11 +142,35 @@ def _of_gymnasium(task: Task, space: Box) -> Judge:
     return judge
 
 
+def _trial_goals(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of goals that are equal, near and far, in whatever units the space has."""
+    (space := copy.deepcopy(space)).seed(0)
+    achieved, desired = np.array([[space.sample() for _ in range(TRIALS)] for _ in range(2)])
+    if achieved.dtype.kind == "f":
+        gaps = ((desired - achieved).T * np.geomspace(1e-4, 1e4, TRIALS)).T
+        desired = np.clip(achieved + gaps, space.low, space.high).astype(space.dtype)
+    desired[:3] = achieved[:3]
+    return achieved, desired
+
+
+def _as_wrapped(env: Any, compute_reward: Any) -> Any:
+    """`compute_reward` under the reward wrappers that lie above it."""
+    above = takewhile(lambda x: not hasattr(x, "compute_reward"), layers_of(env))
+    if not (wrappers := [x for x in above if isinstance(x, RewardWrapper)]):
+        return compute_reward
+
+    @wraps(compute_reward)
+    def wrapped(*arguments: Any) -> Any:
+        return reduce(lambda paid, x: x.reward(paid), wrappers[::-1], compute_reward(*arguments))
+
+    return wrapped
+
+
 def _on_batches(task: Task, method: Any, trial: tuple[Any, ...]) -> Callable[..., np.ndarray]:
     """A user's method as a function of batches. It gets them whole only if that gives the same."""
 
     def at_once(*batch: Any) -> np.ndarray:
-        return np.broadcast_to(np.asarray(method(*batch), np.float32), len(batch[0]))
+        return np.asarray(method(*batch), np.float32).reshape(len(batch[0]))  # not one for all
 
     def by_row(*batch: Any) -> np.ndarray:
         return np.array([*map(method, *batch)], np.float32).reshape(len(batch[0]))
@@ -158,14 +193,15 @@ def _on_batches(task: Task, method: Any, trial: tuple[Any, ...]) -> Callable[...
 
 
 def _of_jax(task: Task) -> Judge:
-    env = constructor_of(task.env)(**task.options | task.parameters)
+    env = construct(task.env, task.options | task.parameters)
     reward, ends = _methods(task, lambda name: getattr(env, name, None))
 
     def one(achieved: Any, desired: Any, info: Any) -> tuple[Any, Any]:
         arguments = achieved, desired, info or {}
-        return reward(*arguments), jax.numpy.asarray(ends(*arguments) if ends else False, bool)
+        paid = jax.numpy.asarray(reward(*arguments), np.float32)
+        return paid, jax.numpy.asarray(ends(*arguments) if ends else False, bool)
 
-    return jax.jit(jax.vmap(full_precision(one)))
+    return jax.jit(jax.vmap(in_users_precision(as_users_code(one))))
 
 
 def _methods(task: Task, find: Callable[[str], Any]) -> tuple[Any, Any]:

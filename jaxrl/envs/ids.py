@@ -3,16 +3,14 @@
 import re
 from collections.abc import Collection
 from dataclasses import replace
-from typing import TypeVar
 
 from jaxrl.envs.backends.jax_suites import SUITES
 from jaxrl.envs.make import backend_of
 from jaxrl.envs.registry import families, gymnasium_ids, is_atari
 from jaxrl.envs.task import AtariProtocol, Task
+from jaxrl.envs.task_defaults import AnyTask, with_defaults
 from jaxrl.envs.tasks import ant_maze, duckietown
 from jaxrl.errors import InputError, near_matches, require
-
-AnyTask = TypeVar("AnyTask", bound=Task)
 
 _VERSION = re.compile(r"-v(\d+)$")
 _ATARI = re.compile(r"(?:ale/)?(.+?)(-ram)?(?:noframeskip|deterministic)?(?:-v[045])?", re.I)
@@ -21,7 +19,11 @@ _DM_CONTROL = re.compile(r"dm(?:_control)?[./-](.+?)(?:-v\d)?", re.I)
 
 
 def resolve(task: AnyTask) -> AnyTask:
-    """Returns the same task with its canonical id and a definite back end."""
+    """Returns the same task with its canonical id, a definite back end, and its suite's options."""
+    return with_defaults(_resolve_id(task))
+
+
+def _resolve_id(task: AnyTask) -> AnyTask:
     typed = task.env.strip()
     require(typed, "Name an environment, such as --env Pong or --env CartPole-v1.")
     # Of equal options the last stays, since it may override one between them.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 import jax
 
 from jaxrl.core import Box, PyTree, Space, Spec
+from jaxrl.envs import task_defaults
 from jaxrl.envs.action_repeat import ActionRepeat
 from jaxrl.envs.actions import Actions
 from jaxrl.envs.backends import mujoco_models
@@ -72,17 +73,7 @@ def make_pool(task: Task, seeds: Sequence[int], **fields: Any) -> Pool:
 
 def remarks_on(task: Task, pool: Pool) -> list[str]:
     """Lists what someone who trains on this pool should know, or may be surprised by."""
-    found = [
-        f"no checkpoint holds the statistics of {wrapper}, so a resume and an evaluation start "
-        "without them. Use --agent.normalise.observations or --agent.normalise.rewards instead."
-        for wrapper in getattr(pool, "unsaved_statistics", [])
-    ]
-    found += getattr(pool, "caveats", [])
-    if not pool.actions.bounded:
-        found.append(
-            "an action has no bounds, so it is not scaled, and most agents reach only -1 to 1. "
-            "Set bounds with --transform.action-low and --transform.action-high."
-        )
+    found = list(getattr(pool, "caveats", []))
     if task.backend == "envpool" and (text := caveat(task)):
         found.append(text)
     note = [f"Action mask: {pool.actions.mask}"] if pool.actions.mask else []
@@ -97,6 +88,27 @@ class Interface(NamedTuple):
     time_limit: int | None
     most_at_once: int | None  # episodes, if a vector has a fixed size
     shares_seed: bool  # its environments draw from one generator
+    unsaved_statistics: Sequence[str] = ()  # the wrappers that keep some
+
+    def describe(self) -> dict[str, str]:
+        """All that a trained policy relies on, in words, for `require_same_interface`."""
+        observations, actions = self.observations, self.actions
+        return {
+            "observations": str(observations.space),
+            "actions": str(actions.space),
+            "bounds on its actions": str(actions.bounds),
+            "action masks": str(actions.mask and actions.mask.shape),
+        }
+
+
+def require_same_interface(before: dict[str, str], now: dict[str, str], own: str, env: str) -> None:
+    """Refuses to move a policy from the environment `own` to `env`, if their interfaces differ."""
+    for name in now:
+        require(
+            before.get(name, now[name]) == now[name],
+            f"A policy of {own} cannot play {env}, which has other {name}: {now[name]}, and not "
+            f"{before.get(name)}.",
+        )
 
 
 _INTERFACES: dict[str, Interface] = {}
@@ -104,7 +116,8 @@ _INTERFACES: dict[str, Interface] = {}
 
 def interface_of(task: Task) -> Interface:
     """Opens one environment of a resolved task, to see its spaces."""
-    if task.backend != "envpool" or task.env_option or task.env_param:  # code and files may change
+    has_own_options = task.options.keys() - task_defaults.KEYS or task.env_param
+    if task.backend != "envpool" or has_own_options:  # code and files may change
         return _open_interface(task)
     if (key := repr(task_of(task))) not in _INTERFACES:  # an emulator takes a while to start
         _INTERFACES[key] = _open_interface(task)
@@ -114,12 +127,13 @@ def interface_of(task: Task) -> Interface:
 def _open_interface(task: Task) -> Interface:
     with closing(make_pool(task, [0])) as pool:
         vector = getattr(pool, "most_at_once", None), getattr(pool, "shares_seed", False)
-        return Interface(pool.observations, pool.actions, pool.time_limit, *vector)
+        unsaved = getattr(pool, "unsaved_statistics", ())
+        return Interface(pool.observations, pool.actions, pool.time_limit, *vector, unsaved)
 
 
-def find_spec(task: Task, num_envs: int) -> Spec:
+def find_spec(task: Task, num_envs: int, interface: Interface | None = None) -> Spec:
     """Finds what an agent sees of the task, after the transforms."""
-    observations, actions, time_limit, *_ = interface_of(task)
+    observations, actions, time_limit, *_ = interface or interface_of(task)
     raw = observations.space
     seen = jax.eval_shape(Transform(task.transform).first_observation, placeholders(raw, 1))
     obs = jax.tree.map(

@@ -4,17 +4,21 @@ An agent's mask is flat: the choices of each discrete part of the action, one pa
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
-from jaxrl.envs.nesting import entries, parts_of, value_at
+from jaxrl.envs.nesting import Place, choices, entries, parts_of, value_at
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
 
-KEY, METHOD = "action_mask", "action_masks"
+KEY = "action_mask"
+NAMES = frozenset({KEY, "action_masks", "legal_action_mask", "valid_action_mask", "avail_actions"})
+DOUBTFUL = "mask", "legal_actions", "valid_actions"  # are masks only if they look it
+METHODS = "action_masks", KEY, "valid_action_mask"
 OFF = "or use --action-masks off"
 
 Source: TypeAlias = Literal["obs", "info", "method"]
@@ -25,9 +29,19 @@ class Mask(NamedTuple):
 
     source: Source
     shape: tuple[int, ...]
+    place: Place = (KEY,)  # or the method's name
 
     def __str__(self) -> str:
-        return f"{METHOD}()" if self.source == "method" else f'{self.source}["{KEY}"]'
+        keys = "".join(f'["{key}"]' for key in self.place)
+        return f"{self.place[0]}()" if self.source == "method" else self.source + keys
+
+    def read(self, obs: Any, info: Any, call: Callable[[str], Any]) -> Any:
+        """The mask as the environment gives it, or None if this step has none."""
+        if self.source == "method":
+            return call(self.place[0])
+        with suppress(LookupError, TypeError):
+            return value_at(obs if self.source == "obs" else info, self.place)
+        return None
 
 
 def is_wanted(task: Task, space: Any) -> bool:
@@ -39,11 +53,42 @@ def is_wanted(task: Task, space: Any) -> bool:
     return any(not isinstance(x, spaces.Box) for x in entries(space, "action").values())
 
 
-def source_of(observed: Any, info: Mapping[str, Any], has_method: bool) -> Source | None:
-    """The first place that holds a mask, given the observation space and a reset's info."""
-    if KEY in (parts_of(observed) or {}):
-        return "obs"
-    return "info" if info.get(KEY) is not None else "method" if has_method else None
+def find(
+    space: Any, obs: Any, info: Any, has_method: Callable[[str], bool], is_batch: bool = False
+) -> Mask | None:
+    """The first place that holds a mask after a reset, without its shape."""
+    sources: dict[Source, Any] = {"obs": obs, "info": info}
+    found = [(Mask(k, (), at), x) for k, tree in sources.items() for at, x in _entries(tree, ())]
+    named = sorted((x for x, _ in found if x.place[-1] in NAMES), key=lambda x: x.place != (KEY,))
+    named += [Mask("method", (), (name,)) for name in METHODS if has_method(name)]
+    doubtful = ((mask, x) for mask, x in found if mask.place[-1] in DOUBTFUL)
+    named += [x for x, value in doubtful if _looks_it(space, x, value[0] if is_batch else value)]
+    return named[0] if named else None
+
+
+def is_named_in(info: Mapping[str, Any]) -> bool:
+    """Whether a step's info has a mask."""
+    return not NAMES.isdisjoint(info) and any(info.get(name) is not None for name in NAMES)
+
+
+def _entries(tree: Any, place: Place) -> Iterator[tuple[Place, Any]]:
+    parts = tree.items() if isinstance(tree, Mapping) else ()
+    for key, x in enumerate(tree) if isinstance(tree, tuple) else parts:
+        if x is not None:
+            yield (*place, key), x
+            yield from _entries(x, (*place, key))
+
+
+def _looks_it(space: Any, mask: Mask, value: Any) -> bool:
+    """Whether a value has a flag for each choice. A list of the legal actions' numbers has not."""
+    discrete = (x for x in entries(space, "action").values() if not isinstance(x, spaces.Box))
+    count = sum(choices(x)[1].sum() for x in discrete)
+    with suppress(ValueError, TypeError):
+        x = value if hasattr(value, "dtype") else np.asarray(value)
+        if x.size == count and x.dtype.kind in "biuf":
+            is_binary = not isinstance(x, np.ndarray) or np.isin(x, (0, 1)).all()
+            return bool(is_binary and (mask.place[-1] == "mask" or x.dtype.itemsize == 1))
+    return False
 
 
 def as_array(space: Any, given: Any, xp: Any = np) -> Any:

@@ -1,12 +1,13 @@
 """Gymnasium's Dict and Tuple spaces, and their values, as entries by their paths."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
 from jaxrl.errors import InputError
+from jaxrl.spaces import is_under
 
 Place: TypeAlias = tuple[Any, ...]  # the keys and indices that lead to an entry
 
@@ -31,7 +32,18 @@ def entries(space: Any, kind: str, place: Place = ()) -> dict[Place, Any]:
     raise InputError(
         f"The {kind} space {type(space).__name__}{where} is not supported; Box, Discrete, "
         "MultiDiscrete, MultiBinary, Dict and Tuple are."
+        + " Name the entries to train on with --actor-keys."
+        * bool(place and kind == "observation")
     )
+
+
+def arrays_only(space: Any, kept: Sequence[str] = (), place: Place = ()) -> Any:
+    """A space in which each entry that is no array is empty, unless it is under a `kept` key."""
+    if (parts := parts_of(space)) is None:
+        is_kept = any(is_under(joined(place), key) for key in kept)
+        return space if is_kept or isinstance(space, ARRAYS) else spaces.Dict()
+    own = [(key, arrays_only(part, kept, (*place, key))) for key, part in parts.items()]
+    return spaces.Tuple(x for _, x in own) if isinstance(space, spaces.Tuple) else spaces.Dict(own)
 
 
 def joined(place: Place) -> str:

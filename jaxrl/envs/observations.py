@@ -2,7 +2,7 @@
 
 import reprlib
 import textwrap
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxrl.core import Box, Discrete, MultiDiscrete, PyTree, Space
-from jaxrl.envs.nesting import Place, choices, entries, joined, value_at
+from jaxrl.envs.nesting import Place, arrays_only, choices, entries, joined, parts_of, value_at
 from jaxrl.errors import InputError
 
 
@@ -22,8 +22,9 @@ class Observations:
     flat dict.
     """
 
-    def __init__(self, space: spaces.Space[Any]) -> None:
-        self.native = space
+    def __init__(self, space: spaces.Space[Any], read: Sequence[str] = ()) -> None:
+        """If the entries to be `read` are named, any other that is no array is left out."""
+        self.native = space = arrays_only(space, read) if read and parts_of(space) else space
         self._entries = {place: _Entry(x) for place, x in entries(space, "observation").items()}
         self.space: Space | dict[str, Space] = _gather(
             {place: entry.space for place, entry in self._entries.items()}
@@ -40,6 +41,16 @@ class Observations:
                 x = value_at(obs, place)
                 converted[place] = entry.convert(x if hasattr(x, "astype") else np.asarray(x))
         return _gather(converted)
+
+    def as_native(self, key: str, x: Any) -> Any:
+        """Undoes `convert` for a batch of one entry."""
+        [entry] = (entry for place, entry in self._entries.items() if joined(place) == key)
+        x = x.reshape(len(x), *entry.native.shape)
+        x = x + choices(entry.native)[0].reshape(1, *x.shape[1:]) if entry.space.sizes else x
+        dtype = entry.native.dtype
+        return x.astype(
+            dtype if isinstance(x, np.ndarray) else jax.dtypes.canonicalize_dtype(dtype)
+        )
 
     def checked(self, obs: Any, owner: str, xp: Any = np) -> PyTree:
         """Converts one observation from a user's code, and refuses it unless it is as declared.

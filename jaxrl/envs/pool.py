@@ -44,6 +44,7 @@ class PoolSettings(NamedTuple):
     info: bool = False
     parameters: Mapping[str, Any] = {}  # of the environment, such as its gravity
     workers: int = 0  # processes that step Gymnasium's environments
+    is_first: bool = False  # of a new run, so that slow checks are due
 
 
 NO_GOAL = -1

@@ -147,6 +147,11 @@ class Task:
         )
 
     @property
+    def read_keys(self) -> tuple[str, ...]:
+        """The named entries of an observation, if the actor's are named. Others may be anything."""
+        return (*self.actor_keys, *self.critic_keys) if self.actor_keys else ()
+
+    @property
     def options(self) -> dict[str, Any]:
         """The `env_option` pairs as a dict of values."""
         return read_options(self.env_option)

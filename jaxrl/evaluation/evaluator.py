@@ -1,12 +1,11 @@
 """Scores a saved run, and keeps the result in a new folder."""
 
-import csv
 import errno
 import itertools
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +13,23 @@ import jax
 
 from jaxrl.console import say
 from jaxrl.envs import ids
+from jaxrl.envs.backends.jax_pool import forget_environments
 from jaxrl.envs.registry import is_atari
 from jaxrl.errors import InputError, RunError, require
 from jaxrl.evaluation import parameters, plots, video
+from jaxrl.evaluation.curve import score_curve, wait_for_a_checkpoint
 from jaxrl.evaluation.episodes import Episode, EpisodeRunner
 from jaxrl.evaluation.frames import frame_rate
 from jaxrl.evaluation.inference import InferencePolicy
 from jaxrl.evaluation.options import EvaluationOptions
 from jaxrl.evaluation.players import PolicyPlayer
 from jaxrl.evaluation.recording import Recorder
-from jaxrl.evaluation.result import CurvePoint, EvaluationResult, summarise
-from jaxrl.evaluation.saved import at_step, open_inference_policy
+from jaxrl.evaluation.result import EvaluationResult, summarise
+from jaxrl.evaluation.saved import open_inference_policy
+from jaxrl.evaluation.stuck import play_unstuck
 from jaxrl.evaluation.trajectories import save_trajectory
 from jaxrl.evaluation.transfer import changed_task, moved
+from jaxrl.jax_settings import own_settings
 from jaxrl.parallel.runtime import (
     arithmetic,
     describe_device,
@@ -36,10 +39,11 @@ from jaxrl.parallel.runtime import (
 )
 from jaxrl.runs import stored
 from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
+from jaxrl.runs.code import environment_code
+from jaxrl.runs.deleter import delete, note_written
 from jaxrl.runs.files import as_json
-from jaxrl.runs.folder import is_training, read_manifest
-
-POLL_SECONDS, START_SECONDS = 1, 120
+from jaxrl.runs.replacement import newest
+from jaxrl.runs.sharing import shareable
 
 
 def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
@@ -49,6 +53,13 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
 
     Of several checkpoints, the result is the last one's, with all of them in `curve`.
     """
+    forget_environments()
+    return evaluate_as_before(run_dir, **settings)
+
+
+@own_settings()
+def evaluate_as_before(run_dir: str | Path, **settings: Any) -> EvaluationResult:
+    """`evaluate`, with the compiled environments of any earlier call."""
     options = stored.checked(EvaluationOptions(**settings), EvaluationOptions)
     source = Path(run_dir).expanduser()
     device = find_device(options.chosen_device, shares_gpu=True)
@@ -57,7 +68,7 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
     is_curve = options.follow or options.checkpoint == "all"
     require(not (is_curve and source.is_file()), "--follow and --checkpoint all need a run folder.")
     if options.follow:
-        _wait_for_a_checkpoint(source)
+        wait_for_a_checkpoint(source)
     use_compilation_cache()
     with (
         jax.default_device(device),
@@ -66,13 +77,15 @@ def evaluate(run_dir: str | Path, **settings: Any) -> EvaluationResult:
     ):
         first = "latest" if options.checkpoint == "all" else options.checkpoint
         inference = _open(source, first, options)
-        scorer = _Scorer(inference, options)
+        scorer = _Scorer(source, inference, options)
         say(f"Device: {describe_device(device)}")
-        shown = replace(scorer.runner.task, max_episode_steps=scorer.runner.cap)
+        limit = min(scorer.runner.cap, scorer.runner.interface.time_limit or scorer.runner.cap)
+        shown = replace(scorer.runner.task, max_episode_steps=limit)
         say(f"Environment: {ids.describe(shown)}")
         with _output_folder(source, options.out) as out:
+            scorer.ledger = out
             if is_curve:
-                result = _score_curve(scorer, _checkpoints(source, inference, options), out)
+                result = score_curve(scorer.score, source, inference, options, out)
             else:
                 result = scorer.score(inference, out)
     return replace(result, videos=[str(out / name) for name in result.videos], out=str(out))
@@ -89,13 +102,18 @@ def _open(source: Path, checkpoint: CheckpointName, options: EvaluationOptions) 
 class _Scorer:
     """Scores policies under one set of options, which it checks before the first episode."""
 
-    def __init__(self, inference: InferencePolicy, options: EvaluationOptions) -> None:
-        self._options = options
+    ledger: Path  # the folder whose ledger lists all that it writes
+
+    def __init__(
+        self, source: Path, inference: InferencePolicy, options: EvaluationOptions
+    ) -> None:
+        self._options, self._checkpoints = options, Checkpoints(newest(source))
         self._rows: Sequence[dict[str, Any]] = ({},)
         if options.env_params:
             self._rows = parameters.read_parameters(Path(options.env_params).expanduser())
         details = bool(options.trajectories or options.plots or options.record)
         self.runner = replace(self._runner(inference), details=details)
+        self._code = environment_code(self.runner.task)
         rows = len(self.runner.parameters)
         usual = rows if options.env_params else _usual_episodes(options, self.runner.task.env)
         self._count = options.episodes or usual
@@ -126,30 +144,49 @@ class _Scorer:
             self._recorder = Recorder(options.record, inference.task, "policy", options.min_return)
 
     def score(self, inference: InferencePolicy, out: Path) -> EvaluationResult:
-        options, player = self._options, PolicyPlayer(inference, self._options.seed)
+        """Plays the episodes, and writes their result and any files about them into `out`."""
+        options, asked, in_training = self._options, inference, None
+        fingerprint = self._checkpoints.fingerprint(inference.step)
+        with suppress(InputError):  # an exported file has none
+            in_training = self._checkpoints.record(inference.step).score
         budget = f"{options.steps:,} steps in" if options.steps else self._count
         say(
             f"Playing {budget} whole episodes at step {inference.step:,}, "
             f"with {inference.actions} actions."
         )
-        played = (
-            self.runner.play_steps(player, options.steps)
-            if options.steps
-            else self.runner.play(player, range(self._count))
-        )
-        episodes = sorted((self._keep(episode, out) for episode in played), key=lambda x: x.number)
+        episodes: Sequence[Episode] = []
+        if inference.sampling or not self.runner.details:
+            play = partial(self._play, replace(self.runner, details=False), out=out)
+            inference, episodes = play_unstuck(inference, play, in_training)
+        if self.runner.details:
+            episodes = self._play(self.runner, inference, out)
         if len(episodes) < (rows := len(self.runner.parameters)):
             say(f"Warning: --steps reached only {len(episodes)} of the {rows} rows.")
         if self._recorder:
             say(self._recorder.describe())
         result = summarise(inference, self.runner, episodes)
+        result = replace(
+            result, was_stuck=inference is not asked, policy=fingerprint, code=self._code
+        )
         if options.changes_task:
-            result = replace(result, other_task=ids.describe(inference.task))
-        (out / "result.json").write_bytes(as_json(result))  # a video that fails loses no score
+            result = replace(result, other_task=shareable(ids.describe(inference.task)))
+        self._write(result, out)  # a video that fails loses no score
         if options.draws:
             result = replace(result, videos=list(self._draw(episodes, inference.step, out)))
-            (out / "result.json").write_bytes(as_json(result))
+            self._write(result, out)
         return result
+
+    def _play(self, runner: EpisodeRunner, inference: InferencePolicy, out: Path) -> list[Episode]:
+        player, steps = PolicyPlayer(inference, self._options.chosen_seed), self._options.steps
+        played = (
+            runner.play_steps(player, steps) if steps else runner.play(player, range(self._count))
+        )
+        kept = (self._keep(episode, out) if runner.details else episode for episode in played)
+        return sorted(kept, key=lambda x: x.number)
+
+    def _write(self, result: EvaluationResult, out: Path) -> None:
+        (out / "result.json").write_bytes(as_json(result))
+        note_written(self.ledger, out / "result.json")
 
     def _runner(self, inference: InferencePolicy) -> EpisodeRunner:
         options, task, rows = self._options, inference.task, self._rows
@@ -157,7 +194,7 @@ class _Scorer:
             task, rows = parameters.task_for(task, rows, Path(options.env_params))
         # A video replays its episode alone, from its seed.
         together = 1 if options.draws and inference.interface.shares_seed else options.num_envs
-        settings = {"seed": options.seed, "num_envs": together, "parameters": rows}
+        settings = {"seed": options.chosen_seed, "num_envs": together, "parameters": rows}
         return EpisodeRunner.of(task, options.max_episode_steps, **settings)
 
     def _keep(self, episode: Episode, out: Path) -> Episode:
@@ -165,8 +202,10 @@ class _Scorer:
         stem = out / f"episode-{episode.number:03}"
         if self._options.trajectories:
             save_trajectory(episode, stem)
+            note_written(self.ledger, stem.with_suffix(".npz"), stem.with_suffix(".csv"))
         if self._options.plots:
             plots.plot_episode(episode, stem.with_suffix(".png"))
+            note_written(self.ledger, stem.with_suffix(".png"))
         if self._recorder:
             self._recorder.add(episode)
         return replace(episode, details=None)
@@ -177,11 +216,13 @@ class _Scorer:
         videos = {f"episode-{clip.episode.number:03}": [clip] for clip in clips}
         for name, shown in ({"grid": clips} if options.grid else videos).items():
             if self._other:
-                player = PolicyPlayer(self._other, options.seed)
+                player = PolicyPlayer(self._other, options.chosen_seed)
                 [other] = self._other_runner.play(player, [shown[0].episode.number])
                 shown.append(video.Clip(self._other_runner, other, self._other.step))
             say(f"Drawing {name}: {max(len(clip.episode.actions) for clip in shown):,} steps.")
-            yield video.write_video(shown, out / name, options.fps or self._fps, options).name
+            path = video.write_video(shown, out / name, options.fps or self._fps, options)
+            note_written(self.ledger, path, path.with_suffix(".json"), *out.glob(f"{name}/*.png"))
+            yield path.name
 
 
 def _usual_episodes(options: EvaluationOptions, env: str) -> int:
@@ -192,71 +233,9 @@ def _usual_episodes(options: EvaluationOptions, env: str) -> int:
     return 20 if is_atari(env) else 100
 
 
-def _wait_for_a_checkpoint(run_dir: Path) -> None:
-    """Waits for a run's first checkpoint, as `train & jaxrl evaluate --follow` needs."""
-    for second in range(START_SECONDS):
-        if Checkpoints(run_dir).steps():
-            return
-        if not second:
-            say(f"Waiting up to {START_SECONDS} s for a run to start in {run_dir}.")
-        time.sleep(1)
-
-
-def _checkpoints(
-    run_dir: Path, latest: InferencePolicy, options: EvaluationOptions
-) -> Iterator[InferencePolicy]:
-    done = -1
-    if options.follow and not read_manifest(run_dir).config.get("keep_checkpoints"):
-        say("A checkpoint that the run removes before its turn is missed. See --keep-checkpoints.")
-    if options.checkpoint != "all":
-        yield latest
-        done = latest.step
-    while True:
-        going = options.follow and is_training(run_dir)  # before the look, or the last is missed
-        for step in Checkpoints(run_dir).steps():
-            if step <= done:
-                continue
-            done = step
-            try:
-                inference = at_step(latest, run_dir, step)
-            except InputError as error:
-                say(f"Warning: step {step:,} is left out. {error}")
-                continue
-            if inference:
-                yield inference
-        if not going:
-            return
-        time.sleep(POLL_SECONDS)
-
-
-def _score_curve(
-    scorer: _Scorer, policies: Iterator[InferencePolicy], out: Path
-) -> EvaluationResult:
-    """Scores each checkpoint, and rewrites the curve's files each time so Ctrl-C loses nothing."""
-    curve, videos = [], []
-    for inference in policies:
-        name = f"step-{inference.step}"
-        (out / name).mkdir()
-        result = scorer.score(inference, out / name)
-        say(f"Step {result.step:,}: mean return {result.mean_return:.2f}")
-        curve.append(
-            CurvePoint(result.step, result.mean_return, result.interval, result.success_rate)
-        )
-        videos += [f"{name}/{file}" for file in result.videos]
-        result = replace(result, curve=curve, videos=videos)
-        (out / "result.json").write_bytes(as_json(result))
-        with (out / "curve.csv").open("w", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(["step", "mean_return", "low", "high", "success_rate"])
-            writer.writerows(
-                [x.step, x.mean_return, *(x.interval or ("", "")), x.success_rate] for x in curve
-            )
-        plots.plot_scores(curve, result.env, out / "curve.png")
-    return result
-
-
 @contextmanager
 def _output_folder(source: Path, asked: str | None) -> Iterator[Path]:
+    existed = asked and Path(asked).expanduser().exists()
     try:
         if asked is None:
             beside = source.with_name(f"{source.stem}-evaluation") if source.is_file() else None
@@ -273,8 +252,7 @@ def _output_folder(source: Path, asked: str | None) -> Iterator[Path]:
             raise
         raise RunError(f"Could not write to {out}: {error}") from error
     finally:
-        with suppress(OSError):
-            out.rmdir()  # if a failure left it empty
+        delete([] if existed else [out], out.parent)  # if a failure left it empty
 
 
 def _new_numbered_folder(parent: Path) -> Path:

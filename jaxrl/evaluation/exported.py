@@ -3,7 +3,7 @@
 import io
 import json
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from packaging.version import Version
 
+from jaxrl.console import say
 from jaxrl.core import PyTree
 from jaxrl.envs import ids
 from jaxrl.envs.make import find_spec, interface_of
@@ -21,12 +22,14 @@ from jaxrl.evaluation.inference import InferencePolicy
 from jaxrl.ops.switch import cpu_device, without_kernel
 from jaxrl.parallel.runtime import jax_option
 from jaxrl.runs import folder, own_code, stored
+from jaxrl.runs.contents import EXPORTED_PROGRAM
 from jaxrl.runs.files import as_json, decode_versioned, write_output
-from jaxrl.runs.migrations import upgrade_task
+from jaxrl.runs.migrations import pin_earlier_defaults, upgrade_task
+from jaxrl.runs.sharing import shareable
 from jaxrl.spaces import placeholders, select
 
 FORMAT_VERSION = 2
-ABOUT, PROGRAM = "about.json", "policy.jaxexport"
+ABOUT, PROGRAM = "about.json", EXPORTED_PROGRAM
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +62,7 @@ def write_export(inference: InferencePolicy, path: Path) -> None:
     with jax_option("jax_traceback_in_locations_limit", 0), without_kernel("of an export"):
         program = jax.export.export(jax.jit(policy), platforms=["cpu"])(obs, memory, *masks)
     about = About(
-        task=inference.task,
+        task=replace(inference.task, log_info=()),
         spec=stored.spec_as_json(find_spec(inference.task, 1)),
         step=inference.step,
         actions=inference.actions,
@@ -72,6 +75,12 @@ def write_export(inference: InferencePolicy, path: Path) -> None:
         archive.writestr(ABOUT, as_json(about))
         archive.writestr(PROGRAM, program.serialize())
     write_output(path, content.getvalue())
+    for option in (*about.task.env_option, *about.task.env_param):
+        is_private = shareable(option) != option
+        say(
+            f"{'Warning: ' * is_private}{path} holds the option {option}, to make its environment."
+            + " That may be private." * is_private
+        )
 
 
 def read_export(path: Path, trust: bool) -> InferencePolicy:
@@ -81,6 +90,7 @@ def read_export(path: Path, trust: bool) -> InferencePolicy:
             values = json.loads(archive.read(ABOUT))
             if values.get("format_version") == 1:
                 upgrade_task(values.get("task", {}), values.get("spec", {}))
+            pin_earlier_defaults(values.get("task", {}), values.get("spec", {}))
             about = decode_versioned(json.dumps(values), About, FORMAT_VERSION, path)
             content = archive.read(PROGRAM)
     except InputError:

@@ -5,7 +5,7 @@ exported files all call it. Each row is one episode, independent of the others.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import Array, Player, PyTree, TimeStep
+from jaxrl.core import Array, Player, PyTree, Space, TimeStep
 from jaxrl.envs.actions import Actions
 from jaxrl.envs.make import Interface, interface_of
 from jaxrl.envs.registry import is_atari
@@ -21,7 +21,7 @@ from jaxrl.envs.seeds import is_key
 from jaxrl.envs.task import Task, task_of
 from jaxrl.envs.transforms import Transform
 from jaxrl.ops.loops import update_if
-from jaxrl.spaces import placeholders, sometimes_random
+from jaxrl.spaces import image_axes, placeholders, sometimes_random
 
 ActionChoice: TypeAlias = Literal["auto", "deterministic", "sampled"]
 
@@ -44,6 +44,10 @@ class InferencePolicy:
     policy: PyTree  # the function's first argument
     # Of the same arguments: the carry and the step that the agent would be given. Not in a file.
     agent_inputs: Callable[[PyTree, PyTree, Any, Any], tuple[PyTree, TimeStep]] | None = None
+    # `function` with sampled actions, if auto has chosen the most likely of discrete ones.
+    sampling: Callable[[PyTree, PyTree, Any, Any], tuple[Array, Array, dict[str, Array]]] | None = (
+        None
+    )
 
 
 def make_inference_policy(
@@ -52,8 +56,12 @@ def make_inference_policy(
     """Joins the task's transforms, the agent's `act` and action scaling in one jitted function."""
     task, interface = task_of(config), interface_of(config)
     epsilon = agent.plan.evaluation_epsilon if actions == "auto" else None
-    # On Atari, a fixed policy can loop forever.
-    explore = is_atari(task.env) and epsilon is None if actions == "auto" else actions == "sampled"
+    # Among pictures, a fixed policy that walks into a wall sees the same and stays there.
+    may_stick = actions == "auto" and epsilon is None and bool(interface.actions.space.sizes)
+    sees_pictures = is_atari(task.env) or any(
+        map(_is_picture, jax.tree.leaves(interface.observations.space))
+    )
+    explore = actions == "sampled" or (may_stick and sees_pictures)
     transform, shapes = Transform.for_training(task), placeholders(interface.observations.space)
     single = _SingleEnvPolicy(agent, transform, interface.actions, explore, epsilon or 0.0)
     blank = jax.eval_shape(single.start, policy, shapes, np.zeros(2, np.uint32))
@@ -62,8 +70,11 @@ def make_inference_policy(
         def whole(obs: PyTree) -> PyTree:
             return jax.tree.map(jnp.zeros_like, shapes) | obs if isinstance(obs, dict) else obs
 
-        def started(obs: PyTree, row: Array) -> Array:
-            fresh = _pack(single.start(policy, whole(obs), row[KEY]), NEW_EPISODE)
+        def started(obs: PyTree, row: Array, place: Array) -> Array:
+            key = jnp.where(
+                row[KEY].any(), row[KEY], place * np.arange(2, dtype=np.uint32)
+            )  # of a blank row
+            fresh = _pack(single.start(policy, whole(obs), key), NEW_EPISODE)
             return jnp.where(row[STATUS] == NEW_EPISODE, fresh, row)
 
         def call(obs: PyTree, row: Array, mask: Any) -> PyTree:
@@ -72,11 +83,12 @@ def make_inference_policy(
             return method(policy, state, single.step(state, whole(obs), row[STATUS], reward, mask))
 
         starting = jnp.any(memory[:, STATUS] == NEW_EPISODE)
-        memory = update_if(starting, lambda rows: jax.vmap(started)(obs, rows), memory)
+        places = jnp.arange(memory.shape[0], dtype=jnp.uint32)
+        memory = update_if(starting, lambda rows: jax.vmap(started)(obs, rows, places), memory)
         return jax.vmap(call)(obs, memory, mask)
 
-    def function(policy: PyTree, obs: PyTree, memory: Array, mask: Any) -> PyTree:
-        action, memory, extras = for_each_row(single.act, policy, obs, memory, mask)
+    def function(act: Any, policy: PyTree, obs: PyTree, memory: Array, mask: Any) -> PyTree:
+        action, memory, extras = for_each_row(act, policy, obs, memory, mask)
         if isinstance(obs, dict) and len(obs) < len(shapes):  # the critic lacked its entries
             extras.pop("value", None)
         return action, memory, extras
@@ -91,10 +103,17 @@ def make_inference_policy(
         interface,
         getattr(agent, "needed_keys", None),
         jax.eval_shape(lambda state: _pack(state, NEW_EPISODE), blank).size,
-        jax.jit(function),
+        jax.jit(partial(function, single.act)),
         policy,
         jax.jit(partial(for_each_row, inputs)),
+        jax.jit(partial(function, replace(single, explore=True).act))
+        if may_stick and not explore
+        else None,
     )
+
+
+def _is_picture(space: Space) -> bool:
+    return len(space.shape) > 2 or (space.dtype == "uint8" and bool(image_axes(space.shape)))
 
 
 class _State(NamedTuple):

@@ -1,5 +1,6 @@
 """`jaxrl.load`: a saved policy to call from the user's own loop."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from jaxrl.core import PyTree, State
 from jaxrl.envs import masks
+from jaxrl.envs.backends.jax_pool import forget_environments
 from jaxrl.envs.batches import take
 from jaxrl.errors import InputError, require
 from jaxrl.evaluation.inference import ActionChoice, InferencePolicy, make_inference_policy
@@ -16,6 +18,7 @@ from jaxrl.evaluation.options import PolicyOptions
 from jaxrl.evaluation.players import PolicyPlayer
 from jaxrl.evaluation.saved import SavedPolicy, load_policy, open_inference_policy
 from jaxrl.evaluation.transfer import changed_task, moved
+from jaxrl.jax_settings import own_settings
 from jaxrl.parallel.runtime import find_device
 from jaxrl.runs import stored
 from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
@@ -48,6 +51,7 @@ class Policy:
         """Makes the next call start an episode in every environment."""
         self._age = np.zeros(0, int)  # of each environment, in calls; it times the repeats
 
+    @own_settings()
     def __call__(
         self,
         obs: Any,
@@ -90,16 +94,23 @@ class Policy:
         return self._actions.as_native(action)
 
     @property
-    def params(self) -> dict[str, np.ndarray]:
-        """The policy's weights and statistics, by their dotted paths."""
-        return flatten(self._saved.policy)
+    def params(self) -> Mapping[str, np.ndarray]:
+        """The policy's weights and statistics, by their dotted paths. They cannot be changed."""
+        from flax.core import FrozenDict
 
+        arrays = flatten(self._saved.policy)
+        for array in arrays.values():
+            array.flags.writeable = False
+        return FrozenDict(arrays)
+
+    @own_settings()
     def distribution(self, obs: Any, first: Any = False, *, action_mask: Any = None) -> Any:
         """The distribution of the action for `obs`, in the agent's units. No memory changes."""
         obs, mask, single = self._as_batch(obs, action_mask)
         method, policy, *inputs = self._of_agent("action_distribution", obs, first, mask)
         return _unbatched(method(policy, *inputs), single)
 
+    @own_settings()
     def values(
         self, obs: Any, action: Any = None, first: Any = False, *, action_mask: Any = None
     ) -> np.ndarray:
@@ -191,7 +202,7 @@ class Policy:
         if not (mask := self._actions.mask):
             require(given is None, "This policy was trained without masks. Leave out action_mask.")
             return None
-        given = obs.get(masks.KEY) if given is None and mask.source == "obs" else given
+        given = mask.read(obs, {}, lambda _: None) if given is None else given
         require(given is not None, f"This policy needs the mask of {mask}, as action_mask.")
         rows = [masks.as_array(self._actions.native, x) for x in ([given] if single else given)]
         require(len(rows) == count, f"{count} observations need {count} masks, not {len(rows)}.")
@@ -202,6 +213,7 @@ def _unbatched(tree: PyTree, single: bool) -> PyTree:
     return jax.tree.map(lambda x: np.array(x[0] if single else x)[()], tree)
 
 
+@own_settings()
 def load(
     run_dir: str | Path,
     *,
@@ -216,6 +228,7 @@ def load(
     options = stored.checked(options, PolicyOptions)
     source = Path(run_dir).expanduser()
     find_device("auto", shares_gpu=True)
+    forget_environments()
     env, saved = name_of(env), None  # first, since the run may be of this very factory
     if source.is_file():
         inference = open_inference_policy(source, options.checkpoint, actions, trust)

@@ -11,6 +11,8 @@ from jaxrl.runs.checkpoints import CheckpointName
 from jaxrl.user_names import name_of
 from jaxrl.user_values import as_options
 
+RECORDING_SEED = 2  # 1 is that of periodic evaluations
+
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyOptions:
@@ -19,7 +21,7 @@ class PolicyOptions:
     checkpoint: CheckpointName = "latest"
     """The latest, the best, or a kept step."""
     actions: ActionChoice = "auto"
-    """Auto gives Q-learners their evaluation epsilon. Other agents sample on Atari only."""
+    """Auto gives Q-learners their evaluation epsilon. Others sample where they would get stuck."""
     seed: int = 0
     """With its number, determines each episode."""
     trust: bool = False
@@ -66,6 +68,8 @@ class EvaluationOptions(VideoOptions, PolicyOptions):
 
     episodes: int | None = None
     """None is 100, or 20 on Atari, or 3 if each is drawn or saved, or one per row of parameters."""
+    seed: int | None = None  # type: ignore[assignment]
+    """With its number, determines each episode. None is 0, or for --record 2."""
     steps: int | None = None
     """Instead, play whole episodes until they add up to this many steps."""
     checkpoint: CheckpointName | Literal["all"] = "latest"  # type: ignore[assignment]
@@ -127,6 +131,11 @@ class EvaluationOptions(VideoOptions, PolicyOptions):
             not self.grid or (self.video_of == "all" and not self.beside),
             "--grid shows all episodes of one run. Leave out --video-of and --beside.",
         )
+
+    @property
+    def chosen_seed(self) -> int:
+        """The seed. A clone is not to be scored on the very episodes that it learned from."""
+        return (RECORDING_SEED if self.record else 0) if self.seed is None else self.seed
 
     @property
     def changes_task(self) -> bool:

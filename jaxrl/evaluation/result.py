@@ -9,6 +9,7 @@ from typing import Any
 from jaxrl.evaluation.episodes import Episode, EpisodeRunner
 from jaxrl.evaluation.human_scores import human_normalised
 from jaxrl.evaluation.inference import InferencePolicy
+from jaxrl.runs.code import Hashes
 from jaxrl.runs.folder import RESULT_VERSION
 
 
@@ -46,6 +47,7 @@ class EvaluationResult:
     max_episode_steps: int
     mean_return: float
     interval: tuple[float, float] | None  # 95%, of the mean over episodes
+    distinct: int  # episodes that differ in their actions or rewards
     median_return: float
     std_return: float
     success_rate: float | None  # at the last step; None if the environment does not say
@@ -57,6 +59,10 @@ class EvaluationResult:
     other_task: str | None = None  # in words, if it is not the one that the run trained on
     curve: list[CurvePoint] = field(default_factory=list)
     videos: list[str] = field(default_factory=list)
+    missed: list[int] = field(default_factory=list)  # the steps that --follow could not score
+    was_stuck: bool = False  # so --actions auto has sampled
+    policy: str | None = None  # the checkpoint's fingerprint
+    code: Hashes = field(default_factory=dict)  # of the environment that was played
     out: str = "."
 
 
@@ -66,6 +72,7 @@ def summarise(
     """Computes an evaluation's result from its episodes, which are numbered from 0, in order."""
     returns, verdicts = [x.score for x in episodes], [x.success for x in episodes]
     mean, count = statistics.fmean(returns), len(runner.parameters)
+    distinct = len({(x.actions.tobytes(), x.rewards.tobytes()) for x in episodes})
     return EvaluationResult(
         env=runner.task.env,
         step=inference.step,
@@ -73,7 +80,8 @@ def summarise(
         actions=inference.actions,
         max_episode_steps=runner.cap,
         mean_return=mean,
-        interval=mean_interval(returns),
+        interval=mean_interval(returns, distinct) if 2 * distinct > len(returns) else None,
+        distinct=distinct,
         median_return=statistics.median(returns),
         std_return=statistics.pstdev(returns),
         success_rate=verdicts.count(True) / len(verdicts) if set(verdicts) != {None} else None,
@@ -89,11 +97,11 @@ def summarise(
     )
 
 
-def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """The 95% Student's t interval of the mean, or None for fewer than two values."""
+def mean_interval(values: Sequence[float], independent: int = 0) -> tuple[float, float] | None:
+    """The 95% t interval of the mean, if all values or so many are `independent`. It needs two."""
     from scipy.special import stdtrit
 
-    if (count := len(values)) < 2:
+    if (count := independent or len(values)) < 2:
         return None
     radius = float(stdtrit(count - 1, 0.975)) * statistics.stdev(values) / math.sqrt(count)
     return statistics.fmean(values) - radius, statistics.fmean(values) + radius

@@ -17,8 +17,11 @@ from jaxrl.errors import InputError, RunError, require
 from jaxrl.evaluation.exported import read_export
 from jaxrl.evaluation.inference import ActionChoice, InferencePolicy, make_inference_policy
 from jaxrl.runs import own_code, stored
+from jaxrl.runs.admission import describe_edits
 from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
+from jaxrl.runs.code import code_of
 from jaxrl.runs.folder import read_manifest
+from jaxrl.runs.replacement import newest
 
 
 class SavedPolicy(NamedTuple):
@@ -35,13 +38,18 @@ def load_policy(run_dir: Path, checkpoint: CheckpointName, trust: bool) -> Saved
 
     If "latest" is damaged, it warns and falls back on the latest intact one.
     """
+    run_dir = newest(run_dir)
     config = ids.resolve(own_code.load_config(run_dir, trust))
     checkpoints = Checkpoints(run_dir)
     checkpoints.choose(checkpoint)  # refused before the slow part
     spec = find_spec(config, config.num_envs)
-    stored.require_spaces(run_dir, read_manifest(run_dir).spec, spec)
+    stored.require_spaces(run_dir, (manifest := read_manifest(run_dir)).spec, spec)
     agent = config.agent.build(spec)
     template = jax.eval_shape(agent.init, jax.random.key(0)).policy
+    if (then := manifest.starts[-1].code) and (edits := code_of(config).edits_since(then)):
+        say(
+            f"Warning: {describe_edits(edits)} since {run_dir} trained. It plays with the new code."
+        )
     while True:
         step = checkpoints.choose(checkpoint)
         if checkpoint == "latest":

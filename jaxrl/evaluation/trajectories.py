@@ -12,6 +12,7 @@ import numpy as np
 from jaxrl.config import MAX_EPISODES
 from jaxrl.core import PyTree
 from jaxrl.envs import ids
+from jaxrl.envs.backends.jax_pool import forget_environments
 from jaxrl.envs.batches import take
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
 from jaxrl.errors import require_range
@@ -19,6 +20,7 @@ from jaxrl.evaluation.episodes import Episode, EpisodeRunner
 from jaxrl.evaluation.loaded import Policy, load
 from jaxrl.evaluation.players import EpisodePlayer, FunctionPlayer, PolicyPlayer
 from jaxrl.evaluation.transfer import changed_task, moved
+from jaxrl.jax_settings import own_settings, users_settings
 from jaxrl.runs import stored
 from jaxrl.runs.folder import RESULT_VERSION
 from jaxrl.runs.trees import by_name
@@ -63,6 +65,7 @@ class _Request:
         require_range(self, "discount", 0, 1)
 
 
+@own_settings()
 def rollout(
     policy: Policy | Callable[[Any], Any] | str | Path,
     env: str | Task | Callable[..., Any] | None = None,
@@ -80,6 +83,7 @@ def rollout(
     environment or another with the same spaces, in the episodes that `evaluate` scores.
     """
     asked = stored.checked(_Request(episodes, seed, max_episode_steps, discount), _Request)
+    forget_environments()
     env = name_of(env)  # first, since the run may be of this very factory
     policy = load(policy, trust=trust) if isinstance(policy, str | Path) else policy
     player: EpisodePlayer
@@ -91,7 +95,7 @@ def rollout(
         task, player, together = inference.task, PolicyPlayer(inference, asked.seed), 50
     else:
         task = ids.resolve(env if isinstance(env, Task) else Task(env=str(env or "")))
-        player, together = FunctionPlayer(policy), 1
+        player, together = FunctionPlayer(users_settings()(policy)), 1
     runner = EpisodeRunner.of(
         task, asked.max_episode_steps, seed=asked.seed, num_envs=together, details=True
     )

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxrl.envs import ids
-from jaxrl.envs.make import Interface, interface_of
+from jaxrl.envs.make import interface_of, require_same_interface
 from jaxrl.envs.registry import is_atari
 from jaxrl.envs.task import AtariProtocol, Task, TransformConfig
 from jaxrl.errors import require
@@ -23,7 +23,9 @@ def changed_task(task: Task, env: str | None, backend: Any = "auto", **pairs: An
         other = ids.resolve(Task(env=env, backend=backend, wrapper=task.wrapper))
         if other.env != task.env:
             kept, atari = "auto", task.atari if is_atari(other.env) else AtariProtocol()
-            task = replace(task, env=other.env, env_option=(), env_param=(), atari=atari)
+            # Within a suite, the policy sees and acts as it did.
+            options = tuple(x for x in task.env_option if x.partition("=")[0] in other.options)
+            task = replace(task, env=other.env, env_option=options, env_param=(), atari=atari)
         if other.atari.ram:
             task = replace(task, atari=replace(task.atari, ram=True))
     added: Any = {name: (*getattr(task, name), *own) for name, own in pairs.items()}
@@ -40,21 +42,6 @@ def moved(inference: InferencePolicy, task: Task) -> InferencePolicy:
     )
     masks = task.action_masks if had_mask else "off"
     task = ids.resolve(replace(task, transform=own.transform, action_masks=masks, log_info=()))
-    before, now = _spaces(inference.interface), _spaces(interface := interface_of(task))
-    for name in before:
-        require(
-            before[name] == now[name],
-            f"A policy of {own.env} cannot play {task.env}, which has other {name}: {now[name]}, "
-            f"and not {before[name]}.",
-        )
+    before, interface = inference.interface.describe(), interface_of(task)
+    require_same_interface(before, interface.describe(), own.env, task.env)
     return replace(inference, task=task, interface=interface)
-
-
-def _spaces(interface: Interface) -> dict[str, Any]:
-    observations, actions, *_ = interface
-    return {
-        "observations": observations.space,
-        "actions": actions.space,
-        "bounds on its actions": actions.bounds,
-        "action masks": actions.mask and actions.mask.shape,
-    }

@@ -10,7 +10,7 @@ import optax
 from jaxrl.core import Array, PyTree
 from jaxrl.networks.layers import Dense
 from jaxrl.networks.torsos import NetworkConfig
-from jaxrl.networks.user_modules import user_cell
+from jaxrl.networks.user_modules import refusing_modes, user_cell
 from jaxrl.ops import linalg
 
 
@@ -99,7 +99,8 @@ class Unrolled(nn.Module):
         unroll = nn.scan(
             step, variable_broadcast="params", split_rngs={"params": False}, in_axes=1, out_axes=1
         )
-        state, outputs = unroll(user_cell(self.cell, self.size, name="cell"), state, x, first)
+        with refusing_modes(f"memory {self.cell}"):
+            state, outputs = unroll(user_cell(self.cell, self.size, name="cell"), state, x, first)
         return outputs, state
 
 

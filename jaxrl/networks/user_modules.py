@@ -1,21 +1,26 @@
 """A user's Flax modules, as a torso or as a recurrent cell, held to what those must be."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import flax.linen as nn
 import jax
+from flax.errors import InvalidRngError
 
 from jaxrl.core import Array, PyTree
 from jaxrl.errors import InputError, require
 from jaxrl.user_names import resolve
 from jaxrl.user_values import read_options
 
+_KEEPS = "The {} keeps {}, and only its params are stored. For nn.BatchNorm, use nn.LayerNorm."
+
 
 def user_features(name: str, options: Sequence[str], inputs: PyTree) -> Array:
     """Applies the torso of this name, from within a compact method: observations -> [B, F]."""
     module = _made(name, "torso", nn.Module, **read_options(options), name="own")
-    features, count = module(inputs), len(jax.tree.leaves(inputs)[0])
+    with refusing_modes(f"torso {name}"):
+        features, count = module(inputs), len(jax.tree.leaves(inputs)[0])
     shape = jax.tree.map(lambda x: getattr(x, "shape", x), features)
     require(
         getattr(features, "ndim", 0) == 2 and shape[0] == count,
@@ -24,12 +29,23 @@ def user_features(name: str, options: Sequence[str], inputs: PyTree) -> Array:
     )
     if module.is_initializing():
         kept = sorted(module.variables.keys() - {"params"})
-        require(
-            not kept,
-            f"The torso {name} keeps {' and '.join(kept)}, and only its params are stored. For "
-            "nn.BatchNorm, use nn.LayerNorm.",
-        )
+        require(not kept, _KEEPS.format(f"torso {name}", " and ".join(kept)))
     return features
+
+
+@contextmanager
+def refusing_modes(subject: str) -> Iterator[None]:
+    """Refuses a layer that computes otherwise in training, as agents have one mode only."""
+    try:
+        yield
+    except (InvalidRngError, ValueError) as error:
+        if '"deterministic"' in str(error) or isinstance(error, InvalidRngError):
+            raise InputError(
+                f"The {subject} draws random numbers, as nn.Dropout does, and it is given no key. "
+                "Remove that layer, or add the noise in a fork of the agent."
+            ) from error
+        require('"use_running_average"' not in str(error), _KEEPS.format(subject, "batch_stats"))
+        raise
 
 
 def user_cell(name: str, size: int, /, **settings: Any) -> nn.RNNCellBase:

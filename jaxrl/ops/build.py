@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import zlib
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -59,10 +60,11 @@ def library_path() -> Path:
 
 
 def load(path: Path) -> ctypes.CDLL:
-    """Opens the library, after building it if it is missing or cannot be opened."""
+    """Opens the library, after building it if it is missing or damaged."""
     if damaged := path.is_file():
-        with suppress(OSError):
-            return ctypes.CDLL(str(path))
+        with suppress(OSError):  # opening a file that is cut short would end the process
+            if _receipt(path, path).exists():
+                return ctypes.CDLL(str(path))
     try:
         _build(path, damaged)
         return ctypes.CDLL(str(path))
@@ -70,6 +72,11 @@ def load(path: Path) -> ctypes.CDLL:
         raise BuildError(
             f"it cannot be built in {path.parent} ({error}). XDG_CACHE_HOME names another folder"
         ) from error
+
+
+def _receipt(path: Path, content: Path) -> Path:
+    """An empty file beside the library, whose name vouches for a build with this content."""
+    return path.with_suffix(f".{zlib.crc32(content.read_bytes()):08x}")
 
 
 def _flags() -> list[str]:
@@ -102,5 +109,6 @@ def _build(path: Path, replace: bool) -> None:
             raise BuildError(f"{compiler[0]} failed ({errors[0]}). CXX names another compiler")
         with built.open("rb") as file:
             os.fsync(file.fileno())
+        _receipt(path, built).touch()
         if replace or not path.exists():  # over NFS, another node's copy must stay while it is open
             built.replace(path)

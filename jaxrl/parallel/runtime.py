@@ -7,9 +7,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
 
 import jax
+from jax._src import compilation_cache
 from jax.extend.backend import backends
 
 from jaxrl.config import DeviceName, HostsConfig
@@ -29,6 +31,7 @@ _XLA_CACHES = "jax_persistent_cache_enable_xla_caches"
 _NO_SUCH_BACKEND = re.compile("Unknown backend|known backends|libtpu.so: cannot open")
 _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory")
 
+_read_program = compilation_cache.get_executable_and_time
 _one_at_a_time = threading.RLock()
 _split_here = False  # a later run in this process must not take that for the user's wish
 
@@ -187,6 +190,18 @@ def use_compilation_cache() -> None:
     for option, value in (_CACHE_THRESHOLD, 0.1), (_XLA_CACHES, "none"):
         if option.upper() not in os.environ:
             jax.config.update(option, value)
+    compilation_cache.get_executable_and_time = _read_or_drop
+
+
+def _read_or_drop(cache_key: str, *arguments: Any, **options: Any) -> Any:
+    """Reads a compiled program. JAX itself never replaces one that a kill has cut short."""
+    try:
+        return _read_program(cache_key, *arguments, **options)
+    except Exception:
+        with suppress(OSError):
+            Path(jax.config.values["jax_compilation_cache_dir"], f"{cache_key}-cache").unlink()
+            return None, None
+        raise
 
 
 @contextmanager

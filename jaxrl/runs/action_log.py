@@ -8,8 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxrl.runs.contents import named_files
+from jaxrl.runs.deleter import delete
+from jaxrl.runs.durable import flush_to_disk
+
 MAX_BYTES = 2_000_000_000
 _CHUNK_BYTES = 1 << 22
+_HELD_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -22,32 +27,39 @@ class Mark:
 
 
 class ActionLog:
-    """An append-only file of every action taken since the environments were created."""
+    """An append-only file of every action taken since the environments were created.
+
+    It is open only while it is written, as hundreds of runs may share a process.
+    """
 
     def __init__(self, run_dir: Path, mark: Mark) -> None:
         """Opens the log at `mark`, and drops what was written after it."""
-        path = _path(run_dir, mark.origin)
-        path.parent.mkdir(exist_ok=True)
-        self._mark, self._file = mark, path.open("ab")
-        self._file.truncate(mark.size)
+        self.run_dir, self._mark, self._held = run_dir, mark, bytearray()
+        os.truncate(self._write(), mark.size)
 
     def add(self, actions: np.ndarray) -> None:
         """Appends actions, unless the log has outgrown `MAX_BYTES`."""
         if self._mark.size <= MAX_BYTES:
             content, mark = actions.tobytes(), self._mark
-            self._file.write(content)
+            self._held += content
             checksum = zlib.crc32(content, mark.checksum)
             self._mark = replace(mark, size=mark.size + len(content), checksum=checksum)
+            if len(self._held) > _HELD_BYTES:
+                self._write()
 
     def mark(self) -> Mark | None:
         """Flushes the log to disk and returns its position, or None once it is over its limit."""
-        self._file.flush()
-        os.fsync(self._file.fileno())
-        return self._mark if self._mark.size <= MAX_BYTES else None
+        if self._mark.size > MAX_BYTES:
+            return None
+        flush_to_disk(self._write())
+        return self._mark
 
-    def close(self) -> None:
-        """Closes the file."""
-        self._file.close()
+    def _write(self) -> Path:
+        (path := _path(self.run_dir, self._mark.origin)).parent.mkdir(exist_ok=True)
+        with path.open("ab") as file:
+            file.write(self._held)
+        self._held.clear()
+        return path
 
 
 def is_intact(run_dir: Path, mark: Mark) -> bool:
@@ -72,8 +84,7 @@ def read_rollouts(run_dir: Path, mark: Mark, rollout: np.dtype) -> Iterator[np.n
 def prune(run_dir: Path, marks: Iterable[Mark | None]) -> None:
     """Deletes the logs that none of these marks refers to."""
     needed = {_path(run_dir, mark.origin) for mark in marks if mark}
-    for path in set(run_dir.glob("actions/*.bin")) - needed:
-        path.unlink()
+    delete(set(named_files(run_dir, "actions")) - needed, run_dir)
 
 
 def _chunks(run_dir: Path, mark: Mark, size: int) -> Iterator[bytes]:

@@ -4,7 +4,7 @@ Each host adds its replay and its state dict, as `bookmark`. All items are flat 
 arrays, so they open on any number of devices.
 """
 
-import shutil
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -18,7 +18,8 @@ import numpy as np
 from jaxrl.core import PyTree, State
 from jaxrl.errors import InputError, RunError, require
 from jaxrl.parallel.hosts import ALONE, Hosts
-from jaxrl.runs import action_log
+from jaxrl.runs import action_log, deleter
+from jaxrl.runs.contents import RECORD, REMOVED, checkpoint_files
 from jaxrl.runs.durable import CHECKSUMS, checksum, flush_to_disk, verify_checksums, write_checksums
 from jaxrl.runs.files import RESTORE_ADVICE, as_json, damaged, write_atomically
 from jaxrl.runs.orbax_items import load_item, save_item
@@ -28,6 +29,7 @@ from jaxrl.runs.trees import StateDict
 CheckpointName: TypeAlias = int | Literal["latest", "best"]
 
 RESUMABLE = 2  # this many of the latest keep learner and replay; older ones keep the policy only
+REMEMBERED = 1000  # earlier steps in a record
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Record:
     actions: action_log.Mark | None = None
     hosts: int = 1
     items: tuple[str, ...] = ()  # the folders that were saved
+    earlier: tuple[int, ...] = ()  # the steps of the latest checkpoints before it, kept or not
 
     @property
     def score(self) -> float | None:
@@ -59,11 +62,11 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Lists the steps that have a checkpoint, in ascending order."""
-        return sorted(int(path.name) for path in self._root.glob("*") if path.name.isdecimal())
+        return [step for step in self._numbered() if not (self._folder(step) / REMOVED).exists()]
 
     def record(self, step: int) -> Record:
         """Reads the record of the checkpoint at `step`."""
-        path = self._folder(step) / "record.json"
+        path = self._folder(step) / RECORD
         try:
             return msgspec.json.decode(path.read_bytes(), type=Record)
         except (OSError, msgspec.DecodeError) as error:
@@ -100,38 +103,37 @@ class Checkpoints:
         first_error = None
         for step in self.steps()[::-1][: RESUMABLE if to_resume else None]:
             try:
-                self._verify(step, to_resume)
+                self.verify(step, to_resume)
                 return step, str(first_error or "").removesuffix(f" {RESTORE_ADVICE}")
             except InputError as error:
                 first_error = first_error or error
         raise first_error or AssertionError
 
-    def set_aside_after(self, step: int) -> None:
-        """Renames the checkpoints after `step` to `damaged-<step>`, so that they are ignored."""
-        for later in self.steps():
-            if later > step:
-                aside = self._root / f"damaged-{later}"
-                shutil.rmtree(aside, ignore_errors=True)
-                self._folder(later).rename(aside)
+    def set_aside(self, step: int) -> None:
+        """Renames a checkpoint to `damaged-<step>`, so that it is ignored."""
+        self._folder(step).rename(deleter.unused(self._root / f"damaged-{step}"))
+
+    def remove(self, step: int) -> None:
+        """Deletes a checkpoint. A kill leaves no half of one, and a user's files stay in place."""
+        if not (folder := self._folder(step)).is_symlink():
+            (folder / REMOVED).touch()
+        deleter.delete(checkpoint_files(folder), self._root)
+        if [*folder.glob("*")] == [folder / REMOVED]:
+            empty = folder.rename(deleter.unused(self._partial(0)))
+            deleter.delete([empty / REMOVED], self._root)
 
     def save(
         self,
         record: Record,
         state: State,
-        keep: Literal["all"] | int | None,
         replay: SavedReplay | None = None,
         state_dict: StateDict | None = None,
     ) -> None:
-        """Saves a checkpoint, and prunes older ones.
-
-        Every host must call it. The folder gets its final name only when it is complete.
-        """
-        partial, hosts = self._root / "partial", self._hosts
+        """Saves a checkpoint, which `steps` lists once it is complete. Every host must call it."""
+        hosts = self._hosts
         with self._saving(record.step):
-            if hosts.is_chief:
-                shutil.rmtree(partial, ignore_errors=True)
-                partial.mkdir(parents=True)
-        hosts.wait()
+            number = self._make_partial() if hosts.is_chief else 0
+        partial = self._partial(*hosts.highest(number))
         with self._saving(record.step):
             items = []
             for name, tree in state._asdict().items():
@@ -151,19 +153,41 @@ class Checkpoints:
         if hosts.is_chief:
             with self._saving(record.step):
                 names = tuple(sorted(path.name for path in partial.iterdir()))
-                record = replace(record, hosts=hosts.count, items=names)
-                (partial / "record.json").write_bytes(as_json(record))
-                flush_to_disk(partial / "record.json", partial)
-                whole = self._folder(record.step)
-                shutil.rmtree(whole, ignore_errors=True)  # step 0 of a start that failed
-                partial.rename(whole)
+                before = latest_record(self.run_dir)
+                earlier = (*before.earlier, before.step)[-REMEMBERED:] if record.step else ()
+                record = replace(record, hosts=hosts.count, items=names, earlier=earlier)
+                (partial / RECORD).write_bytes(as_json(record))
+                flush_to_disk(partial / RECORD, partial)
+                if (whole := self._folder(record.step)).exists():  # step 0 of a start that failed
+                    self.remove(record.step)
+                if whole.exists():  # for a user's file
+                    deleter.move_into(partial, whole)
+                    deleter.delete([whole / REMOVED], whole)
+                else:
+                    partial.rename(whole)
                 flush_to_disk(self._root)
-            self._prune(keep or RESUMABLE)
+
+    def prune(self, keep: Literal["all"] | int | None) -> None:
+        """Deletes all but the best and the latest checkpoints, and what only a resume needs."""
+        steps = self.steps()
+        kept = steps if keep == "all" else [*steps[-(keep or RESUMABLE) :], self.choose("best")]
+        for step in self._numbered():
+            if step not in kept:
+                self.remove(step)
+            elif step not in steps[-RESUMABLE:]:
+                deleter.delete(checkpoint_files(self._folder(step), keep_policy=True), self._root)
+        resumable = self.steps()[-RESUMABLE:]
+        # While a list or a record is damaged, all files stay.
+        with suppress(OSError, msgspec.DecodeError, InputError):
+            records = {self._folder(step): self.record(step) for step in resumable}
+            items = (at / x for at, own in records.items() for x in own.items if "replay" in x)
+            self._replay.prune([item for item in items if item.exists()])
+            action_log.prune(self.run_dir, [own.actions for own in records.values()])
 
     def add_evaluation(self, step: int, evaluation: float | None) -> None:
         """Stores an evaluation's mean return in the record of the checkpoint at `step`."""
         record = replace(self.record(step), evaluation=evaluation)
-        write_atomically(self._folder(step) / "record.json", as_json(record))
+        write_atomically(self._folder(step) / RECORD, as_json(record))
 
     def load_state(self, step: int, template: State) -> State:
         """Loads the agent's policy and learner state, in the structure of `template`."""
@@ -180,9 +204,11 @@ class Checkpoints:
         """Returns the dotted paths of the arrays that an item holds."""
         return {path.name for path in (self._folder(step) / item).glob("*") if path.is_dir()}
 
-    def fingerprint(self, step: int, item: str) -> str:
-        """Returns a short hash that identifies an item's content."""
-        return f"{checksum(self._folder(step) / item / CHECKSUMS):08x}"
+    def fingerprint(self, step: int) -> str | None:
+        """A short hash that identifies a checkpoint's policy, or None if there is none."""
+        with suppress(OSError):
+            return f"{checksum(self._folder(step) / 'policy' / CHECKSUMS):08x}"
+        return None
 
     def load_replay(self, step: int, columns: dict[str, np.ndarray]) -> SavedReplay:
         """Loads the replay buffer into `columns`. Verify it with `latest_sound` first."""
@@ -203,6 +229,22 @@ class Checkpoints:
     def _folder(self, step: int) -> Path:
         return self._root / str(step)
 
+    def _numbered(self) -> list[int]:
+        return sorted(int(path.name) for path in self._root.glob("*") if path.name.isdecimal())
+
+    def _partial(self, number: int) -> Path:
+        return self._root / (f"partial-{number}" if number else "partial")
+
+    def _make_partial(self) -> int:
+        """Makes an empty folder to save in, and returns its number. A user's file may hold one."""
+        for number in itertools.count():
+            partial = self._partial(number)
+            deleter.delete([*checkpoint_files(partial), partial / REMOVED], self._root)
+            with suppress(FileExistsError):
+                partial.mkdir(parents=True)
+                break
+        return number
+
     def _state_dict_file(self, step: int) -> Path:
         return self._folder(step) / _of_host("bookmark", self._hosts.rank) / "arrays.npz"
 
@@ -210,7 +252,7 @@ class Checkpoints:
         ranks = range(self.record(step).hosts)
         return [self._folder(step) / _of_host(name, rank) for rank in ranks]
 
-    def _verify(self, step: int, to_resume: bool) -> None:
+    def verify(self, step: int, to_resume: bool) -> None:
         """Checks the policy's files, or with `to_resume` those of every item.
 
         Items that an agent does not have are absent, so the record lists those that were saved.
@@ -252,26 +294,6 @@ class Checkpoints:
                 f"Could not save step {step} in {self._root}: {error}. "
                 "Earlier checkpoints are intact."
             ) from error
-
-    def _prune(self, keep: Literal["all"] | int) -> None:
-        steps = self.steps()
-        kept = steps if keep == "all" else [*steps[-keep:], self.choose("best")]
-        for step in steps:
-            folder = self._folder(step)
-            if step not in kept:
-                # Renamed first, so that a kill leaves no half-deleted checkpoint.
-                shutil.rmtree(folder.rename(self._root / "partial"))
-            elif step not in steps[-RESUMABLE:]:
-                for item in folder.glob("*/"):
-                    if item.name != "policy":
-                        shutil.rmtree(item, ignore_errors=True)
-        resumable = self.steps()[-RESUMABLE:]
-        # While a list or a record is damaged, all files stay.
-        with suppress(OSError, msgspec.DecodeError, InputError):
-            self._replay.prune(
-                [x for step in resumable for x in self._root.glob(f"{step}/replay*")]
-            )
-            action_log.prune(self.run_dir, [self.record(step).actions for step in resumable])
 
 
 def latest_record(run_dir: Path) -> Record:

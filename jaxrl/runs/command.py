@@ -9,6 +9,7 @@ from typing import Any
 from jaxrl.config import Config, config_type
 from jaxrl.runs import agent_names, own_code, stored
 from jaxrl.runs.folder import Defaults, read_manifest
+from jaxrl.runs.identity import changed_settings
 
 # Never taken from a folder: they say which run is meant, differ by seed, or name code to import.
 _OWN = "env", "backend", "seed", "schedule_steps", "wrapper"
@@ -58,10 +59,10 @@ class Command:
 
         A run of format 1 does not name its preset, so the most similar one is assumed.
         """
-        ignored = {*stored.learning_changes(_plain(self.defaults), self.config), "env"}
+        ignored = {x.name for x in changed_settings(_plain(self.defaults), self.config)} | {"env"}
         rivals = [x for x in self.alternatives if type(x.agent) is type(config.agent)]
         own, *others = (
-            len(stored.learning_changes(config, _plain(x)).keys() - ignored)
+            len({change.name for change in changed_settings(config, _plain(x))} - ignored)
             for x in (self.defaults, *rivals)
         )
         return own <= min(others, default=own)

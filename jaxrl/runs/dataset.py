@@ -1,6 +1,5 @@
 """A folder of demonstrations, checked and loaded as batches to learn from."""
 
-import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -65,10 +64,9 @@ class Dataset:
             raise InputError(
                 "Cloning needs --demonstrations DIR, and nothing else takes that flag."
             )
-        root = Path(config.demonstrations).expanduser()
+        self.cloning, root = cloning, Path(config.demonstrations).expanduser()
         demonstrations.require_same(root, about_demonstrations(config))
         files = demonstrations.episode_files(root)
-        self.fingerprint = f"{zlib.crc32(' '.join(path.name for path in files).encode()):08x}"
         self._spec, self._depths = spec, stack_depths(config, spec)
         self._example = example_rollout(agent, policy, replace(spec, num_envs=1, info_keys=()))
         self._bounded = interface_of(config).actions.bounded
@@ -76,11 +74,6 @@ class Dataset:
         self.training = self._load(files[held:])
         self.held_out = self._load(files[:held]) if held else None
         self.nbytes = sum(x.buffer.nbytes for x in (self.training, self.held_out) if x)
-        require_fits(
-            2 * self.training.buffer.window_bytes * cloning.batch_size * cloning.updates,
-            f"{cloning.updates:,} batches of {cloning.batch_size:,} need",
-            "--agent.cloning.updates or --agent.cloning.batch-size",
-        )
 
     def _load(self, files: Sequence[Path]) -> Split:
         rows = sum(demonstrations.read_episode(path, ["rewards"])[0].size + 1 for path in files)
@@ -120,7 +113,7 @@ class Dataset:
         time = np.arange(length + 1)[:, None]
         steps = TimeStep(
             jax.tree.unflatten(jax.tree.structure(example.steps.obs), obs),
-            np.append(0, reward)[:, None],  # type: ignore[arg-type]
+            np.append(0, reward).astype(np.float32)[:, None],  # type: ignore[arg-type]
             time == 0,
             time == length,
             (time == length) & bool(terminated.any()),

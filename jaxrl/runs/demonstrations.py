@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 
 from jaxrl.errors import InputError, require
 from jaxrl.runs.files import as_json, damaged, read_versioned, write_output
+from jaxrl.runs.migrations import earlier_option
+from jaxrl.user_values import read_options
 
 FORMAT_VERSION = 1
 ABOUT = "demonstrations.json"
@@ -30,7 +33,11 @@ def read_about(root: Path) -> About:
         (root / ABOUT).is_file(),
         f"{root} has no {ABOUT}. Record demonstrations with jaxrl play or jaxrl evaluate --record.",
     )
-    return read_versioned(root / ABOUT, About, FORMAT_VERSION, "Restore it from a copy.")
+    about = read_versioned(root / ABOUT, About, FORMAT_VERSION, "Restore it from a copy.")
+    if (option := earlier_option(str(about.task.get("env")))) and "env-option" in about.task:
+        options = read_options([option]) | dict(about.task["env-option"])
+        about.task["env-option"] = sorted(map(list, options.items()))
+    return about
 
 
 def require_same(root: Path, wanted: About) -> None:
@@ -88,6 +95,15 @@ def read_episode(path: Path, names: list[str], optional: bool = False) -> list[n
         with np.load(path, allow_pickle=False) as arrays:
             return [arrays[name] for name in names if name in arrays or not optional]
     except Exception as error:  # zipfile and NumPy raise many kinds
+        raise damaged_episode(path, error) from error
+
+
+def content_checksums(path: Path) -> list[int]:
+    """The checksums of an episode's arrays, which its file already holds."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return [entry.CRC for entry in archive.infolist()]
+    except (OSError, zipfile.BadZipFile) as error:
         raise damaged_episode(path, error) from error
 
 

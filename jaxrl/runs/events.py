@@ -1,17 +1,27 @@
 """events.jsonl: how each process that trained in a run folder began and ended."""
 
+import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 import msgspec
 
+from jaxrl.runs.sharing import shareable
+
 EVENTS_FILE = "events.jsonl"
 
 EventKind: TypeAlias = Literal[
-    "started", "resumed exactly", "resumed afresh", "fell back", "stopped", "failed", "done"
+    "started",
+    "resumed exactly",
+    "resumed after an edit",
+    "resumed afresh",
+    "fell back",
+    "stopped",
+    "failed",
+    "done",
 ]
 
 
@@ -27,6 +37,8 @@ class Event:
 
 def add_event(run_dir: Path, event: Event) -> None:
     """Appends an event to the run's events.jsonl."""
+    detail = re.sub(rf"(?<!\S){re.escape(str(run_dir))}(?![\w-])", ".", event.detail)
+    event = replace(event, detail=shareable(detail, run_dir))
     with (run_dir / EVENTS_FILE).open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
         if file.read() not in (b"", b"\n"):  # a full disk cut the last line short

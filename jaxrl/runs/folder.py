@@ -2,29 +2,27 @@
 
 import fcntl
 import platform
-import shutil
 import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from jaxrl.config import ReplayPlace
 from jaxrl.errors import InputError, require
+from jaxrl.runs.code import Code
 from jaxrl.runs.files import as_json, read_versioned, write_atomically
-from jaxrl.runs.migrations import upgrade_task
+from jaxrl.runs.migrations import pin_earlier_defaults, upgrade_task
 
 FORMAT_VERSION = 2
 RESULT_VERSION = 1  # of what an evaluation writes
 CONFIG_FILE = "config.json"
 LOCK_FILE = ".lock"
-_WRITTEN = (
-    *("episodes.csv", "metrics.jsonl", "evaluations.jsonl", "events.jsonl", "wandb-id.txt"),
-    *("checkpoints", "actions", "replay", "tensorboard", "videos/step-*", "evaluation", "profile"),
-)
+STAGE = ".fresh"  # where a run begins that is to replace the folder's
 _PACKAGES = ["jaxrl", "jax", "flax", "optax", "envpool", "gymnasium", "orbax-checkpoint", "numpy"]
 
 
@@ -34,6 +32,20 @@ class Defaults:
 
     name: str | None  # of the experiment, its preset and its algorithm; None if it is unknown
     config: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    """One start of a process in a run folder."""
+
+    step: int = 0  # from which it trained
+    total_steps: int | None = None
+    device: str
+    versions: dict[str, str]
+    git_commit: str | None
+    code: Code | None = None  # None if the release kept no hashes
+    together: int = 1  # runs in its program
+    group: str | None = None  # is the same for those
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,11 +63,13 @@ class Manifest:
     versions: dict[str, str]
     git_commit: str | None
     inputs: dict[str, str] = field(default_factory=dict)  # fingerprints of files that it reads
+    interface: dict[str, str] | None = None  # the environment's own spaces, in words
+    starts: tuple[Start, ...] = ()
 
 
 def find_runs(path: Path) -> list[Path]:
     """The run folders at or under `path`."""
-    found = [log.parent for log in sorted(path.rglob("episodes.csv"))]
+    found = [x.parent for x in sorted(path.rglob("episodes.csv")) if x.parent.name != STAGE]
     if not (runs := [run for run in found if (run / CONFIG_FILE).is_file()]):
         read_manifest(path)
     return runs or [path]
@@ -72,7 +86,12 @@ def read_manifest(run_dir: Path) -> Manifest:
     manifest = read_versioned(path, Manifest, FORMAT_VERSION)
     if manifest.format_version == 1:
         upgrade_task(manifest.config, manifest.spec)
-        return replace(manifest, defaults=Defaults(None, manifest.config))  # it names no preset
+        defaults = Defaults(None, manifest.config)  # it names no preset
+        manifest = replace(manifest, defaults=defaults, starts=())
+    if not manifest.starts:
+        pin_earlier_defaults(manifest.config, manifest.spec)
+        latest: Any = {x: getattr(manifest, x) for x in ("device", "versions", "git_commit")}
+        manifest = replace(manifest, starts=(Start(**latest),))
     return manifest
 
 
@@ -118,15 +137,6 @@ def sole_use(
         yield
 
 
-def clear(run_dir: Path) -> None:
-    """Deletes what jaxrl wrote in a claimed run folder. Exports and a user's own files stay."""
-    for path in [found for pattern in _WRITTEN for found in run_dir.glob(pattern)]:
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
-
-
 def is_training(run_dir: Path) -> bool:
     """Whether a process holds the run folder's lock."""
     return is_locked(run_dir / LOCK_FILE)
@@ -148,6 +158,7 @@ def _lock(file: BinaryIO, kind: int) -> bool:
     return True
 
 
+@cache
 def package_versions() -> dict[str, str]:
     """Returns the installed versions of Python, jaxrl and its main dependencies."""
     installed = {

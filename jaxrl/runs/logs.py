@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxrl.runs.durable import flush_to_disk
 from jaxrl.runs.files import damaged, written_atomically
 
 EPISODES_HEADER = "step,env,return,length,seconds\n"
@@ -54,7 +54,8 @@ def read_episodes(run_dir: Path) -> np.ndarray:
 class Logs:
     """Appends to a run's episode, metric and evaluation logs.
 
-    Opening them drops what was written after `step`, the checkpoint that is resumed.
+    Opening them drops what was written after `step`, the checkpoint that is resumed. No file stays
+    open, as hundreds of runs may share a process.
     """
 
     def __init__(self, run_dir: Path, step: int, info_keys: Sequence[str] = ()) -> None:
@@ -65,39 +66,33 @@ class Logs:
             episodes, header.getvalue(), lambda line: int(line.split(",")[0]), step
         )
         _cut_back(metrics, "", _step_in_json, step)
-        self._evaluations = run_dir / "evaluations.jsonl"
-        if self._evaluations.exists():  # step 0 is scored again by each start from there
-            _cut_back(self._evaluations, "", _step_in_json, step or -1)
-        self._episodes, self._metrics = episodes.open("a"), metrics.open("a")
+        self.run_dir, evaluations = run_dir, run_dir / "evaluations.jsonl"
+        if evaluations.exists():  # step 0 is scored again by each start from there
+            _cut_back(evaluations, "", _step_in_json, step or -1)
 
     def write_episodes(self, episodes: Episodes, seconds: float) -> None:
         """Appends a row for each episode."""
         row = f"%d,%d,%.10g,%d,{seconds:.2f}{',%.10g' * len(episodes.info)}\n"
         columns = *episodes[:-1], *episodes.info.values()
-        self._episodes.writelines(
-            map(row.__mod__, zip(*(x.tolist() for x in columns), strict=True))
-        )
-        self._episodes.flush()
+        rows = zip(*(x.tolist() for x in columns), strict=True)
+        if text := "".join(map(row.__mod__, rows)):
+            self._append("episodes.csv", text)
 
     def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
         """Appends a line to metrics.jsonl."""
-        self._metrics.write(json.dumps({"step": step} | metrics) + "\n")
-        self._metrics.flush()
+        self._append("metrics.jsonl", json.dumps({"step": step} | metrics) + "\n")
 
     def write_evaluation(self, step: int, scores: dict[str, float]) -> None:
         """Appends a line to evaluations.jsonl."""
-        with self._evaluations.open("a") as file:
-            file.write(json.dumps({"step": step} | scores) + "\n")
+        self._append("evaluations.jsonl", json.dumps({"step": step} | scores) + "\n")
 
     def flush_to_disk(self) -> None:
         """Forces episodes.csv and metrics.jsonl to disk."""
-        for log in self._episodes, self._metrics:
-            os.fsync(log.fileno())
+        flush_to_disk(self.run_dir / "episodes.csv", self.run_dir / "metrics.jsonl")
 
-    def close(self) -> None:
-        """Closes the files."""
-        self._episodes.close()
-        self._metrics.close()
+    def _append(self, name: str, text: str) -> None:
+        with open(f"{self.run_dir}/{name}", "ab") as log:  # noqa: PTH123  # twice as quick
+            log.write(text.encode())
 
 
 def _step_in_json(line: str) -> int:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config import Config
+from jaxrl.envs.task import Task
 from jaxrl.errors import require
 from jaxrl.runs import agent_names, folder
 from jaxrl.runs.stored import by_flag, config_from
@@ -30,6 +31,11 @@ def _named_code(manifest: folder.Manifest) -> tuple[object, ...]:
     return manifest.config.get("env"), manifest.config.get("wrapper"), fork, *programs, *modules
 
 
+def of_task(task: Task) -> set[str]:
+    """The code from outside jaxrl that opening a task's environment runs."""
+    return set(_outside(task.env, task.wrapper, *program_options(task.env_option)))
+
+
 def network_modules(config: dict[str, Any]) -> list[str]:
     """Returns the users' torsos and cells that a config names, in any of its networks."""
     named = (x for flag, x in by_flag(config).items() if flag.endswith(("torso", "memory")))
@@ -54,5 +60,6 @@ def require_trust(source: Path, trust: bool, env: object, *others: object) -> No
     named = _outside(env, *others)
     require(
         trust or not named,
-        f"{source} needs code from outside jaxrl: {', '.join(named)}. Add --trust to import it.",
+        f"{source} needs code from outside jaxrl: {', '.join(named)}. Add --trust to import it, "
+        "or in Python trust=True.",
     )

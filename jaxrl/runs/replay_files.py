@@ -9,6 +9,8 @@ import msgspec
 import numpy as np
 
 from jaxrl.parallel.hosts import ALONE, Hosts
+from jaxrl.runs.contents import named_files
+from jaxrl.runs.deleter import delete
 from jaxrl.runs.durable import checksum, flush_to_disk, verify, verify_checksums, write_checksums
 from jaxrl.runs.files import as_json
 
@@ -95,8 +97,7 @@ class ReplayFiles:
     def prune(self, items: list[Path]) -> None:
         """Deletes the files that none of these checkpoints lists."""
         needed = {self._path(segment) for item in items for segment in _listed(item)}
-        for path in set(self._root.glob("*.npz")) - needed:
-            path.unlink()
+        delete(set(named_files(self._root.parent, "replay")) - needed, self._root)
 
     def _path(self, segment: Segment) -> Path:
         return self._root / f"{segment.start}-{segment.stop}-{segment.checksum:08x}.npz"

@@ -1,4 +1,4 @@
-"""Writes a config to a run folder, reads it back, and checks that a resume matches it."""
+"""A config and its spaces as JSON values, and back."""
 
 import os
 from contextlib import suppress
@@ -10,11 +10,10 @@ import jax
 import msgspec
 import numpy as np
 
-from jaxrl.config import Config, HostsConfig, Operation, ReplayPlace, config_type
+from jaxrl.config import Config, HostsConfig, Operation, config_type
 from jaxrl.core import Spec
 from jaxrl.errors import InputError, require
-from jaxrl.ops import switch
-from jaxrl.runs import agent_names, folder
+from jaxrl.runs import folder
 from jaxrl.runs.files import damaged
 
 T = TypeVar("T")
@@ -41,82 +40,17 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else os.fspath(value)
 
 
-def continued(
-    run_dir: Path, config: Config[Any], spec: Spec, inputs: dict[str, str]
-) -> Config[Any]:
-    """Returns the config with which to resume the folder's run.
-
-    An unset `schedule_steps` or `keep_checkpoints` takes the stored value. Raises if the agent, a
-    learning setting, the spaces or an input file differs from the run's.
-    """
-    manifest, agent = folder.read_manifest(run_dir), agent_names.name_of(type(config.agent))
-    require(
-        manifest.agent == agent,
-        f"{run_dir} holds a run of the agent {manifest.agent}, not {agent}. "
-        "Choose another --run-dir.",
-    )
-    stored = config_from(run_dir, manifest.config, type(config.agent))
-    config = replace(
-        config,
-        schedule_steps=config.schedule_steps or stored.schedule_steps,
-        keep_checkpoints=config.keep_checkpoints or stored.keep_checkpoints,
-    )
-    _require_same_learning(run_dir, stored, config)
-    require_spaces(run_dir, manifest.spec, spec)
-    for flag, fingerprint in inputs.items():
-        require(
-            manifest.inputs.get(flag) == fingerprint,
-            f"{run_dir} holds a run that started from another --{flag}. Choose another --run-dir"
-            + (", or leave the flag out to resume." if flag == "init-from" else "."),
-        )
-    return config
-
-
-def seeing_as_before(run_dir: Path, config: Config[Any]) -> Config[Any]:
-    """Where a config leaves masks and the actor's keys open, takes those of the folder's run."""
-    before = folder.read_manifest(run_dir).config
-    masks = "off" if before.get("action_masks") == "off" else config.action_masks
-    keys = config.actor_keys or before.get("actor_keys", ())
-    return replace(config, action_masks=masks, actor_keys=keys)
-
-
-def write_config(
-    run_dir: Path,
-    config: Config[Any],
-    spec: Spec,
-    device: str,
-    inputs: dict[str, str],
-    defaults: folder.Defaults | None,
-    replay_on: ReplayPlace,
-) -> None:
-    """Writes config.json, without paths or addresses, so the folder can be moved and shared."""
-    folder.write_manifest(
-        run_dir,
-        folder.Manifest(
-            agent=agent_names.name_of(type(config.agent)),
-            config=asdict(_portable(config)),
-            defaults=defaults,
-            spec=spec_as_json(spec),
-            device=device,
-            cpu_kernel=switch.uses_kernel(),
-            replay_on=replay_on,
-            versions=folder.package_versions(),
-            git_commit=folder.git_commit(),
-            inputs=inputs,
-        ),
-    )
-
-
 def shared_flags(config: Config[Any]) -> dict[str, Any]:
     """Returns the flags that must be the same on every host of a run."""
     return by_flag(
-        asdict(replace(_portable(config), xla_threads=None, env_threads=None, env_workers=0))
+        asdict(replace(portable(config), xla_threads=None, env_threads=None, env_workers=0))
     )
 
 
-def _portable(config: Config[Any]) -> Config[Any]:
+def portable(config: Config[Any]) -> Config[Any]:
+    """The config without this machine's paths and addresses, so that it can be shared."""
     paths: dict[str, Any] = dict.fromkeys(("run_dir", "demonstrations", "init_from"))
-    return replace(config, **paths, hosts=HostsConfig(), fresh=False)
+    return replace(config, **paths, hosts=HostsConfig(), fresh=False, allow_edits=False)
 
 
 def require_spaces(source: Path, before: dict[str, Any], spec: Spec) -> None:
@@ -153,36 +87,10 @@ def config_from(run_dir: Path, values: dict[str, Any], agent_class: type) -> Con
         raise damaged(run_dir / folder.CONFIG_FILE, error) from error
 
 
-def _require_same_learning(run_dir: Path, stored: Config[Any], asked: Config[Any]) -> None:
-    changes = learning_changes(stored, asked).values()
-    require(
-        not changes,
-        f"{run_dir} holds a run that learns something else:{''.join(changes)}\n"
-        "Give the folder's values to resume it, or choose another --run-dir.",
-    )
-
-
-def learning_changes(stored: Config[Any], asked: Config[Any]) -> dict[str, str]:
-    """Returns each flag that differs and affects learning, with a line that gives both values."""
-    before, now = _learning_flags(stored), _learning_flags(asked)
-    return {
-        flag: f"\n  --{flag}: {before.get(flag)} in the folder, {now.get(flag)} now"
-        for flag in now | before
-        if before.get(flag) != now.get(flag)
-    }
-
-
 def learning_fields(config: dict[str, Any]) -> dict[str, Any]:
     """Returns the fields that affect learning: all but those that may change on a resume."""
     operating = {field.name for field in fields(Operation)}
     return {name: value for name, value in config.items() if name not in operating}
-
-
-def _learning_flags(config: Config[Any]) -> dict[str, Any]:
-    learning = learning_fields(asdict(config))
-    learning["env_option"] = sorted(config.options.items())
-    learning["env_param"] = sorted(config.parameters.items())
-    return by_flag(learning)
 
 
 def by_flag(config: dict[str, Any]) -> dict[str, Any]:

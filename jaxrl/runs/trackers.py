@@ -1,15 +1,29 @@
 """Copies of the metrics for TensorBoard and Weights & Biases."""
 
+import struct
+import time
 import uuid
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Protocol
 
-from jaxrl.config import WandbConfig
+from jaxrl.config import Config
 from jaxrl.errors import InputError
+from jaxrl.runs import stored
+from jaxrl.runs.folder import STAGE
+from jaxrl.runs.sharing import all_shareable
 
 _GROUPS = {
     "episodes": ("mean_return", "episode_length", "success_rate", "episodes"),
     "speed": ("steps_per_second", "seconds", "collect_share", "updates", "replay_size"),
+}
+# Left to itself, W&B sends the host, the command line, the git remote and all that is printed.
+_NO_MACHINE: dict[str, Any] = {
+    **dict.fromkeys(
+        ["x_disable_meta", "disable_git", "disable_code", "disable_job_creation"], True
+    ),
+    "console": "off",
+    "host": "jaxrl",
 }
 
 
@@ -22,37 +36,39 @@ class Tracker(Protocol):
     def write_video(self, step: int, mp4: Path, preview_gif: Path) -> None:
         """Logs a video at a step, from whichever of the two files suits the tracker."""
 
-    def close(self) -> None:
-        """Flushes what is pending, and stops logging."""
-
 
 class TensorBoard:
-    """A tracker that writes TensorBoard event files in the run's `tensorboard/`."""
+    """A tracker that writes TensorBoard event files in the run's `tensorboard/`.
+
+    tensorboardX's own writer keeps a thread and several files open for each run, and puts the
+    host's name in the file's.
+    """
 
     def __init__(self, run_dir: Path, step: int) -> None:
-        from tensorboardX import SummaryWriter
-
-        # purge_step hides what an earlier process logged after the resumed checkpoint.
-        folder = str(run_dir.resolve() / "tensorboard")
-        self._writer = SummaryWriter(folder, purge_step=step + 1, flush_secs=30)
+        self.run_dir, self._name = run_dir, f"tensorboard/events.out.tfevents.{time.time():.6f}"
+        (run_dir / "tensorboard").mkdir(exist_ok=True)
+        self._write(0, file_version="brain.Event:2")
+        # This hides what an earlier process logged after the resumed checkpoint.
+        self._write(step + 1, session_log={"status": "START"})
 
     def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
         """Logs each metric as a scalar."""
-        for name, value in metrics.items():
-            self._writer.add_scalar(_grouped(name), value, step)
+        values = [{"tag": _grouped(name), "simple_value": x} for name, x in metrics.items()]
+        self._write(step, summary={"value": values})
 
     def write_video(self, step: int, mp4: Path, preview_gif: Path) -> None:
         """Logs the GIF as an image."""
-        from tensorboardX.proto.summary_pb2 import Summary
+        image = {"encoded_image_string": preview_gif.read_bytes()}
+        self._write(step, summary={"value": [{"tag": "video", "image": image}]})
 
-        # A GIF as an image is what `add_video` writes too, but that needs moviepy.
-        image = Summary.Image(encoded_image_string=preview_gif.read_bytes())
-        summary = Summary(value=[Summary.Value(tag="video", image=image)])
-        self._writer.file_writer.add_summary(summary, step)
+    def _write(self, step: int, **content: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.record_writer import masked_crc32c
 
-    def close(self) -> None:
-        """Closes the event file."""
-        self._writer.close()
+        event = Event(wall_time=time.time(), step=step, **content).SerializeToString()
+        with (self.run_dir / self._name).open("ab") as file:
+            for part in struct.pack("<Q", len(event)), event:
+                file.write(part + struct.pack("<I", masked_crc32c(part)))
 
 
 def _grouped(name: str) -> str:
@@ -66,9 +82,10 @@ def _grouped(name: str) -> str:
 class Wandb:
     """A tracker that logs to Weights & Biases. A resumed run continues the same W&B run."""
 
-    def __init__(self, run_dir: Path, options: WandbConfig, config: dict[str, Any]) -> None:
+    def __init__(self, run_dir: Path, config: Config[Any]) -> None:
         import wandb
 
+        options, env = config.wandb, config.env.rpartition("/")[2]
         id_file = run_dir / "wandb-id.txt"  # so that a resumed run continues the same chart
         if not id_file.exists():
             id_file.write_text(uuid.uuid4().hex)
@@ -78,12 +95,13 @@ class Wandb:
                 entity=options.entity,
                 tags=options.tags,
                 notes=options.notes,
-                name="/".join(run_dir.parts[-3:]),
+                name=f"{config.experiment}/{env}/seed{config.seed}",
                 id=id_file.read_text().strip(),
                 resume="allow",
                 reinit="create_new",  # seeds that train together each have their own
-                dir=run_dir,
-                config=config,
+                dir=run_dir.parent if run_dir.name == STAGE else run_dir,
+                config=all_shareable(asdict(stored.portable(config))),
+                settings=wandb.Settings(**_NO_MACHINE),
             )
         except (wandb.errors.Error, ValueError) as error:
             raise InputError(

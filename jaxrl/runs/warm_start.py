@@ -8,10 +8,13 @@ import jax
 
 from jaxrl.config import Config
 from jaxrl.core import Plan, Spec, State
+from jaxrl.envs import ids
+from jaxrl.envs.make import Interface, interface_of, require_same_interface
 from jaxrl.errors import require
 from jaxrl.ops.packing import unpack
-from jaxrl.runs import folder, stored
+from jaxrl.runs import folder, own_code, stored
 from jaxrl.runs.checkpoints import Checkpoints
+from jaxrl.runs.identity import source_of
 from jaxrl.runs.trees import by_path
 
 # With other values, the same weights would compute something else.
@@ -30,23 +33,18 @@ _MUST_MATCH = (
 
 
 def initial_state(
-    config: Config[Any], plan: Plan, spec: Spec, template: State
-) -> tuple[State, str]:
-    """Loads the latest state of the --init-from run, and returns it with its fingerprint.
+    config: Config[Any], plan: Plan, spec: Spec, interface: Interface, template: State
+) -> tuple[State, int]:
+    """Loads the latest state of the --init-from run, and returns it with its step.
 
     Only a replay agent gets the learner, which holds its critics and targets.
     Raises if that run's spaces, network or preprocessing differ from this one's.
     """
-    source = Path(config.init_from or "").expanduser()
+    source = source_of(config)
     require(
         not plan.restarts,
         "--init-from is for agents that learn by gradients, such as PPO or SAC, and not for a "
         "population.",
-    )
-    require(
-        source.exists(),
-        f"--init-from {source} is not a run folder. Correct it, or leave the flag out to resume a "
-        "run that started from it.",
     )
     manifest, checkpoints = folder.read_manifest(source), Checkpoints(source)
     require(
@@ -54,6 +52,10 @@ def initial_state(
         f"{source} played {manifest.config.get('env')}, whose spaces differ from this run's. "
         "Give its --env, --transform, --actor-keys and --critic-keys flags.",
     )
+    before, now = manifest.interface or _interface_of(source, config), interface.describe()
+    if not manifest.spec.get("masked") or config.action_masks == "off":  # none is relied on
+        del now["action masks"]
+    require_same_interface(before, now, str(manifest.config.get("env")), config.env)
     theirs, ours = stored.by_flag(manifest.config), stored.by_flag(asdict(config))
     theirs.setdefault("agent.categorical", False)  # which earlier runs lack
     # A replay agent's critics come along, in the units of their normalised rewards.
@@ -67,6 +69,7 @@ def initial_state(
     ]
     require(not changes, f"{source} has other settings:{''.join(changes)}\nGive both the same.")
     step = checkpoints.choose("latest")
+    require(step, f"--init-from {source} is at step 0, so it has learned nothing. Train it first.")
     for item in ["policy", "learner"] if plan.replay else ["policy"]:
         needed = by_path(jax.eval_shape(unpack, getattr(template, item))).keys()
         require(
@@ -78,4 +81,12 @@ def initial_state(
     state = checkpoints.load_state(step, wanted)
     if manifest.agent == "bc":  # a clone of an earlier release counted every return as 0
         state = state._replace(policy=state.policy._replace(returns=state.policy.returns.empty()))
-    return state, checkpoints.fingerprint(step, "policy")
+    return state, step
+
+
+def _interface_of(source: Path, config: Config[Any]) -> dict[str, str]:
+    """That of a run which did not store it, unless it needs code that `config` does not name."""
+    theirs = stored.config_from(source, folder.read_manifest(source).config, dict)
+    if own_code.of_task(theirs) - own_code.of_task(config):
+        return {}
+    return interface_of(ids.resolve(theirs)).describe()

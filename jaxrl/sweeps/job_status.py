@@ -3,13 +3,14 @@
 import shutil
 import subprocess
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
 from jaxrl.errors import RunError
 from jaxrl.runs.files import as_json, write_output
+from jaxrl.runs.sharing import shareable
 
 STATUS_FILE = ".sweep.json"  # hidden, since a run starts only in a folder that looks empty
 
@@ -32,6 +33,7 @@ def read_job_status(run_dir: Path) -> JobStatus:
 
 def write_job_status(run_dir: Path, status: JobStatus) -> None:
     """Writes a run's job status, and creates the run folder if needed."""
+    status = replace(status, failure=status.failure and shareable(status.failure, run_dir))
     write_output(run_dir / STATUS_FILE, as_json(status), replace=True)
 
 

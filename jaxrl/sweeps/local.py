@@ -20,6 +20,7 @@ from typing import TextIO
 from jaxrl.console import say
 from jaxrl.errors import RunError
 from jaxrl.machine import available_cpus
+from jaxrl.runs.code import edited_files
 from jaxrl.runs.folder import CONFIG_FILE, is_training
 from jaxrl.signals import StopRequest, stop_requests
 from jaxrl.sweeps.job_status import log_of, read_job_status, write_job_status
@@ -139,6 +140,8 @@ def _run_stages(
     """Trains and scores the jobs, and returns the stage and exit status of any failure."""
     others = f" and {len(pack) - 1} more" if len(pack) > 1 else ""
     for stage, command in joined_commands(pack).items():
+        if edited_files(pack[0].files):
+            return None
         say(f"{pack[0].run_dir}{others}: {stage.lower()}")
         print(f"$ {shlex.join(command)}", file=log, flush=True)
         status = _call(command, environment, log, stop)

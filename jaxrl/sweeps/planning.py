@@ -9,19 +9,21 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from jaxrl.config import Config
 from jaxrl.console import say
+from jaxrl.core import Spec
 from jaxrl.envs import ids
 from jaxrl.envs.make import find_spec
 from jaxrl.errors import InputError, require
 from jaxrl.parallel.runtime import jax_option
 from jaxrl.runner import instead_of_training
-from jaxrl.runs import stored
-from jaxrl.runs.checkpoints import latest_record
+from jaxrl.runs import admission
+from jaxrl.runs.code import files_of
 from jaxrl.runs.command import Command
 from jaxrl.runs.folder import CONFIG_FILE
+from jaxrl.runs.identity import SOURCE, Identity, differences_among, identity_of
 from jaxrl.sweeps.grid import MAX_RUNS, Method
 from jaxrl.sweeps.jobs import Job, lone_environment
 from jaxrl.sweeps.packs import kind_of
@@ -58,12 +60,46 @@ def plan(
             flags = [*method.flags, "--env", env]
             make = partial(_jobs, method, flags, seeds, root, episodes)
             cells.append(_dry_run(method, flags, make))
+    _require_one_schedule([job for jobs in cells for job in jobs])
     return list({job.run_dir: job for jobs in zip(*cells, strict=True) for job in jobs}.values())
 
 
-def config_of(method: Method, env: str) -> Config[Any]:
-    """The config that a method trains on an environment."""
-    return _dry_run(method, [*method.flags, "--env", env], lambda config, _: config)
+class Description(NamedTuple):
+    """What a method would train on an environment, if it started now."""
+
+    config: Config[Any]
+    identity: Identity
+    files: dict[Path, str]  # of its code, with their digests
+
+
+def describe(method: Method, env: str) -> Description:
+    """Finds what a method trains on an environment."""
+
+    def described(config: Config[Any], _: Command | None) -> Description:
+        config = ids.resolve(config)
+        identity = _identity_if_new(config, find_spec(config, config.num_envs))
+        return Description(config, identity, files_of(*identity.code))
+
+    return _dry_run(method, [*method.flags, "--env", env], described)
+
+
+def _identity_if_new(config: Config[Any], spec: Spec) -> Identity:
+    schedule_steps = config.schedule_steps or config.total_steps
+    return identity_of(replace(config, schedule_steps=schedule_steps), spec.masked)
+
+
+def _require_one_schedule(jobs: Sequence[Job]) -> None:
+    """Refuses to put runs that are extended beside runs whose schedules span the whole budget."""
+    examples: dict[str, Job] = {}
+    for job in jobs:
+        other = examples.setdefault(job.env, job)
+        rival, extended = sorted((job, other), key=lambda x: x.extended_from or 0)
+        require(
+            job.extended_from == other.extended_from,
+            f"{extended.run_dir} would be extended, and its schedules end at step "
+            f"{extended.extended_from or 0:,}, unlike those of {rival.run_dir}. "
+            "Give all one --schedule-steps after --, or choose another --dir.",
+        )
 
 
 def _dry_run(
@@ -126,7 +162,7 @@ def _jobs(
     command: Command | None,
 ) -> list[Job]:
     config.wandb.check()
-    config = ids.resolve(config)
+    config = ids.resolve(typed := config)
     spec = find_spec(config, config.num_envs)
     needs = config.agent.build(spec).plan  # it refuses spaces that do not suit it
     require(not config.fresh, "With --fresh, every resume would start again. Choose another --dir.")
@@ -141,26 +177,41 @@ def _jobs(
         path = filter(None, [str(file.parent), os.environ.get("PYTHONPATH")])
         scorer = ["env", f"PYTHONPATH={os.pathsep.join(path)}", *scorer]
 
-    jobs, kept = [], {}
+    new, budget = _identity_if_new(config, spec), Budget.of(config)
+    jobs, identities, notices = [], [], {}
     for seed in seeds:
-        run_dir, asked = root / method.name / ids.folder_name(config) / f"seed{seed}", config
-        if (run_dir / CONFIG_FILE).exists() and latest_record(run_dir).step:
-            asked = ids.resolve(command.as_it_began(run_dir).config) if command else config
-            spaces = spec if asked == config else find_spec(asked, asked.num_envs)
+        run_dir = root / method.name / ids.folder_name(config) / f"seed{seed}"
+        identity, edits, extended_from = new, list[str](), None
+        if (run_dir / CONFIG_FILE).exists() and admission.has_progress(run_dir):
+            began, _ = admission.as_it_began(run_dir, typed, command)
+            spaces = spec if began == config else find_spec(began, began.num_envs)
             try:
-                stored.continued(run_dir, replace(asked, seed=seed), spaces, {})
+                own, identity, edits = admission.continued(
+                    run_dir, replace(began, seed=seed), spaces, *new.code
+                )
             except InputError as error:
                 raise InputError(str(error).replace("--run-dir", "--dir")) from error
-        kept["".join(stored.learning_changes(asked, config).values())] = run_dir
-        own = [f"--seed={seed}", f"--experiment={method.name}", f"--run-dir={run_dir}"]
-        train = [*program, *flags, *own]
+            edits += identity.edits
+            if not config.schedule_steps and (own.schedule_steps or 0) < config.total_steps:
+                extended_from = own.schedule_steps
+            if kept := admission.kept_values(began, config):
+                notices[kept] = f"{run_dir} keeps the values with which it began:{kept}"
+            if SOURCE in identity.inputs and not config.init_from:
+                notices[SOURCE] = f"Warning: {run_dir} began with --init-from."
+        identities.append((str(run_dir), replace(identity, code=())))
+        places = [f"--seed={seed}", f"--experiment={method.name}", f"--run-dir={run_dir}"]
         evaluate = [*scorer, str(run_dir.absolute() if str(run_dir)[0] == "-" else run_dir)]
-        budget, name = Budget.of(config), ids.full_name(config.env, config.atari.ram)
-        jobs.append(Job(run_dir, budget, train, evaluate, episodes, kind, len(program), name))
-    for changes in filter(None, kept):
-        notice = f"{kept[changes]} keeps the values with which it began:{changes}"
-        require(
-            len(kept) == 1, f"{notice}\nOther seeds would not. Give those values, or another --dir."
+        job = Job(
+            run_dir, budget, [*program, *flags, *places], evaluate, episodes, kind, len(program)
         )
+        name = ids.full_name(config.env, config.atari.ram)
+        jobs.append(replace(job, env=name, edits=tuple(edits), extended_from=extended_from))
+    for notice in notices.values():
         say(notice)
+    unlike = [f"\n  {line}" for line in differences_among(identities)]
+    require(
+        not unlike,
+        f"The seeds of {method.name} would differ in:{''.join(unlike)}\nGive the values with which "
+        "they began after --, or choose another --dir.",
+    )
     return jobs

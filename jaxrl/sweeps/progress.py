@@ -1,16 +1,18 @@
 """Reads a run's progress against its budget, and its evaluation score."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
 from jaxrl.config import Operation
-from jaxrl.runs.checkpoints import Record
+from jaxrl.runs.checkpoints import Checkpoints, Record
+from jaxrl.runs.code import Code, Hashes
 from jaxrl.runs.files import damaged
 from jaxrl.runs.folder import CONFIG_FILE, read_manifest
+from jaxrl.runs.identity import Identity, stored_identity
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,9 @@ class Evaluation:
     actions: str
     rows: tuple[Any, ...] = ()
     other_task: str | None = None
+    was_stuck: bool = False
+    policy: str | None = None
+    code: Hashes = field(default_factory=dict)
 
 
 def read_budget(run_dir: Path) -> Budget:
@@ -63,8 +68,8 @@ def read_budget(run_dir: Path) -> Budget:
 def evaluation_at(run_dir: Path, step: int) -> Evaluation | None:
     """Returns the evaluation of the checkpoint at `step`, or None if there is none.
 
-    Of several, it takes the one with most episodes, so that a later video of three episodes does
-    not replace a score.
+    Of several, it prefers those with the code that the run trained with, and then the one with most
+    episodes, so that a later video of three episodes does not replace a score.
     """
     found = []
     for path in sorted(run_dir.glob("evaluation/*/result.json"), reverse=True):
@@ -72,4 +77,18 @@ def evaluation_at(run_dir: Path, step: int) -> Evaluation | None:
             found.append(msgspec.json.decode(path.read_text("utf-8-sig"), type=Evaluation))
     # One with rows was played under --env-params, in another environment.
     usable = [x for x in found if x.step == step and not (x.rows or x.other_task)]
-    return max(usable, key=lambda x: len(x.returns), default=None)
+    policy = usable and Checkpoints(run_dir).fingerprint(step)
+    usable = [x for x in usable if not (policy and x.policy) or x.policy == policy]
+    trained = Code()
+    if any(x.code != usable[0].code for x in usable):
+        trained = read_manifest(run_dir).starts[-1].code or trained
+    return max(
+        usable, key=lambda x: (not Code(x.code).edits_since(trained), len(x.returns)), default=None
+    )
+
+
+def identity_of_score(run_dir: Path, step: int, evaluation: Evaluation | None) -> Identity:
+    """A run's identity, with the code of the environment in which it was scored."""
+    identity = stored_identity(run_dir, step)
+    scored = [Code(evaluation.code)] if evaluation and evaluation.code else []
+    return replace(identity, code=(*identity.code, *scored))

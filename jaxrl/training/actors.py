@@ -190,6 +190,7 @@ class ActorGroup:
             self.threads.append(thread := Worker(f"actor-{index}", device))
             self.actors.append(thread.submit(partial(make, thread.resources)).result())
         first = self.actors[0]
+        self._first_obs = jax.device_get(first.state.position.step.obs) if self.threads else None
         takes_turns = first.acting.env and setup.mesh.home.platform == "cpu"
         self._core = SharedCore(first.pool.stepping_thread if takes_turns else None)
 
@@ -204,6 +205,11 @@ class ActorGroup:
     def remarks(self) -> list[str]:
         """What a user should know about the environments."""
         return remarks_on(self._config, self.actors[0].pool)
+
+    def latest_observations(self) -> PyTree:
+        """Some that an actor has seen. One in a thread may be busy, so those are its first."""
+        own = self.actors[0]
+        return self._first_obs if self.threads else jax.device_get(own.state.position.step.obs)
 
     def acts_at_random(self, step: int) -> bool:
         """Whether the rollout from `step` has random actions. A trained policy plays its own."""
@@ -230,7 +236,12 @@ class ActorGroup:
         """Plays the actions of an earlier rollout again."""
         shares = np.split(actions, len(self.actors), axis=1)
         policies = self._for_each_actor(self._first_policy)
-        _results(self._submit(Actor.replay_actions, shares, policies))
+        try:
+            _results(self._submit(Actor.replay_actions, shares, policies))
+        except Exception as error:  # it has parted from the log, whose actions may now be illegal
+            if self.actors[0].acting.env:
+                raise
+            raise NotRestoredError from error
 
     def examples(self) -> list[Collected]:
         """The structure and types of each actor's rollouts."""

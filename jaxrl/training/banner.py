@@ -23,6 +23,8 @@ def banner(setup: Setup, config: Config[Any]) -> list[str]:
         f"Environment: {config.num_envs} x {ids.describe(config)}",
         f"Observations: {_described(spec.obs)}. Actions: {_described(spec.action)}",
     ]
+    if setup.source_step:
+        lines.append(f"It starts from step {setup.source_step:,} of {config.init_from}.")
     if spec.actor_keys:
         lines.append(f"The actor reads only: {', '.join(spec.actor_keys)}")
     if count := _parameters(setup.template.policy):

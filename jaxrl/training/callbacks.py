@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
 import jax
@@ -22,6 +23,7 @@ from jaxrl.evaluation.inference import InferencePolicy, make_inference_policy
 from jaxrl.evaluation.options import VideoOptions
 from jaxrl.evaluation.players import PolicyPlayer
 from jaxrl.evaluation.result import summarise
+from jaxrl.evaluation.stuck import play_unstuck
 from jaxrl.signals import StopRequest
 from jaxrl.training.metrics import Logger, crossed, is_finished
 from jaxrl.training.run import folder_for
@@ -124,7 +126,11 @@ class Periodic:
     def _score(self, progress: Progress) -> None:
         inference, runner = self._current(progress)
         numbers = range(self._setup.config.evaluate_episodes)
-        episodes = list(runner.play(PolicyPlayer(inference, SEED), numbers))
+        inference, episodes = play_unstuck(
+            inference,
+            lambda x: [*runner.play(PolicyPlayer(x, SEED), numbers)],
+            progress.mean_return,
+        )
         result = summarise(inference, runner, episodes)
         names = "mean_return", "median_return", "std_return", "success_rate"
         progress.logger.add_evaluation(
@@ -134,15 +140,17 @@ class Periodic:
     def _record(self, progress: Progress) -> None:
         inference, runner = self._current(progress)
         [episode] = runner.play(PolicyPlayer(inference, SEED), [0])
-        stem = progress.run_dir / "videos" / f"step-{progress.step}"
+        stem = (progress.logger.folder or progress.run_dir) / "videos" / f"step-{progress.step}"
         stem.parent.mkdir(exist_ok=True)
         clip = video.Clip(runner, episode, progress.step)
         path = video.write_video([clip], stem, self._fps, VideoOptions(overlay=True))
-        preview = stem.with_suffix(".gif")
-        with closing(replay(runner.task, episode, VideoOptions())) as frames:
+        with (
+            TemporaryDirectory() as scratch,
+            closing(replay(runner.task, episode, VideoOptions())) as frames,
+        ):
+            preview = Path(scratch, "preview.gif")
             video.encode(map(_shrunk, itertools.islice(frames, PREVIEW_FRAMES)), preview, self._fps)
-        progress.logger.add_video(path, preview)
-        preview.unlink()
+            progress.logger.add_video(path, preview)
 
 
 def _shrunk(frame: np.ndarray) -> np.ndarray:

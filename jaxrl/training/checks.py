@@ -9,11 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.console import say
 from jaxrl.core import Metrics, PyTree, Trajectory
+from jaxrl.errors import require
 from jaxrl.ops.bundles import bundle
 from jaxrl.replay.buffer import require_rebuilt
 
 NO_FAULT = -1  # a `first_fault` that is none
+EXACT = 2**24  # float32 holds every integer up to here
 FAULTS = "observation", "action", "reward", "observation"  # in the order in which a step has them
 
 
@@ -67,6 +70,11 @@ def require_sound(
     """Raises if a rollout has a `first_fault`, or stacks that replay cannot rebuild."""
     if fault != NO_FAULT:
         kind, env = divmod(int(fault), num_envs)
+        require(
+            kind < len(FAULTS),
+            f"Environment {env} gave a discrete observation outside the range that it declares. "
+            "Change its observation_space, or what it returns.",
+        )
         raise NotFiniteError(f"the {FAULTS[kind]} of environment {env}", seed, iteration)
     require_rebuilt(stacks_intact)
 
@@ -78,14 +86,36 @@ def require_finite_scores(scores: np.ndarray, seed: int, first_iteration: int = 
         raise NotFiniteError(f"the reward of environment {env}", seed, first_iteration + later)
 
 
-def first_fault(trajectory: Trajectory, xp: Any = np) -> Any:
-    """Where a rollout first holds NaN or infinity: B x (its place in `FAULTS`) + environment."""
+def warn_of_rounding(obs: PyTree) -> None:
+    """Warns of an entry of the observations [B, ...] that is too large for its changes to show."""
+    for path, x in jax.tree.leaves_with_path(obs):
+        size = np.abs(x).min(axis=0) if x.dtype == np.float32 else np.zeros(1)
+        if (lost := (size >= EXACT) & (np.ptp(x, axis=0) <= 16 * np.spacing(size))).any():
+            name, value = jax.tree_util.keystr(path), size[lost].max()
+            say(
+                f"Warning: the observation{name} holds {value:.4g}. Agents get float32, which "
+                f"at that size has a precision of {np.spacing(value):g}, so they miss any smaller "
+                "change. Subtract the offset in the environment."
+            )
+
+
+def first_fault(trajectory: Trajectory, xp: Any = np, spaces: PyTree = None) -> Any:
+    """Where a rollout first holds NaN or infinity: B x (its place in `FAULTS`) + environment.
+
+    The place after those stands for an observation that is outside these discrete `spaces`.
+    """
     steps, (length, width) = trajectory.steps, trajectory.action.shape[:2]
     obs, action, reward = (
         _not_finite(x, xp) for x in (steps.obs, trajectory.action, steps.reward[1:])
     )
     faults = xp.stack([obs[:-1], action, reward, obs[1:]], axis=1).reshape(length * 4 * width)
-    return xp.where(faults.any(), faults.argmax() % (4 * width), NO_FAULT)
+    fault = xp.where(faults.any(), faults.argmax() % (4 * width), NO_FAULT)
+    for space, x in zip(jax.tree.leaves(spaces), jax.tree.leaves(steps.obs), strict=False):
+        if space.sizes:
+            index = x.reshape(length + 1, width, -1)
+            outside = ((index < 0) | (index >= np.array([[space.sizes]]))).any(axis=(0, 2))
+            fault = xp.where(outside.any(), len(FAULTS) * width + outside.argmax(), fault)
+    return fault
 
 
 def _not_finite(tree: PyTree, xp: Any) -> Any:

@@ -5,14 +5,14 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxrl.config import Config
-from jaxrl.console import say
+from jaxrl.console import as_score, say
 from jaxrl.core import PyTree
 from jaxrl.envs.actions import Actions
 from jaxrl.envs.pool import NO_GOAL
@@ -163,17 +163,13 @@ class Logger:
         self._recent = deque(record.recent_returns, maxlen=RECENT_EPISODES)
         self.latest_metrics: dict[str, float] = {}
         self._metrics = MetricTally(actions)
-        self._logs = run_dir and stack.enter_context(
-            closing(Logs(run_dir, record.step, config.log_info))
-        )
+        self._logs = run_dir and Logs(run_dir, record.step, config.log_info)
         if self._logs and (lost := record.episodes - self._logs.episodes_kept) > 0:
             say(f"Warning: {run_dir}/episodes.csv has lost {lost:,} rows. Restore it from a copy.")
-        self._trackers: list[Tracker] = []
-        if run_dir and config.tensorboard:
-            self._trackers.append(stack.enter_context(closing(TensorBoard(run_dir, record.step))))
+        self._board = run_dir and config.tensorboard and TensorBoard(run_dir, record.step)
+        self._trackers: list[Tracker] = [self._board] if self._board else []
         if run_dir and config.wandb.project:
-            wandb = Wandb(run_dir, config.wandb, asdict(config))
-            self._trackers.append(stack.enter_context(closing(wandb)))
+            self._trackers.append(stack.enter_context(closing(Wandb(run_dir, config))))
         self._origin = time.monotonic() - record.seconds
         self._start, self._slow = record.step, False
         self._waits: list[float] = []
@@ -183,6 +179,17 @@ class Logger:
     def score(self) -> float | None:
         """The score of the latest periodic evaluation, or else of the recent episodes."""
         return self.record.score if self._evaluation is None else self._evaluation
+
+    @property
+    def folder(self) -> Path | None:
+        """Where it writes."""
+        return self._logs.run_dir if self._logs else None
+
+    def follow_to(self, run_dir: Path) -> None:
+        """Goes on writing in the folder to which its files were moved."""
+        for writer in self._logs, self._board:
+            if writer:
+                writer.run_dir = run_dir
 
     def add(self, result: Result, episodes: Episodes) -> None:
         """Counts and logs an iteration's result, and the episodes that ended in it."""
@@ -239,7 +246,7 @@ class Logger:
             self._logs.write_evaluation(step, scores)
         for tracker in self._trackers:
             tracker.write_metrics(step, {f"evaluation/{name}": x for name, x in scores.items()})
-        say(f"Evaluation at step {step:,}: mean return {scores['mean_return']:.2f}")
+        say(f"Evaluation at step {step:,}: mean return {as_score(scores['mean_return'], 2)}")
 
     def add_video(self, mp4: Path, preview_gif: Path) -> None:
         """Hands a video to the trackers."""

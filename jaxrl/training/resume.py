@@ -20,6 +20,9 @@ from jaxrl.envs.seeds import Stream, derive_key
 from jaxrl.parallel.seed_axis import SeedAxis
 from jaxrl.runs import action_log
 from jaxrl.runs.action_log import Mark
+from jaxrl.runs.admission import describe_edits
+from jaxrl.runs.folder import Start, git_commit, package_versions
+from jaxrl.runs.source_files import digest_of
 from jaxrl.runs.trees import StateDict, flatten
 from jaxrl.signals import StopRequest
 from jaxrl.training.actors import ActorGroup, NotRestoredError
@@ -84,6 +87,8 @@ def save(
         replay = parts.source.saved_replay(state, seed)
         agent = agent._replace(policy=setup.as_stored(agent.policy))
         run.save(logger.take_checkpoint(), agent, replay, state_dict)
+    for run in runs:  # only now, so that a kill leaves them a step in common
+        run.prune()
 
 
 def restore(
@@ -96,8 +101,9 @@ def restore(
     step, axis = runs[0].record.step, SeedAxis(len(runs))
     agents = [run.load_state() for run in runs]
     source, replay = make_source(setup, runs)
+    start = _start_of(setup, runs)
     for seed, (run, own) in enumerate(zip(runs, agents, strict=True)):
-        run.begin(own, replay_on="device" if replay else "host")
+        run.begin(own, "device" if replay else "host", start)
         agents[seed] = own._replace(policy=setup.as_trained(run.config, own.policy))
     agent = setup.mesh.replicate(axis.stack(agents))
     episodes = EpisodeTally(
@@ -117,9 +123,23 @@ def restore(
     for run in runs:
         _note_start(run, obstacle)
         if not setup.has_pure_env:
-            run.open_action_log(Mark(step) if obstacle else run.record.actions, stack)
+            run.open_action_log(Mark(step) if obstacle else run.record.actions)
     state = TrainState(agent, setup.mesh.replicate(axis.stack(keys)), replay)
     return state, Parts(actors, source, episodes)
+
+
+def _start_of(setup: Setup, runs: Sequence[Run]) -> Start:
+    step, members = runs[0].record.step, [(run.config.seed, run.config.agent) for run in runs]
+    return Start(
+        step=step,
+        total_steps=setup.config.total_steps,
+        device=str(setup.mesh),
+        versions=package_versions(),
+        git_commit=git_commit(),
+        code=setup.code,
+        together=len(runs),
+        group=digest_of((step, members)) if len(runs) > 1 else None,
+    )
 
 
 def obstacle_for(setup: Setup, run: Run) -> Obstacle:
@@ -149,8 +169,8 @@ def _restore_actors(
     with ExitStack() as attempt:
         origin = record.actions.origin if record.actions else record.step
         actors = ActorGroup(setup, runs, policy, origin, attempt)
-        obstacle = _replay_action_logs(setup, runs, actors, stop) if record.actions else 0
         try:
+            obstacle = _replay_action_logs(setup, runs, actors, stop) if record.actions else 0
             if not (obstacle or stop.signal):
                 actors.load_state_dict(saved, record.step)
         except NotRestoredError:
@@ -193,11 +213,14 @@ def _replay_action_logs(
 
 def _note_start(run: Run, obstacle: Obstacle) -> None:
     step, actions = run.record.step, run.record.actions
-    if not obstacle:
+    edited = f"Warning: {describe_edits(run.edits)} since this run last trained. " * bool(run.edits)
+    if edited and not obstacle:
+        run.note("resumed after an edit", f"{edited}Resuming from step {step:,} with the new code.")
+    elif not obstacle:
         how = f": the replay of {step - actions.origin:,} steps is verified" if actions else ""
         run.note("resumed exactly", f"Resuming from step {step:,} exactly{how}.{run.caveats}")
     elif step:
-        fresh = f"Resuming from step {step:,}, with fresh episodes on new seeds"
+        fresh = f"{edited}Resuming from step {step:,}, with fresh episodes on new seeds"
         run.note("resumed afresh", f"{fresh}: {_REASONS[obstacle]}.")
     else:
         run.note("started")

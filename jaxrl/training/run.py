@@ -1,8 +1,9 @@
 """One seed's run folder, from the moment it is claimed."""
 
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,14 @@ from jaxrl.config import Config, ReplayPlace
 from jaxrl.console import say
 from jaxrl.core import State
 from jaxrl.envs import ids
-from jaxrl.errors import require
+from jaxrl.errors import InputError, require
 from jaxrl.ops import switch
-from jaxrl.runs import stored
+from jaxrl.runs import admission, agent_names, contents, deleter, folder, replacement, stored
 from jaxrl.runs.action_log import ActionLog, Mark, is_intact
 from jaxrl.runs.checkpoints import Checkpoints, Record
 from jaxrl.runs.events import Event, EventKind, add_event
-from jaxrl.runs.folder import Defaults, Manifest, claim, clear, package_versions, read_manifest
-from jaxrl.runs.logs import has_rows
+from jaxrl.runs.folder import CONFIG_FILE, LOCK_FILE, STAGE, Defaults, Manifest, Start
+from jaxrl.runs.identity import SOURCE, Identity, inputs_of
 from jaxrl.runs.replay_files import SavedReplay
 from jaxrl.runs.trees import StateDict
 from jaxrl.training.metrics import is_finished
@@ -41,26 +42,28 @@ def folder_for(config: Config[Any]) -> Path:
     return Path(config.run_dir or default).expanduser()
 
 
-def has_progress(folder: Path) -> bool:
-    """Whether there is a run to resume. A start that failed before it logged anything is none."""
-    return any(Checkpoints(folder).steps()) or has_rows(folder)
+def _rounding_warning(last: Manifest, now: Manifest) -> str:
+    def machine(manifest: Manifest) -> dict[str, object]:
+        kernel, start = "on" if manifest.cpu_kernel else "off", manifest.starts[-1]
+        company = {"the number of runs in its program": start.together} if start.code else {}
+        return {
+            **manifest.versions,
+            "the device": manifest.device,
+            "the CPU kernel": kernel,
+            **company,
+        }
 
-
-def _rounding_warning(last_start: Manifest, device: str) -> str:
-    def machine(device: str, cpu_kernel: bool) -> dict[str, str]:
-        return {"the device": device, "the CPU kernel": "on" if cpu_kernel else "off"}
-
-    before = last_start.versions | machine(last_start.device, last_start.cpu_kernel)
+    before = machine(last)
     changes = [
-        f"{name} was {before[name]} and is {now}"
-        for name, now in (package_versions() | machine(device, switch.uses_kernel())).items()
-        if before.get(name, now) != now
+        f"{name} was {before[name]} and is {value}"
+        for name, value in machine(now).items()
+        if before.get(name, value) != value
     ]
     return f" From here the rounding may differ: {'; '.join(changes)}." if changes else ""
 
 
 class Run:
-    """One seed's run folder, locked and checked against the config.
+    """One seed's run folder, locked and checked against the config. Until `begin` it is only read.
 
     Every host reads it. Beside their parts of a checkpoint, only the chief writes.
     """
@@ -68,43 +71,54 @@ class Run:
     def __init__(
         self, setup: Setup, config: Config[Any], defaults: Defaults | None, stack: ExitStack
     ) -> None:
-        self._defaults = defaults
-        self._setup, self._inputs, hosts = setup, setup.inputs, setup.hosts
+        self._setup, self._defaults, hosts = setup, defaults, setup.hosts
         self._actions: ActionLog | None = None
-        self.folder = folder_for(config)
-        self.checkpoints = Checkpoints(self.folder, hosts)
+        self._earlier: Manifest | None = None  # of the run that is resumed
+        self._damage, self._has_trained = "", False
+        self.folder = self.home = folder_for(config)  # it writes in `home`
         self.record = Record()  # of the latest checkpoint
+        self.so_far = Identity({}, inputs_of(config))
+        self.edits: list[str] = []  # the modules that have changed since it last trained
         self.caveats = ""  # why an exact resume may still part from an unbroken run
         self.had_replay_on: ReplayPlace = "auto"
-        self.log_folder = self.folder if hosts.is_chief else None
         if hosts.is_chief:
-            stack.enter_context(claim(self.folder))
-            if config.fresh:
-                clear(self.folder)
+            self._claim(stack)
         hosts.wait()
         require(
             self.folder.is_dir(),
             f"Host {hosts.rank} cannot see {self.folder}. Choose a --run-dir that all hosts share.",
         )
-        self._resuming = has_progress(self.folder)
-        if self._resuming:
-            self.config = stored.continued(self.folder, config, setup.spec, setup.inputs)
-            manifest = read_manifest(self.folder)
-            self._inputs, self._defaults = manifest.inputs, manifest.defaults
-            self.had_replay_on = manifest.replay_on
-            self.caveats = _rounding_warning(manifest, str(setup.mesh))
-        else:
-            self.config = replace(
-                config, schedule_steps=config.schedule_steps or config.total_steps
-            )
+        self.config = replace(config, schedule_steps=config.schedule_steps or config.total_steps)
+        has_progress = admission.has_progress(self.folder)
+        if config.fresh and (self.folder / CONFIG_FILE).exists():
+            if has_progress:
+                admission.require_replaceable(self.folder, config)
+            self.home = self.folder / STAGE
+        elif has_progress:
+            found = admission.continued(self.folder, config, setup.spec, setup.code)
+            self.config, self.so_far, self.edits = found
+            self._earlier = folder.read_manifest(self.folder)
+            self._defaults, self.had_replay_on = self._earlier.defaults, self._earlier.replay_on
+        self.checkpoints = Checkpoints(self.home, hosts)
         hosts.require_agreement(
-            (self._resuming, stored.shared_flags(self.config)),
+            (has_progress, config.fresh, stored.shared_flags(self.config)),
             "The hosts' flags or run folders differ. Give each the same command, on one shared "
             "--run-dir.",
         )
-        if self._resuming:
+        if self._earlier:
             [step] = hosts.highest(self._step_to_resume() if hosts.is_chief else 0)
             self.record = self.checkpoints.record(step)
+
+    @property
+    def log_folder(self) -> Path | None:
+        """Where this host writes the logs, if it does."""
+        return self.home if self._setup.hosts.is_chief else None
+
+    @cached_property
+    def group(self) -> str | None:
+        """Is the same for the runs that last trained in one program."""
+        has_begun = self.home == self.folder and (self.folder / CONFIG_FILE).exists()
+        return folder.read_manifest(self.folder).starts[-1].group if has_begun else None
 
     @property
     def is_finished(self) -> bool:
@@ -115,7 +129,7 @@ class Run:
     @property
     def started_trained(self) -> bool:
         """Whether the run began with --init-from, which a resume may leave out."""
-        return "init-from" in self._inputs
+        return SOURCE in self.so_far.inputs
 
     @cached_property
     def actions_are_intact(self) -> bool:
@@ -124,14 +138,44 @@ class Run:
 
     def load_state(self) -> State:
         """The agent's state at the latest checkpoint, or a new one."""
-        if self._resuming:
+        if not self._earlier:
+            return self._setup.initial_state(self.config)
+        try:
             return self.checkpoints.load_state(self.record.step, self._setup.template)
-        return self._setup.initial_state(self.config)
+        except InputError as error:
+            require(
+                not self.edits,
+                f"{admission.describe_edits(self.edits)}, and the checkpoint of {self.folder} no "
+                "longer fits the agent. Undo the edit, or choose another --run-dir.",
+            )
+            raise error
 
-    def begin(self, state: State, replay_on: ReplayPlace) -> None:
-        """Writes the config of this start, and for a new run the checkpoint of step 0."""
-        setup = self._setup
+    def go_back_to(self, step: int) -> None:
+        """Resumes from an earlier checkpoint, if it is still whole."""
+        with suppress(InputError):
+            self.checkpoints.verify(step, to_resume=True)
+            self.record = self.checkpoints.record(step)
+            self.had_replay_on = self.had_replay_on if step else "auto"
+
+    def begin(self, state: State, replay_on: ReplayPlace, start: Start) -> None:
+        """Writes the record of this start, and for a new run the checkpoint of step 0."""
+        setup, earlier = self._setup, self._earlier
         self.say(f"Run folder: {self.folder}")
+        manifest = Manifest(
+            agent=agent_names.name_of(type(self.config.agent)),
+            config=asdict(stored.portable(self.config)),
+            defaults=self._defaults,
+            spec=stored.spec_as_json(setup.spec),
+            device=start.device,
+            cpu_kernel=switch.uses_kernel(),
+            replay_on=replay_on,
+            versions=start.versions,
+            git_commit=start.git_commit,
+            inputs=self.so_far.inputs,
+            interface=setup.interface.describe(),
+            starts=(*(earlier.starts if earlier else ()), start),
+        )
+        self.caveats = _rounding_warning(earlier, manifest) if earlier else ""
         if self.had_replay_on not in ("auto", replay_on):
             self.caveats += (
                 f" Replay moves from the {self.had_replay_on} to the {replay_on}, so from here it "
@@ -143,22 +187,26 @@ class Run:
                 "for bit alike."
             )
         if setup.hosts.is_chief:
-            stored.write_config(
-                self.folder,
-                self.config,
-                setup.spec,
-                str(setup.mesh),
-                self._inputs,
-                self._defaults,
-                replay_on,
-            )
-        if not self._resuming:
-            self.checkpoints.save(self.record, state, self.config.keep_checkpoints)
+            self._make_way()
+            folder.write_manifest(self.home, manifest)
+        if not earlier:
+            self.checkpoints.save(self.record, state)
 
-    def open_action_log(self, mark: Mark | None, stack: ExitStack) -> None:
-        """Logs actions from `mark` on, until `stack` closes."""
+    def settle(self) -> None:
+        """Notes that an iteration is trained. With --fresh, the old run now goes."""
+        self._has_trained = True
+        if self.home != self.folder:
+            if self._setup.hosts.is_chief:
+                say(replacement.take_over(self.folder))
+            self._setup.hosts.wait()
+            self.home, self.checkpoints = self.folder, Checkpoints(self.folder, self._setup.hosts)
+            if self._actions:
+                self._actions.run_dir = self.folder
+
+    def open_action_log(self, mark: Mark | None) -> None:
+        """Logs actions from `mark` on."""
         if mark and self._setup.hosts.is_chief:
-            self._actions = stack.enter_context(closing(ActionLog(self.folder, mark)))
+            self._actions = ActionLog(self.home, mark)
 
     def log_actions(self, actions: Any) -> None:
         """Appends a rollout's actions to the log, if one is open."""
@@ -171,10 +219,15 @@ class Run:
         """Writes a checkpoint."""
         if record.step != self.record.step:
             record = replace(record, actions=self._actions.mark() if self._actions else None)
-            self.checkpoints.save(record, state, self.config.keep_checkpoints, replay, state_dict)
+            self.checkpoints.save(record, state, replay, state_dict)
         elif self._setup.hosts.is_chief:  # only its evaluation is new
             self.checkpoints.add_evaluation(record.step, record.evaluation)
         self.record = record
+
+    def prune(self) -> None:
+        """Deletes the checkpoints that are no longer kept."""
+        if self._setup.hosts.is_chief:
+            self.checkpoints.prune(self.config.keep_checkpoints)
 
     def say(self, message: str) -> None:
         """Prints a line, on the chief only."""
@@ -186,15 +239,13 @@ class Run:
         if message:
             self.say(message)
         if self._setup.hosts.is_chief:
-            add_event(
-                self.folder, Event(kind, self.record.step, message.replace(str(self.folder), "."))
-            )
+            add_event(self.home, Event(kind, self.record.step, message))
 
     def note_failure(self, error: Exception) -> None:
         """Notes in the folder why the run failed."""
         if self._setup.hosts.is_chief:
             with suppress(OSError):  # a full disk must not hide the error itself
-                add_event(self.folder, Event("failed", self.record.step, str(error) or repr(error)))
+                add_event(self.home, Event("failed", self.record.step, str(error) or repr(error)))
 
     def result(self, signal: int) -> TrainingResult:
         """The run at its latest checkpoint, and the signal that stopped it, if one did."""
@@ -203,13 +254,39 @@ class Run:
         stopped_by = None if self.is_finished else signal or None
         return TrainingResult(str(self.folder), record.step, record.episodes, score, stopped_by)
 
+    def _claim(self, stack: ExitStack) -> None:
+        """Locks the folder. A command that is refused before it has trained leaves no trace."""
+        root = self.folder.absolute()
+        existing = next(x for x in (root, *root.parents) if x.exists())
+        was_new, had_lock = not (root / CONFIG_FILE).exists(), (root / LOCK_FILE).exists()
+        stack.enter_context(folder.claim(self.folder))
+
+        def leave(failure: type[BaseException] | None, *_: object) -> None:
+            if self.home != self.folder:
+                replacement.discard(self.home)
+            if failure and issubclass(failure, InputError) and not self._has_trained:
+                files = chain(*contents.run_files(root).values()) if was_new else ()
+                deleter.delete([*files, *([] if had_lock else [root / LOCK_FILE])], existing)
+
+        stack.push(leave)
+
     def _step_to_resume(self) -> int:
         step, _ = self.checkpoints.latest_sound()
-        if is_finished(self.config, self.checkpoints.record(step)):
-            return step
-        step, damage = self.checkpoints.latest_sound(to_resume=True)
-        if damage:
-            self.checkpoints.set_aside_after(step)
-            self.record = self.checkpoints.record(step)
-            self.note("fell back", f"Warning: {damage} Falling back on step {step:,}.")
+        if not is_finished(self.config, self.checkpoints.record(step)):
+            step, self._damage = self.checkpoints.latest_sound(to_resume=True)
         return step
+
+    def _make_way(self) -> None:
+        """Clears what a killed --fresh has left, and the checkpoints after the resumed one."""
+        replacement.discard(self.folder / STAGE)
+        self.home.mkdir(exist_ok=True)
+        step = self.record.step
+        for later in (x for x in self.checkpoints.steps() if x > step):
+            if self._damage:
+                self.checkpoints.set_aside(later)
+            else:
+                self.checkpoints.remove(later)
+                why = "which a run that trains with it lacks"
+                self.note("fell back", f"Deleted the checkpoint of step {later:,}, {why}.")
+        if self._damage:
+            self.note("fell back", f"Warning: {self._damage} Falling back on step {step:,}.")

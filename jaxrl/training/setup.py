@@ -10,7 +10,7 @@ import jax
 from jaxrl.config import Config, ReplayPlace
 from jaxrl.core import PyTree, State, nbytes
 from jaxrl.envs.goals import goals_of
-from jaxrl.envs.make import backend_of, find_spec, make_pool, stack_depths
+from jaxrl.envs.make import backend_of, find_spec, interface_of, make_pool, stack_depths
 from jaxrl.envs.seeds import Stream, derive_key
 from jaxrl.errors import require
 from jaxrl.machine import resident_bytes
@@ -20,6 +20,7 @@ from jaxrl.parallel.mesh import DeviceMesh
 from jaxrl.replay.buffer import ReplayBuffer
 from jaxrl.replay.device import DeviceReplay
 from jaxrl.replay.host import HostReplay
+from jaxrl.runs.code import code_of
 from jaxrl.runs.dataset import Dataset
 from jaxrl.runs.warm_start import initial_state
 from jaxrl.spaces import example_rollout, placeholders
@@ -48,9 +49,11 @@ class Setup:
         self.iterations_per_call = config.iterations_per_call or (1 if has_callbacks else None)
         if config.total_episodes or config.video_every_episodes:  # any rollout may reach them
             self.iterations_per_call = 1
-        self.config, self.hosts = config, hosts
+        self.config, self.hosts, self.has_callbacks = config, hosts, has_callbacks
         self.pools_per_actor = 2 if config.half_pools and not self.has_pure_env else 1
-        self.spec = find_spec(config, config.num_envs)
+        self.interface = interface_of(config)
+        self.spec = find_spec(config, config.num_envs, self.interface)
+        self.checked_spaces = None if config.backend == "envpool" else self.spec.obs
         self.agent = self._plain = config.agent.build(self.spec)
         self.plan = plan = self.agent.plan
         self._varied = None
@@ -77,18 +80,29 @@ class Setup:
         subject = f"A policy of {numbers:,} numbers and its learner need"
         self._memory.add("agent", Need(size, "both", subject, "--agent.network.hidden-sizes"))
         self.replay_buffer()  # which refuses a replay that cannot work
-        self.inputs: dict[str, str] = {}  # fingerprints of the files that it reads
         self.dataset: Dataset | None = None
         self._given = State(None, None)
         if plan.cloning or config.demonstrations:
             self.dataset = Dataset(config, self.agent, policy, self.spec)
-            self.inputs["demonstrations"] = self.dataset.fingerprint
             need = Need(self.dataset.nbytes, "host", "The demonstrations need", "their number")
             self._memory.add("demonstrations", need)
-        if config.init_from:
-            self._given, self.inputs["init-from"] = initial_state(
-                config, plan, self.spec, self.template
+            cloning = self.dataset.cloning
+            batches = Need(
+                2
+                * self.dataset.training.buffer.window_bytes
+                * cloning.batch_size
+                * cloning.updates,
+                "both",
+                f"{cloning.updates:,} batches of {cloning.batch_size:,} need",
+                "--agent.cloning.updates or --agent.cloning.batch-size",
             )
+            self._memory.add("batches", batches)
+        self.source_step = 0  # of the run that --init-from names
+        if config.init_from:
+            self._given, self.source_step = initial_state(
+                config, plan, self.spec, self.interface, self.template
+            )
+        self.code = code_of(config)  # last, when all of it is imported
 
     @property
     def rollout_steps(self) -> int:

@@ -139,7 +139,10 @@ class DeviceSource:
         self._num_envs = setup.config.num_envs
         longest = max(SCAN_SAMPLES // buffer.config.batch_size, 1) if buffer else 1
         self.learning = Learning(
-            setup.agent, buffer, clock.steps_per_group(longest) if clock else 1
+            setup.agent,
+            buffer,
+            clock.steps_per_group(longest) if clock else 1,
+            setup.checked_spaces,
         )
         each = setup.mesh.for_each_seed(partial(update, self.learning), axis, (0, 0, 0, None))
 
@@ -199,6 +202,7 @@ class HostReplaySource:
         replays: list[ReplayState],
         seeds: Sequence[int],
     ) -> None:
+        self._checked_spaces = setup.checked_spaces
         self._buffer, self._clock, self._replays = buffer, clock, replays
         self._mesh, self._axis = setup.mesh, SeedAxis(len(seeds))
         self._generators = [np.random.default_rng(seed) for seed in seeds]
@@ -226,7 +230,8 @@ class HostReplaySource:
         arrived = axis.split_rollout(trajectory), axis.split(info.reset, 1)
         for seed, replay in enumerate(self._replays):
             own, reset = axis.pick(arrived, seed)
-            require_sound(first_fault(own), buffer.can_rebuild(own, reset), buffer.num_envs, seed)
+            fault = first_fault(own, np, self._checked_spaces)
+            require_sound(fault, buffer.can_rebuild(own, reset), buffer.num_envs, seed)
             self._replays[seed] = buffer.add(replay, cursor, own, reset)
 
         def sample_ahead() -> None:

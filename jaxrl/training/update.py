@@ -29,6 +29,7 @@ class Learning(NamedTuple):
     agent: Agent
     replay: DeviceReplay | None = None
     scan_length: int = 1  # gradient steps on replay
+    checked_spaces: PyTree = None  # of the observations, if they may be out of range
 
 
 class Schedule(NamedTuple):
@@ -59,7 +60,8 @@ def update(
             state.agent, trajectory, schedule.progress, learn_key
         )
         state, watched = state._replace(agent=agent), (agent, None)
-    return state, summarise(metrics, watched, first_fault(trajectory, jnp), stacks_intact)
+    fault = first_fault(trajectory, jnp, learning.checked_spaces)
+    return state, summarise(metrics, watched, fault, stacks_intact)
 
 
 def _learn_from_replay(

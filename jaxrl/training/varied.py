@@ -111,11 +111,14 @@ class Varied:
         try:
             return getattr(config.build(self.spec), method)(*arguments, **keywords)
         except (TypeError, AttributeError) as error:  # JAX's about tracers are TypeErrors
-            flags = ", ".join(f"--{_flag(name)}" for name in values)
-            raise InputError(
-                f"This agent needs a plain number for one of {flags}, so it cannot differ between "
-                f"runs that train together. Train them apart. ({str(error).splitlines()[0]})"
-            ) from error
+            cause = error
+        # A fault of the agent's own shows with plain numbers too.
+        getattr(self.config.build(self.spec), method)(*arguments, **keywords)
+        flags = ", ".join(f"--{_flag(name)}" for name in values)
+        raise InputError(
+            f"This agent needs a plain number for one of {flags}, so it cannot differ between "
+            f"runs that train together. Train them apart. ({str(cause).splitlines()[0]})"
+        ) from cause
 
 
 def _floats(config: Any) -> dict[str, float]:

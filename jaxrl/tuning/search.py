@@ -34,6 +34,7 @@ class Tuner:
     budgets: Sequence[int]  # the steps at each rung
     horizon: int  # of the schedules, which a rung must not shorten
     finish: Callable[[list[Job]], None]  # returns once each job is done or has failed
+    check: Callable[[list[Job]], None]  # raises if their scores come from other code
 
     def method(self, name: str, values: Mapping[str, Any], *more: str) -> Method:
         """The experiment with these values of the searched flags."""
@@ -52,7 +53,8 @@ class Tuner:
         trials = record.trials
         while True:
             if running := [i for i, trial in enumerate(trials) if trial.state == "running"]:
-                self._climb(trials, running, seeds)
+                rung = min(len(trials[i].scores) for i in running)  # one that is retried lags
+                self._climb(trials, [i for i in running if len(trials[i].scores) == rung], seeds)
             else:
                 wanted = min(per_round, count - len(trials))
                 hopeless = record.has_failed and len(trials) >= choices.RANDOM_TRIALS
@@ -64,12 +66,15 @@ class Tuner:
             record.save(self.root)
         if record.has_failed:
             raise RunError(f"Every trial failed. The first: {trials[0].failure}")
+        if failed := [str(i) for i, trial in enumerate(trials) if trial.state == "failed"]:
+            say(f"Warning: the same command retries the trials that failed: {', '.join(failed)}.")
 
     def rerun(self, number: int, trial: Trial, seeds: Sequence[int]) -> dict[str, list[float]]:
         """Trains a trial's setting on other seeds, and gives their scores on each environment."""
         method = self.method(f"trial{number}", trial.values)
         jobs = plan([method], self.envs, seeds, self.root / "best", self.episodes)
         self.finish(jobs)
+        self.check(jobs)
         if failure := _failure(jobs):
             raise RunError(f"The best setting failed on a fresh seed. {failure}")
         return _scores(jobs)
@@ -86,7 +91,8 @@ class Tuner:
                 jobs[number] = plan([method], self.envs, seeds, self.root / "trials", self.episodes)
             except InputError as error:  # such as minibatches that do not divide a rollout
                 trials[number].state, trials[number].failure = "failed", str(error)
-        self.finish([job for own in jobs.values() for job in own])
+        self.finish(every := [job for own in jobs.values() for job in own])
+        self.check(every)
         for number, own in jobs.items():
             if failure := _failure(own):
                 trials[number].state, trials[number].failure = "failed", failure

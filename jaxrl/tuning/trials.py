@@ -1,17 +1,26 @@
 """tune.json: a search's trials and their scores, from which it goes on after any stop."""
 
-import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
+from jaxrl.console import counted, say
 from jaxrl.errors import require
+from jaxrl.runs import contents, deleter
+from jaxrl.runs.admission import describe_edits
+from jaxrl.runs.checkpoints import latest_record
 from jaxrl.runs.files import as_json, read_versioned, write_output
+from jaxrl.runs.folder import CONFIG_FILE
+from jaxrl.runs.identity import Identity, differences, stored_identity
+from jaxrl.runs.sharing import shareable
+from jaxrl.sweeps.job_status import STATUS_FILE
 
 FORMAT_VERSION = 1
 SEARCH_FILE = "tune.json"
+SHARED_FLAGS = "the flags after --"
 
 
 @dataclass
@@ -31,6 +40,7 @@ class Search:
     definition: dict[str, Any]  # what must stay the same when it goes on
     trials: list[Trial] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
+    identities: dict[str, Identity] = field(default_factory=dict)  # of the base, by environment
 
     @property
     def has_failed(self) -> bool:
@@ -39,26 +49,82 @@ class Search:
 
     def save(self, root: Path) -> None:
         """Writes the file."""
-        write_output(root / SEARCH_FILE, as_json(self), replace=True)
+        trials = [replace(x, failure=shareable(x.failure, root)) for x in self.trials]
+        write_output(root / SEARCH_FILE, as_json(replace(self, trials=trials)), replace=True)
 
 
-def open_search(root: Path, definition: dict[str, Any]) -> Search:
-    """The folder's search, or a new one. Raises if the folder's has another definition."""
-    path, definition = root / SEARCH_FILE, msgspec.json.decode(as_json(definition))
+def open_search(root: Path, asked: Search, allow_edits: bool) -> Search:
+    """The folder's search, with its failed trials up for another try, or else the new one.
+
+    Raises if the folder holds another search that has trained anything.
+    """
+    path, asked = root / SEARCH_FILE, msgspec.json.decode(as_json(asked), type=Search)
     if not path.exists():
-        return Search(definition)
+        return asked
     fix = "Restore it from a copy, or choose another --dir."
     search = read_versioned(path, Search, FORMAT_VERSION, fix)
-    if search.has_failed:  # so that a corrected command may take its place
-        shutil.rmtree(root / "trials", ignore_errors=True)
-        return Search(definition)
-    changes = [
-        f"\n  {name}: {search.definition.get(name)} in the folder, {value} now"
-        for name, value in definition.items()
-        if search.definition.get(name) != value
+    runs = [
+        status.parent
+        for number in range(len(search.trials))
+        for status in root.glob(f"trials/trial{number}/*/seed*/{STATUS_FILE}")
+        if status.with_name(CONFIG_FILE).exists()
     ]
+    changes, edits = _changes(search, asked, runs)
+    has_trained = any(x.scores for x in search.trials) or any(latest_record(x).step for x in runs)
+    if (changes or edits) and search.has_failed and not has_trained:  # the command is corrected
+        _clear(runs)
+        return asked
     require(
         not changes,
         f"{root} holds another search:{''.join(changes)}\nGive those values, or another --dir.",
     )
-    return search
+    if edits:
+        refuse_edits(f"{describe_edits(edits)} since the search in {root} began", allow_edits)
+    for trial in (x for x in search.trials if x.state == "failed"):  # the cause may have passed
+        trial.state, trial.failure = "running", ""
+    return replace(search, identities=asked.identities | search.identities)
+
+
+def refuse_edits(what: str, allowed: bool) -> None:
+    """Stops a search whose trials would have other code than each other, unless that is allowed."""
+    require(
+        allowed,
+        f"{what}, so its trials would not compare. Undo the edit, or choose another --dir. If the "
+        "edit changes no result, add --allow-edits before any --.",
+    )
+    say(f"Warning: {what}.")
+
+
+def _changes(search: Search, asked: Search, runs: list[Path]) -> tuple[list[str], list[str]]:
+    """Describes what differs between two searches, and names the modules that were edited."""
+    before, searched = dict(search.identities), asked.definition["--search"]
+    one_base = not searched.keys() & {"preset", "algorithm"}
+    for run in runs if one_base and not before else ():  # an earlier release kept no identities
+        own = stored_identity(run, latest_record(run).step)
+        envs = (k for k, x in asked.identities.items() if x.settings["env"] == own.settings["env"])
+        before |= dict.fromkeys(envs, own)
+    found = [
+        difference
+        for env in before.keys() & asked.identities.keys()
+        for difference in differences(
+            *(x[env].without("seed", *searched) for x in (before, asked.identities))
+        )
+    ]
+    # Where the identities tell what the flags amount to, their spelling does not matter.
+    changes = [
+        f"\n  {name}: {search.definition.get(name)} in the folder, {value} now"
+        for name, value in asked.definition.items()
+        if search.definition.get(name) != value
+        and not (name == SHARED_FLAGS and before and one_base)
+    ]
+    changes += dict.fromkeys(str(x) for x in found if x.kind != "code")
+    return changes, sorted({x.name for x in found if x.kind == "code"})
+
+
+def _clear(runs: list[Path]) -> None:
+    """Deletes the logs of runs that failed before their first checkpoint, so others can start."""
+    for run in runs:
+        files = chain(*contents.run_files(run).values())
+        deleter.delete((x for x in files if x.name != CONFIG_FILE), run)
+    if runs:
+        say(f"Deleted the logs of {counted(len(runs), 'run')} that failed before they saved.")

@@ -172,11 +172,6 @@ def test_a_loaded_policy_takes_what_training_took(scripted, run):
     assert jaxrl.load(run(env=NAME, agent=RandomConfig(1), total_steps=1))(4) in (0, 1)
 
 
-def test_a_wrapper_s_running_statistics_get_a_warning(run, capsys):
-    run(wrapper=gymnasium.wrappers.NormalizeObservation, agent=RandomConfig(1), total_steps=1)
-    assert "NormalizeObservation, so a resume" in capsys.readouterr().err
-
-
 def test_vizdoom_s_bounds_let_a_key_be_released():
     space = spaces.Box(np.finfo(float).tiny, np.finfo(float).max, (3,), float)
     assert Actions(space).legalise(np.array([[0, -1, 1.0]])).tolist() == [[0, 0, 1]]

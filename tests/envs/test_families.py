@@ -18,7 +18,7 @@ from jaxrl import InputError
 from jaxrl.cli.main import main
 from jaxrl.envs import ids
 from jaxrl.envs.backends import vizdoom
-from jaxrl.envs.backends.envpool_options import caveat, opening, pool_arguments
+from jaxrl.envs.backends.envpool_options import opening, pool_arguments
 from jaxrl.envs.catalogue import entries
 from jaxrl.envs.lockstep import LOST
 from jaxrl.envs.make import make_pool
@@ -103,7 +103,8 @@ def test_the_compiled_step_is_raw_envpool_s_and_the_actions_matter(sample, tmp_p
     assert not list(tmp_path.iterdir())
     (tmp_path / "_vizdoom").mkdir()  # or its engines may hang
 
-    raw = import_envpool().make_gymnasium(sample[0], num_envs=len(SEEDS), seed=SEEDS)
+    options = ids.resolve(Task(env=sample[0])).options
+    raw = import_envpool().make_gymnasium(sample[0], num_envs=len(SEEDS), seed=SEEDS, **options)
     with closing(raw):
         expected = [flat(raw.reset()[0]), *(flat(raw.step(meant)[:4]) for _, meant in moves)]
     seen = np.hstack(seen)
@@ -253,12 +254,6 @@ def test_an_id_that_crashes_an_old_envpool_is_refused_there(env, monkeypatch):
         pool_arguments(Task(env=env))
     monkeypatch.setattr(import_envpool(), "__version__", "1.2.10")
     assert pool_arguments(Task(env=env)) == {}
-
-
-def test_a_hidden_goal_is_warned_of_until_the_user_decides(run, capsys):
-    run(env="MetaWorld/Reach-v3", total_steps=64)
-    assert "Warning: MetaWorld hides the goal" in capsys.readouterr().err
-    assert not caveat(Task(env="MetaWorld/Reach-v3", env_option="partially_observable=false"))
 
 
 def test_the_catalogue_lists_ids_with_their_family_and_spaces(capsys):

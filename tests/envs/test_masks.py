@@ -5,6 +5,7 @@ import zipfile
 from contextlib import closing
 from dataclasses import replace
 
+import gymnasium
 import jax
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from jaxrl.agents.bc import BCConfig
 from jaxrl.core import CloningConfig, Discrete, MultiDiscrete, TimeStep
 from jaxrl.envs import ids, masks
 from jaxrl.envs.actions import Actions
-from jaxrl.envs.make import find_spec, make_pool, remarks_on
+from jaxrl.envs.make import find_spec, make_pool
 from jaxrl.evaluation.exported import write_export
 from jaxrl.spaces import random_actions
 from jaxrl.testing.trial import logged_episodes, logged_metrics, rollout, saved_state
@@ -91,7 +92,7 @@ def test_a_function_plays_native_actions():
 def test_a_mask_is_found_in_each_place_and_an_empty_one_allows_all(env, backend, source):
     task = Task(env=env, backend=backend, env_option={"source": source})
     with closing(make_pool(task, [1, 2])) as pool:
-        assert pool.actions.mask == (source, (4,))
+        assert pool.actions.mask[:2] == (source, (4,))
         step, open_doors = pool.reset(), []
         for _ in range(5):
             open_doors.append(step.action_mask.sum(axis=1).tolist())
@@ -101,22 +102,92 @@ def test_a_mask_is_found_in_each_place_and_an_empty_one_allows_all(env, backend,
     assert not find_spec(replace(task, action_masks="off"), 1).masked
 
 
-def test_a_gymnasium_mask_that_cannot_be_used_is_warned_of(capsys):
+def test_a_gymnasium_mask_that_cannot_be_used_is_refused(run, tmp_path):
     class Late(Doors):
-        action_masks = np.ones(4)  # no method
-
         def reset(self, **arguments):
-            return super().reset(**arguments)[0], {}
+            obs, _ = super().reset(**arguments)
+            self.open[:] = 1
+            return obs, {}
+
+    class Leftover(Late):
+        action_masks = np.ones(4)
 
     class Fewer(Doors):
         action_space = spaces.Discrete(3)
 
-    pool = make_pool(task := ids.resolve(Task(env=Fewer)), [0])
-    assert not pool.actions.mask and "needs 3 entries" in remarks_on(task, pool)[0]
-    pool = make_pool(ids.resolve(Task(env=Late)), [0])
-    pool.reset()
-    pool.step(pool._envs[0].unwrapped.open.argmax(keepdims=True))
-    assert "is not used, since the info of reset has none" in capsys.readouterr().err
+    for env, cause in (Fewer, "needs 3 entries"), (Late, "but none for"), (Leftover, "but none"):
+        with pytest.raises(InputError, match=f"{cause}.*--action-masks off"):
+            run(env=env)
+        assert not [*tmp_path.iterdir()]
+
+
+class Elsewhere(Doors):
+    """Its mask is where another library would look for it."""
+
+    def __init__(self, place):
+        super().__init__("none")
+        self.place, box = place, self.observation_space
+        self.observation_space = {
+            "tianshou": spaces.Dict(obs=box, mask=spaces.Box(0, 1, (4,), bool)),
+            "nested": spaces.Dict(own=spaces.Dict(obs=box, action_mask=spaces.MultiBinary(4))),
+            "picture": spaces.Dict(obs=box, mask=spaces.MultiBinary(5)),
+        }.get(place, box)
+        if place == "method":
+            self.valid_action_mask = lambda: self.open
+
+    def observe(self):
+        obs, _ = super().observe()
+        if self.place == "attribute":
+            self.action_mask = self.open
+        obs = {
+            "tianshou": {"obs": obs, "mask": self.open > 0},
+            "nested": {"own": {"obs": obs, "action_mask": self.open}},
+            "picture": {"obs": obs, "mask": np.ones(5)},
+        }.get(self.place, obs)
+        infos = {"smac": {"avail_actions": self.open}, "numbers": {"legal_actions": [0, 1, 1, 0]}}
+        return obs, infos.get(self.place, {})
+
+
+@pytest.mark.parametrize(
+    ("place", "found"),
+    [
+        ("tianshou", 'obs["mask"]'),
+        ("nested", 'obs["own"]["action_mask"]'),
+        ("smac", 'info["avail_actions"]'),
+        ("method", "valid_action_mask()"),
+        ("attribute", "action_mask()"),
+        ("picture", "None"),
+        ("numbers", "None"),
+    ],
+)
+def test_a_mask_is_used_wherever_it_sits_and_nothing_else_is_taken_for_one(place, found):
+    task = ids.resolve(Task(env=Elsewhere, env_option={"place": place}))
+    with closing(make_pool(task, [1, 2])) as pool:
+        assert str(pool.actions.mask) == found
+        step = pool.reset()
+        for _ in range(8 * (found != "None")):  # a locked door raises
+            step = pool.step(step.action_mask.argmax(axis=1))
+
+
+def test_a_loaded_policy_reads_tianshou_s_mask(run):
+    policy = jaxrl.load(run(env=Elsewhere, env_option={"place": "tianshou"}), trust=True)
+    assert [policy({"obs": [0], "mask": mask}) for mask in np.eye(4, dtype=bool)] == [0, 1, 2, 3]
+
+
+class Reversed(gymnasium.ActionWrapper):
+    def action(self, action):
+        return 3 - action
+
+
+class Cast(gymnasium.ActionWrapper):
+    def action(self, action):
+        return int(action)
+
+
+def test_a_wrapper_that_moves_the_actions_and_not_their_mask_is_refused():
+    assert find_spec(ids.resolve(Task(env=Doors, wrapper=Cast)), 1).masked
+    with pytest.raises(InputError, match="changes the actions, and leaves their mask"):
+        find_spec(ids.resolve(Task(env=Doors, wrapper=Reversed)), 1)
 
 
 def test_a_jax_mask_that_reset_lacks_is_named():

@@ -102,7 +102,7 @@ def test_a_pod_s_ranks_are_those_of_its_devices(monkeypatch):
 
 def test_a_save_whose_arrays_orbax_left_to_another_process_fails(tmp_path, monkeypatch):
     checkpoints, state = Checkpoints(tmp_path), State({"w": jax.numpy.zeros(3)}, ())
-    checkpoints.save(Record(), state, None)
+    checkpoints.save(Record(), state)
     handler = ocp.type_handlers.NumpyHandler
 
     async def write_nothing(*_):
@@ -110,7 +110,7 @@ def test_a_save_whose_arrays_orbax_left_to_another_process_fails(tmp_path, monke
 
     monkeypatch.setattr(handler, "_background_serialize", write_nothing)
     with pytest.raises(RunError, match="did not write w"):
-        checkpoints.save(Record(1), state, None)
+        checkpoints.save(Record(1), state)
     assert checkpoints.steps() == [0]
 
 

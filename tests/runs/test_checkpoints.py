@@ -13,9 +13,8 @@ STATE = State({"a/b": jnp.arange(3.0), "c": (jnp.int32(7), None)}, {"m": jnp.one
 def save_scores(folder, scores, keep):
     checkpoints = Checkpoints(folder)
     for step, score in enumerate(scores):
-        checkpoints.save(
-            Record(step, recent_returns=() if score is None else (score,)), STATE, keep
-        )
+        checkpoints.save(Record(step, recent_returns=() if score is None else (score,)), STATE)
+        checkpoints.prune(keep)
     return checkpoints
 
 
@@ -54,7 +53,7 @@ def test_a_failed_save_is_an_error_and_costs_no_checkpoint(tmp_path, monkeypatch
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
         patch.setattr(module, "as_json", disk_full)
-        checkpoints.save(Record(1), STATE, 1)
+        checkpoints.save(Record(1), STATE)
     assert checkpoints.steps() == [0]
-    checkpoints.save(Record(1), STATE, 2)
+    checkpoints.save(Record(1), STATE)
     assert checkpoints.steps() == [0, 1]

@@ -21,7 +21,8 @@ def ring(newest):
 
 def save(checkpoints, *steps):
     for step in steps:
-        checkpoints.save(Record(step), State((), ()), "all", ring(step))
+        checkpoints.save(Record(step), State((), ()), ring(step))
+        checkpoints.prune("all")
 
 
 def assert_loads(folder, step):

@@ -69,15 +69,6 @@ def test_a_mean_that_hides_something_is_warned_of(write_run, capsys):
         assert words in said
 
 
-def test_a_run_that_lacks_a_newer_flag_is_not_warned_of(write_run, capsys):
-    earlier, _ = write_run(seed=1) / "config.json", write_run(seed=2)
-    manifest = json.loads(earlier.read_text())
-    del manifest["config"]["agent"]["rollout_length"]
-    earlier.write_text(json.dumps(manifest))
-    load_study("runs")
-    assert "differ" not in capsys.readouterr().err
-
-
 def test_one_experiment_in_two_folders_is_two_methods(write_run):
     shutil.copytree(write_run().parent, "runs/ablation")
     found = load_study("runs")

@@ -93,7 +93,7 @@ def test_an_environment_that_ignores_its_seed_gets_fresh_episodes(run, user_modu
         "class Moody(CartPoleEnv):\n"
         "    def step(self, action):\n"
         "        obs, _, *rest = super().step(action)\n"
-        "        return obs, random.random() if not hasattr(self, 'calm') else 1.0, *rest\n"
+        "        return obs, random.SystemRandom().random() if not hasattr(self, 'calm') else 1.0, *rest\n"
         "    def reset(self, **options):\n"
         "        if self.state is not None:\n"
         "            self.calm = True\n"  # so only the checksum can tell

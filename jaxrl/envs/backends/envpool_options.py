@@ -15,6 +15,7 @@ from typing import Any
 
 from packaging.version import Version
 
+from jaxrl.envs import task_defaults
 from jaxrl.envs.registry import families, gymnasium_ids, import_envpool, is_atari
 from jaxrl.envs.task import AtariProtocol, Task
 from jaxrl.errors import InputError, near_matches, require
@@ -117,7 +118,8 @@ def pool_arguments(task: Task) -> dict[str, Any]:
         if families()[task.env].startswith("mujoco"):
             defaults["from_pixels"] = False
         arguments |= {key: _checked(task.env, defaults, key, options[key]) for key in options}
-        _try_in_subprocess(task.env, json.dumps(arguments), " ".join(task.env_option))
+        if options.keys() - task_defaults.KEYS:
+            _try_in_subprocess(task.env, json.dumps(arguments), " ".join(task.env_option))
     return arguments
 
 
@@ -138,13 +140,7 @@ def _ignores_limit(env_id: str) -> bool:
 
 def caveat(task: Task) -> str | None:
     """Says how an EnvPool task silently differs from the suite that it is named after, if so."""
-    family, options = families().get(task.env), task.options
-    if family == "mujoco.metaworld" and "partially_observable" not in options:
-        return (
-            "MetaWorld hides the goal from the agent, as its meta-learning benchmarks do. "
-            "--env-option partially_observable=false shows it, and =true ends this warning."
-        )
-    if family == "mujoco.myosuite" and import_envpool().__version__ == "1.2.5":
+    if families().get(task.env) == "mujoco.myosuite" and import_envpool().__version__ == "1.2.5":
         return (
             "On EnvPool 1.2.5 every MyoSuite episode starts alike, in the Random tasks too. "
             "EnvPool 1.2.7, on Python 3.12 or later, draws the starts."

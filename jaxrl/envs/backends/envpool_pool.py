@@ -15,12 +15,14 @@ from gymnasium import spaces
 from jaxrl.core import Array, PyTree
 from jaxrl.envs import masks
 from jaxrl.envs.actions import Actions
+from jaxrl.envs.backends import envpool_taxi as taxi
 from jaxrl.envs.backends import mujoco_models, vizdoom
 from jaxrl.envs.backends.envpool_effects import without_effects
 from jaxrl.envs.backends.envpool_frame_rates import envpool_frame_rate
 from jaxrl.envs.backends.envpool_options import default_options, opening, pool_arguments
 from jaxrl.envs.batches import take
 from jaxrl.envs.lockstep import Link
+from jaxrl.envs.nesting import parts_of
 from jaxrl.envs.observations import Observations
 from jaxrl.envs.pool import (
     EnvStep,
@@ -179,8 +181,9 @@ class EnvPool:
     def _outcome(
         self, obs: PyTree, reward: Any, terminated: Any, truncated: Any, info: dict[str, Any]
     ) -> EnvStep:
-        mask = self.actions.mask and self.actions.read_masks(
-            (obs if self.actions.mask.source == "obs" else _with_pgx_mask(info))[masks.KEY]
+        found = self.actions.mask
+        mask = found and self.actions.read_masks(
+            found.read(obs, info, lambda _: taxi.masks_of(obs))
         )
         obs = self.observations.convert(info["ram"] if self._ram else obs)
         reward = reward.astype(np.float32).reshape(len(terminated))
@@ -197,16 +200,16 @@ class EnvPool:
 
 def actions_of(task: Task, observed: Any, action: Any, spec: Any) -> Actions:
     """The actions of an EnvPool task with these spaces and this spec, with any mask."""
-    info = _with_pgx_mask(_info(spec))
-    wanted = masks.is_wanted(task, action)
-    if not (wanted and (source := masks.source_of(observed, info, False))):
+    if not masks.is_wanted(task, action):
         return Actions(action)
-    shape = observed[masks.KEY].shape if source == "obs" else info[masks.KEY].shape
-    return Actions(action, masks.Mask(source, tuple(size for size in shape if size != -1)))
-
-
-def _with_pgx_mask(info: dict[str, Any]) -> dict[str, Any]:
-    return {masks.KEY: info.get("legal_action_mask")} | info
+    if taxi.is_taxi(task.env):
+        return Actions(action, masks.Mask("method", (taxi.ACTIONS,)))
+    sources: dict[masks.Source, Any] = {"obs": parts_of(observed) or {}, "info": _info(spec)}
+    for source, specs in sources.items():
+        for name in sorted(masks.NAMES & specs.keys()):
+            shape = tuple(size for size in specs[name].shape if size != -1)
+            return Actions(action, masks.Mask(source, shape, (name,)))
+    return Actions(action)
 
 
 def _info(spec: Any) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Holds a Gymnasium environment to what it declares. What is plainly meant is taken."""
 
+import copy
 import inspect
+import random
 import reprlib
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -10,7 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from jaxrl.envs.nesting import ARRAYS, parts_of
+from jaxrl.envs.nesting import arrays_only
 from jaxrl.envs.observations import Observations
 from jaxrl.errors import InputError, require
 
@@ -19,6 +21,7 @@ _RETURNS = {
     "step": ("obs", "reward", "terminated", "truncated", "info"),
 }
 _SIGNATURES = {"reset": "reset(self, *, seed=None, options=None)", "render": "render(self)"}
+_MOMENTS = {"mean", "var"}
 _OVERSHOOT = 0.05  # of a picture's range, that a renderer's floats may pass it by
 
 
@@ -68,6 +71,31 @@ def require_spaces(env: Any, name: str, prefix: str = "") -> None:
         )
 
 
+def one_number(reward: Any) -> float | None:
+    """A reward as a float, or None if it is not one number."""
+    array = np.asarray(reward)
+    return float(array.item()) if array.size == 1 and array.dtype.kind in "biuf" else None
+
+
+class ScoreKeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Sums the raw rewards under the user's wrapper, so that shaped ones never reach the logs."""
+
+    unreported: float | None = 0.0  # None: the game pays several players at once
+
+    def step(self, action: Any) -> Any:
+        """Steps the environment and notes its reward."""
+        result = self.env.step(action)
+        if self.unreported is not None:
+            reward = one_number(result[1])
+            self.unreported = None if reward is None else self.unreported + reward
+        return result
+
+    def take(self, reward: float) -> float:
+        """Returns the raw reward since the last call, or `reward` if several players are paid."""
+        score, self.unreported = self.unreported, 0.0
+        return reward if score is None else score
+
+
 class CheckedObservations(gymnasium.ObservationWrapper[Any, Any, Any]):
     """Checks observations before a user's wrapper gets them, and passes them on unchanged."""
 
@@ -77,19 +105,12 @@ class CheckedObservations(gymnasium.ObservationWrapper[Any, Any, Any]):
 
     @cached_property  # at the first reset, so that a wrapper can mend the space
     def _declared(self) -> Observations:
-        return Observations(_checkable(getattr(self.env, "observation_space", None)))
+        return Observations(arrays_only(getattr(self.env, "observation_space", None)))
 
     def observation(self, observation: Any) -> Any:
         """Returns the observation, if it is what the environment declared."""
         self._declared.checked(observation, self._name)
         return observation
-
-
-def _checkable(space: Any) -> spaces.Space[Any]:
-    """Keeps the parts of any space that are arrays, with a Tuple as a Dict of its places."""
-    if (parts := parts_of(space)) is not None:
-        return spaces.Dict({key: _checkable(part) for key, part in parts.items()})
-    return space if isinstance(space, ARRAYS) else spaces.Dict()
 
 
 class _CheckedCalls(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -183,9 +204,24 @@ class Frames:
 
 
 def unsaved_statistics(env: gymnasium.Env[Any, Any]) -> list[str]:
-    """Names the wrappers that keep running statistics, which no checkpoint holds."""
-    return [
-        type(layer).__name__
-        for layer in layers_of(env)
-        if any("Running" in type(value).__name__ for value in vars(layer).values())
-    ]
+    """Names the wrappers whose running statistics shape what is seen or scored.
+
+    No checkpoint holds those. Above a `ScoreKeeper`, scaled rewards are no score.
+    """
+    *wrappers, bare = layers_of(env)
+    found, scored = [], not any(isinstance(x, ScoreKeeper) for x in wrappers)
+    for layer in wrappers:
+        scored |= isinstance(layer, ScoreKeeper)
+        own, name = vars(layer), type(layer).__name__
+        runs = any("Running" in type(x).__name__ for x in own.values()) or own.keys() >= _MOMENTS
+        if runs and own.get("_update_running_mean", True) and (scored or "Reward" not in name):
+            found.append(name)
+    copies = bare.envs if isinstance(bare, gymnasium.vector.SyncVectorEnv) else []
+    return found + [x for one in copies[:1] for x in unsaved_statistics(one)]
+
+
+def generator_states(env: Any) -> list[float]:
+    """The next number of each random generator that an environment or its wrappers hold."""
+    held = (x for layer in layers_of(env) for x in vars(layer).values())
+    kinds = np.random.Generator, np.random.RandomState, random.Random
+    return [copy.deepcopy(x).random() for x in held if isinstance(x, kinds)]

@@ -18,6 +18,7 @@ from jaxrl.envs.task import Task
 from jaxrl.envs.tasks import duckietown
 from jaxrl.envs.tasks.atari import make_atari
 from jaxrl.errors import InputError, require
+from jaxrl.jax_settings import users_settings
 from jaxrl.user_code import allow_current_folder
 
 
@@ -74,7 +75,8 @@ def _factory(env_id: str) -> Callable[..., Any] | None:
         return None
     allow_current_folder()
     if not name.replace(".", "_").isidentifier() or module != user_names.name_of_main():
-        found = importlib.import_module(module)
+        with users_settings():
+            found = importlib.import_module(module)
         is_id = name in {spec.name for spec in gymnasium.registry.values()}
         if is_id or not hasattr(found, name.split(".")[0]):
             return None

@@ -14,13 +14,15 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from jaxrl.core import PyTree
-from jaxrl.envs import masks
+from jaxrl.envs import global_random, masks
 from jaxrl.envs.actions import Actions
+from jaxrl.envs.backends import gymnasium_autoreset as autoreset
 from jaxrl.envs.backends.gymnasium_checks import Frames, checked_result, unsaved_statistics
 from jaxrl.envs.backends.gymnasium_make import takes_num_envs
 from jaxrl.envs.backends.gymnasium_parameters import WatchedOptions, for_constructor
 from jaxrl.envs.backends.gymnasium_pool import InfoWatch, spaces_of, time_limit_of
 from jaxrl.envs.batches import take
+from jaxrl.envs.nesting import value_at
 from jaxrl.envs.pool import (
     UNKNOWN_RATE,
     EnvStep,
@@ -31,6 +33,7 @@ from jaxrl.envs.pool import (
 )
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
+from jaxrl.jax_settings import users_settings
 
 
 class VectorPool:
@@ -48,25 +51,36 @@ class VectorPool:
         self.shares_seed = not self._has_copies
         # Gymnasium gives a seed to each copy of an environment, and one to any other vector.
         self._seed: Any = np.resize(seeds, self._size).tolist() if self._has_copies else seeds[0]
-        self.observations, self.actions = spaces_of(env, task.env, "single_")
+        self.observations, self.actions = spaces_of(env, task, task.env, "single_")
         self._inspect()
         self._idle = np.stack([self.actions.idle] * self._size)
         zeros: Any = np.zeros((self._size, *self.actions.space.shape), np.float32)
         self._first_legal = jax.jit(partial(self.actions.legalise, zeros))
         self._frames, self.unsaved_statistics = Frames(task.env), unsaved_statistics(env)
         self.time_limit = time_limit_of(env, task)
+        self._streams: global_random.Streams | None = None  # from the first reset on
+        self._first_seed = seeds[0]
+        if settings.is_first and "autoreset_mode" not in env.metadata:
+            self._try_to_an_end()
 
     def reset(self) -> EnvStep:
         """Starts a new game everywhere."""
+        self._streams = self._streams or global_random.Streams([self._first_seed + 1])
         seed, self._seed = self._seed, None
         self._time = np.zeros(self._size, int)
         self._over, self._cut = np.zeros((2, self._size), bool)
-        self._masks = (first := self._started(seed=seed)).action_mask  # of the vector's own state
+        with self._streams.in_use(), users_settings():
+            first = self._started(seed=seed)
+        self._masks = first.action_mask  # of the vector's own state
         return take(first, np.arange(self.num_envs))
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
         """Steps all environments. With `envs`, the others' games are given up."""
-        envs = np.arange(self.num_envs) if envs is None else envs
+        assert self._streams
+        with self._streams.in_use(), users_settings():
+            return self._step(action, np.arange(self.num_envs) if envs is None else envs)
+
+    def _step(self, action: np.ndarray, envs: np.ndarray) -> EnvStep:
         over = self._over
         restart = self._cut if self._mode == AutoresetMode.NEXT_STEP else over
         if self._mode == AutoresetMode.DISABLED and over.any():  # or it refuses to step
@@ -78,6 +92,8 @@ class VectorPool:
         terminated, truncated = (self._column("flags", x, bool) for x in (terminated, truncated))
         step = self._outcome(obs, reward, terminated, truncated, info)
         self._masks = step.action_mask
+        if self._mode == AutoresetMode.NEXT_STEP and (idle := over & ~restart).any():
+            autoreset.require_idle(self._name, idle, step.reward, terminated, truncated)
         if self._mode == AutoresetMode.SAME_STEP and (ended := terminated | truncated).any():
             step = self._with_final(step, ended, info)
         if restart.any():
@@ -107,6 +123,22 @@ class VectorPool:
     def close(self) -> None:
         """Closes the vector."""
         self._env.close()
+        if self._streams:
+            self._streams.close()
+
+    def _try_to_an_end(self) -> None:
+        """Refuses a vector that states no autoreset mode, unless it behaves as NEXT_STEP."""
+        highest = np.full(
+            (self._size, *self.actions.space.shape), self.actions.space.size, np.float32
+        )
+        others = np.asarray(self.actions.legalise(highest))  # type: ignore[arg-type]
+
+        def step(usual: bool) -> tuple[Any, ...]:
+            action = self.actions.as_native(self._idle if usual else others)
+            return checked_result("step", self._env.step(action), self._name)
+
+        if not self.actions.mask:  # or these actions may be illegal
+            autoreset.require_next_step(self._env, self._name, self._seed, step)
 
     def _require_suitable(self) -> None:
         task, parameters = self._task, self._settings.parameters
@@ -137,24 +169,29 @@ class VectorPool:
             "steps and all autoreset modes but NEXT_STEP need. Let it reset only the environments "
             "that are flagged.",
         )
-        space, observed = self.actions.native, self.observations.native
+        space = self.actions.native
         self.observations.checked(take(obs, 0), self._name)
         if not masks.is_wanted(self._task, space):
             return
-        has_method = callable(getattr(self._env.unwrapped, masks.METHOD, None)) or (
-            self._has_copies and self._env.unwrapped.call("has_wrapper_attr", masks.METHOD)[0]
-        )
-        if source := masks.source_of(observed, info, has_method):
-            shape = self._given_masks(source, obs, info, ()).shape[1:]
-            self.actions = Actions(space, masks.Mask(source, shape))
-        self._watch.looks_for_mask = not source
-
-    def _given_masks(self, source: masks.Source, obs: Any, info: Any, shape: Any) -> np.ndarray:
         vector = self._env.unwrapped
-        if source != "method":
-            given = (obs if source == "obs" else info).get(masks.KEY, [None] * self._size)
-        else:
-            given = vector.call(masks.METHOD) if self._has_copies else vector.action_masks()
+
+        def has_method(name: str) -> bool:
+            in_copies = self._has_copies and name == masks.METHODS[0]
+            return callable(getattr(vector, name, None)) or (
+                in_copies and vector.call("has_wrapper_attr", name)[0]
+            )
+
+        if mask := masks.find(space, obs, info, has_method, is_batch=True):
+            shape = self._given_masks(mask, obs, info).shape[1:]
+            self.actions = Actions(space, mask._replace(shape=shape))
+        self._watch.looks_for_mask = not mask
+
+    def _given_masks(self, mask: masks.Mask, obs: Any, info: Any) -> np.ndarray:
+        vector, (source, shape, _) = self._env.unwrapped, mask
+        given = mask.read(
+            obs, info, vector.call if self._has_copies else lambda x: getattr(vector, x)()
+        )
+        given = [None] * self._size if given is None else given
         if isinstance(given, np.ndarray) and given.dtype != object:
             return given
         if source == "obs" or isinstance(given, Mapping):  # each part has the batch
@@ -190,9 +227,11 @@ class VectorPool:
             # A method now speaks of the next game, and nothing is known to be illegal.
             given = np.ones((self._size, *mask.shape))
             if mask.source == "info":
-                given = self._given_masks("info", None, source, mask.shape)
+                given = self._given_masks(mask, None, source)
             for i in np.flatnonzero(ended) if mask.source == "obs" else ():
-                given[i] = masks.as_array(self.actions.native, info["final_obs"][i][masks.KEY])
+                given[i] = masks.as_array(
+                    self.actions.native, value_at(info["final_obs"][i], mask.place)
+                )
             last = last._replace(action_mask=self.actions.read_masks(given))
         step = _where(ended, last, step)
         for i in np.flatnonzero(ended):
@@ -203,7 +242,7 @@ class VectorPool:
 
     def _outcome(self, obs: Any, paid: Any, terminated: Any, truncated: Any, info: Any) -> EnvStep:
         reward, mask = self._column("reward", paid, np.float32), self.actions.mask
-        given = mask and self._given_masks(mask.source, obs, info, mask.shape)
+        given = mask and self._given_masks(mask, obs, info)
         return EnvStep(
             obs=self.observations.convert(jax.tree.map(np.asarray, obs)),
             reward=reward,

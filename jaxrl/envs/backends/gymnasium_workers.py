@@ -14,22 +14,28 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import gymnasium
 import numpy as np
 
 from jaxrl import user_names
+from jaxrl.envs import global_random
 from jaxrl.envs.backends.gymnasium_make import make_env
 from jaxrl.envs.backends.gymnasium_pool import GymnasiumPool
 from jaxrl.envs.backends.gymnasium_vector import VectorPool
+from jaxrl.envs.backends.jax_gymnax import is_gymnax_vector
+from jaxrl.envs.backends.jax_pool import SteppedJaxPool
 from jaxrl.envs.batches import concatenate
 from jaxrl.envs.pool import EnvStep, Pool, PoolSettings
 from jaxrl.envs.task import Task, task_of
 from jaxrl.errors import InputError, RunError, require
+from jaxrl.jax_settings import users_settings, wants_64_bits
 
 CLOSE_SECONDS = 5
+# Its input ends when the run does, however that ends. It then kills a worker that is still busy.
+_WATCHDOG = f"trap '' INT TERM USR1; read _; sleep {CLOSE_SECONDS // 2}; kill -9 -$0"
 _FACTS = "observations", "actions", "time_limit", "unsaved_statistics", "caveats"
 # A signal to the whole job stops the run, which needs its workers until it has saved. Unlike
 # SIG_IGN, a handler is not passed on to the simulators that an environment starts.
@@ -47,8 +53,10 @@ def open_gymnasium(task: Task, seeds: Sequence[int], settings: PoolSettings) -> 
     """Opens a task's environments: in workers if it asks for some, or else in this process."""
     if settings.workers:
         return WorkerPool(task, seeds, settings)  # type: ignore[return-value]
-    with ExitStack() as stack:
+    with global_random.seeded(seeds[0]), users_settings(), ExitStack() as stack:
         env = stack.enter_context(closing(make_env(task, settings, len(seeds))))
+        if is_gymnax_vector(env):
+            return cast(Pool, SteppedJaxPool(task, seeds, settings))
         kind: Any = VectorPool if isinstance(env, gymnasium.vector.VectorEnv) else GymnasiumPool
         pool: Pool = kind(task, seeds, settings, env)
         stack.pop_all()
@@ -106,6 +114,8 @@ class WorkerPool:
             with suppress(ProcessLookupError):
                 os.killpg(worker.process.pid, signal.SIGKILL)
             worker.process.wait()
+            worker.watchdog.kill()
+            worker.watchdog.communicate()
 
 
 class _Worker:
@@ -114,6 +124,7 @@ class _Worker:
     def __init__(self, share: np.ndarray, env: str) -> None:
         self.share, self._env = share, env
         self.connection, theirs = Pipe()
+        x64 = {"JAX_ENABLE_X64": "1"} if wants_64_bits() else {}
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
@@ -121,8 +132,15 @@ class _Worker:
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # so that Ctrl-C does not reach those simulators
                 stdout=2,  # stdout is for --json
-                env={"OMP_NUM_THREADS": "1"} | os.environ | {"JAX_PLATFORMS": "cpu"},
+                env={"OMP_NUM_THREADS": "1"} | os.environ | {"JAX_PLATFORMS": "cpu"} | x64,
             )
+        self.watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, str(self.process.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
 
     def send(self, message: bytes) -> None:
         with suppress(ConnectionError):  # `receive` reports it

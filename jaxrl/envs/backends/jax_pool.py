@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -12,13 +13,14 @@ import numpy as np
 
 from jaxrl.core import Array, PyTree
 from jaxrl.envs.backends.gymnasium_checks import checked_frame
-from jaxrl.envs.backends.jax_env import EnvState, JaxEnv, full_precision, select
-from jaxrl.envs.backends.jax_suites import constructor_of
+from jaxrl.envs.backends.jax_env import EnvState, JaxEnv, as_users_code, select
+from jaxrl.envs.backends.jax_gymnax import is_gymnax_class
+from jaxrl.envs.backends.jax_suites import construct, constructor_of
 from jaxrl.envs.batches import take
 from jaxrl.envs.pool import UNKNOWN_RATE, EnvStep, PoolSettings, TracedEnv
 from jaxrl.envs.sketch import sketch
 from jaxrl.envs.task import Task, TransformConfig
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, require
 from jaxrl.ops.switch import cpu_device
 from jaxrl.user_values import read_value
 
@@ -35,9 +37,11 @@ class JaxPool:
             max_episode_steps=task.max_episode_steps,
             action_masks=task.action_masks,
             log_info=task.log_info,
+            actor_keys=tuple(task.read_keys),
             transform=TransformConfig(action_repeat=self._repeat),
         )
-        self._env = env = _made(constructor_of(task.env), repr(options), own)
+        env, self._reset_each, self._step_each = _made(constructor_of(task.env), repr(options), own)
+        self._env = env
         self.num_envs, self._wants_info = len(seeds), settings.info
         self.observations, self.actions = env.observations, env.actions
         self.time_limit = env.limit and math.ceil(env.limit / self._repeat)
@@ -48,7 +52,7 @@ class JaxPool:
         """Starts a new episode in every environment."""
         # On the CPU, which is quicker than an accelerator at one environment after another.
         state = jax.device_put(self._state, cpu_device())
-        self._state, first = _reset_each(self._env, state)
+        self._state, first = self._reset_each(state)
         return self._arrived(first, np.arange(self.num_envs))
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
@@ -57,7 +61,7 @@ class JaxPool:
         actions = np.zeros((self.num_envs, *action.shape[1:]), action.dtype)
         chosen = np.zeros(self.num_envs, bool)
         actions[envs], chosen[envs] = action, True
-        self._state, step = _step_each(self._env, self._state, actions, chosen)
+        self._state, step = self._step_each(self._state, actions, chosen)
         return self._arrived(step, envs)
 
     def traced(self) -> TracedEnv:
@@ -68,7 +72,9 @@ class JaxPool:
         """The first environment's own frame, or else a sketch of its observation."""
         env, frame = self._env, None
         if draw := getattr(env.env, "render", None):
-            frame = draw(env.own_state([np.asarray(x)[0] for x in self._state.inner]))
+            frame = as_users_code(draw)(
+                env.own_state([np.asarray(x)[0] for x in self._state.inner])
+            )
         if frame is None:
             return sketch(self.observations.space, take(self._latest, 0))
         return checked_frame(frame, env.name)
@@ -89,21 +95,45 @@ class JaxPool:
         return step._replace(info=np.array([{k: x[i] for k, x in info.items()} for i in envs]))
 
 
+class SteppedJaxPool(JaxPool):
+    """A JAX environment on the Gymnasium back end, which steps it from Python."""
+
+    unsaved_statistics = ()
+    caveats = ("this is a JAX environment, and --backend jax trains on it far faster.",)
+
+    def __init__(self, task: Task, seeds: Sequence[int], settings: PoolSettings) -> None:
+        require(not task.wrapper, f"{task.env} gives a JAX environment, which takes no --wrapper.")
+        super().__init__(replace(task, transform=TransformConfig()), seeds, settings)
+
+    def traced(self) -> None:  # type: ignore[override]
+        """Returns None, as any pool of this back end does."""
+
+
 def option_names(task: Task) -> list[str]:
     """The names that the environment's constructor is known to take."""
     constructor = constructor_of(task.env)
-    if ":" in task.env:
+    if ":" in task.env and not is_gymnax_class(constructor):
         return list(inspect.signature(constructor).parameters)
-    return constructor().option_names
+    return construct(task.env, task.options).option_names
 
 
-@lru_cache(maxsize=8)  # so that pools of one task share their compiled functions
-def _made(constructor: Callable[..., Any], options: str, task: Task) -> JaxEnv:
+def forget_environments() -> None:
+    """Has the next pools make their environments anew, from files and globals as they are then."""
+    _made.cache_clear()
+
+
+@lru_cache(maxsize=8)  # so that the pools of one call share their compiled functions
+def _made(constructor: Callable[..., Any], options: str, task: Task) -> tuple[JaxEnv, Any, Any]:
     try:
-        env = full_precision(constructor)(**read_value(options))
+        made = construct(task.env, read_value(options))
     except TypeError as error:
         raise InputError(f"Cannot make {task.env} with the options {options}: {error}.") from error
-    return JaxEnv(env, task)
+    env = JaxEnv(made, task)
+    return (
+        env,
+        jax.jit(partial(_reset_each, env)),
+        jax.jit(partial(_step_each, env), donate_argnums=0),
+    )
 
 
 def _step_all(env: JaxEnv, state: EnvState, action: Array) -> tuple[EnvState, EnvStep]:
@@ -120,12 +150,10 @@ def _step_all(env: JaxEnv, state: EnvState, action: Array) -> tuple[EnvState, En
 
 
 # A batch rounds otherwise at another size. One at a time, an episode is the same in any pool.
-@partial(jax.jit, static_argnums=0)
 def _reset_each(env: JaxEnv, state: EnvState) -> tuple[EnvState, EnvStep]:
     return jax.lax.map(env.reset, state)
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _step_each(env: JaxEnv, state: EnvState, actions: Array, chosen: Array) -> PyTree:
     def one(inputs: tuple[EnvState, Array, Array]) -> PyTree:
         state, action, is_chosen = inputs

@@ -1,65 +1,30 @@
-"""gymnax and MuJoCo Playground, adapted to the protocol of the JAX back end."""
+"""The suites of JAX environments, with MuJoCo Playground in the back end's protocol."""
 
 import contextlib
-import dataclasses
 import importlib
 import inspect
 import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from gymnasium import spaces
 
 from jaxrl.core import Array, PyTree
-from jaxrl.envs.backends.jax_drawings import CLASSIC_CONTROL, draw_lines
+from jaxrl.envs import global_random
+from jaxrl.envs.backends import jax_gymnax
+from jaxrl.envs.backends.jax_env import as_users_code
 from jaxrl.envs.registry import GL_ADVICE
-from jaxrl.errors import InputError, near_matches, require
+from jaxrl.errors import InputError, require
 from jaxrl.user_names import resolve
 
 
-class Gymnax:
-    """A gymnax task. An option is one of its parameters, or else its constructor's argument."""
-
-    @staticmethod
-    def ids() -> Sequence[str]:
-        """The suite's own names of its tasks."""
-        return list(_imported("gymnax", "gymnax").registered_envs)
-
-    def __init__(self, name: str, /, **options: Any) -> None:
-        gymnax = _imported("gymnax", "gymnax")
-        env, params = gymnax.make(name)
-        fields = [field.name for field in dataclasses.fields(params)]
-        self.option_names = [*fields, *inspect.signature(type(env)).parameters]
-        _require_known(f"gymnax/{name}", options, self.option_names)
-        if arguments := {k: v for k, v in options.items() if k not in fields}:
-            env, params = gymnax.make(name, **arguments)
-        self._env, self._name = env, name
-        self._params = params = params.replace(**{k: v for k, v in options.items() if k in fields})
-        as_gymnasium = gymnax.environments.spaces.gymnax_space_to_gym_space
-        self.observation_space = as_gymnasium(env.observation_space(params))
-        self.action_space = as_gymnasium(env.action_space(params))
-        self.max_episode_steps = int(params.max_steps_in_episode)
-        self.render_fps = CLASSIC_CONTROL[name].rate if name in CLASSIC_CONTROL else 15
-
-    def reset(self, key: Array) -> tuple[PyTree, PyTree]:
-        """The first state and observation of an episode."""
-        obs, state = self._env.reset_env(key, self._params)
-        return state, obs
-
-    def step(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
-        """The next state, observation, reward, terminated, truncated and info."""
-        # Beneath its `step`, which resets at once, and without its time limit.
-        obs, state, reward, terminated, info = self._env.step_env(key, state, action, self._params)
-        return state, obs, reward, terminated, False, info
-
-    def render(self, state: PyTree) -> np.ndarray | None:
-        """A line drawing of a classic control task, or None for the others."""
-        scene = CLASSIC_CONTROL.get(self._name)
-        return draw_lines(scene, state) if scene else None
+def _gymnax_task(name: str, /, **options: Any) -> jax_gymnax.Gymnax:
+    make = partial(_imported("gymnax", "gymnax").make, name)
+    return jax_gymnax.with_options(f"gymnax/{name}", make, **options)
 
 
 class Playground:
@@ -67,17 +32,12 @@ class Playground:
 
     reset_is_slow = True  # it runs the simulator, like a step
 
-    @staticmethod
-    def ids() -> Sequence[str]:
-        """The suite's own names of its tasks."""
-        return list(_playground().ALL_ENVS)
-
     def __init__(self, name: str, /, **options: Any) -> None:
         registry = _playground()
         config = registry.get_default_config(name)
         paths = jax.tree.leaves_with_path(config.to_dict(), lambda x: not isinstance(x, dict))
         self.option_names = [jax.tree_util.keystr(x, simple=True, separator=".") for x, _ in paths]
-        _require_known(f"playground/{name}", options, self.option_names)
+        jax_gymnax.require_known(f"playground/{name}", options, self.option_names)
         # Its default, Warp, shares buffers between environments, and has no quick form on a CPU.
         config.update_from_flattened_dict({"impl": "jax"} | options)
         require(config.impl == "jax", "jaxrl runs Playground with impl=jax only.")
@@ -121,28 +81,38 @@ class Playground:
         return self._renderer.render()
 
 
-SUITES: dict[str, type[Gymnax] | type[Playground]] = {"gymnax": Gymnax, "playground": Playground}
+class Suite(NamedTuple):
+    """A package of JAX environments."""
+
+    ids: Callable[[], Sequence[str]]  # its own names of its tasks
+    make: Callable[..., Any]  # from such a name and options
+
+
+SUITES = {
+    "gymnax": Suite(lambda: list(_imported("gymnax", "gymnax").registered_envs), _gymnax_task),
+    "playground": Suite(lambda: list(_playground().ALL_ENVS), Playground),
+}
 
 
 def constructor_of(env_id: str) -> Callable[..., Any]:
-    """What makes the environment `suite/Name` or `module:Name` from its options."""
-    if ":" not in env_id:
-        return _of_suite(*env_id.split("/", 1))
-    return resolve(env_id, "environment")
+    """The function or class that the environment `suite/Name` or `module:Name` comes from."""
+    return resolve(env_id, "environment") if ":" in env_id else _of_suite(*env_id.split("/", 1))
+
+
+def construct(env_id: str, options: dict[str, Any]) -> Any:
+    """Makes an environment, alike in every process, in the protocol of the JAX back end."""
+    constructor = constructor_of(env_id)
+    if jax_gymnax.is_gymnax_class(constructor):
+        constructor = partial(jax_gymnax.with_options, env_id, constructor)
+    elif size := inspect.signature(constructor).parameters.get("num_envs"):  # of a vector
+        options = ({"num_envs": 1} if size.default is size.empty else {}) | options
+    with global_random.seeded(0):
+        return jax_gymnax.adapted(as_users_code(constructor)(**options))
 
 
 @cache
 def _of_suite(suite: str, name: str) -> Callable[..., Any]:
-    return partial(SUITES[suite], name)
-
-
-def _require_known(env_id: str, options: dict[str, Any], known: list[str]) -> None:
-    for option in options:
-        require(
-            option in known,
-            f"{env_id} has no option {option!r}.{near_matches(option, known)} It has "
-            f"{', '.join(known)}.",
-        )
+    return partial(SUITES[suite].make, name)
 
 
 def _unbounded(obs: PyTree) -> spaces.Space[Any]:

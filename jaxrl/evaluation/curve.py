@@ -1,0 +1,99 @@
+"""Scores a run's checkpoints one after another, also while it trains."""
+
+import csv
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from jaxrl.console import as_score, say
+from jaxrl.errors import InputError
+from jaxrl.evaluation import plots
+from jaxrl.evaluation.inference import InferencePolicy
+from jaxrl.evaluation.options import EvaluationOptions
+from jaxrl.evaluation.result import CurvePoint, EvaluationResult
+from jaxrl.evaluation.saved import at_step
+from jaxrl.runs.checkpoints import Checkpoints, latest_record
+from jaxrl.runs.deleter import note_written
+from jaxrl.runs.files import as_json
+from jaxrl.runs.folder import is_training
+from jaxrl.runs.replacement import newest
+
+POLL_SECONDS, START_SECONDS = 1, 120
+
+
+def wait_for_a_checkpoint(run_dir: Path) -> None:
+    """Waits for a run's first checkpoint, as `train & jaxrl evaluate --follow` needs."""
+    for second in range(START_SECONDS):
+        if Checkpoints(run_dir).steps():
+            break
+        if not second:
+            say(f"Waiting up to {START_SECONDS} s for a run to start in {run_dir}.")
+        time.sleep(1)
+    while newest(run_dir) != run_dir:  # those are of the run that --fresh replaces
+        time.sleep(POLL_SECONDS)
+
+
+def score_curve(
+    score: Callable[[InferencePolicy, Path], EvaluationResult],
+    run_dir: Path,
+    latest: InferencePolicy,
+    options: EvaluationOptions,
+    out: Path,
+) -> EvaluationResult:
+    """Scores each checkpoint, and rewrites the curve's files each time so Ctrl-C loses nothing."""
+    curve, videos, missed = list[CurvePoint](), [], list[int]()
+    for inference in _checkpoints(run_dir, latest, options):
+        if options.follow and curve:
+            gone = [
+                x for x in latest_record(run_dir).earlier if curve[-1].step < x < inference.step
+            ]
+            missed += gone
+            for step in gone:
+                say(f"Warning: step {step:,} is missed, as the run removed it before its turn.")
+        name = f"step-{inference.step}"
+        (out / name).mkdir()
+        result = score(inference, out / name)
+        say(f"Step {result.step:,}: mean return {as_score(result.mean_return, 2)}")
+        curve.append(
+            CurvePoint(result.step, result.mean_return, result.interval, result.success_rate)
+        )
+        videos += [f"{name}/{file}" for file in result.videos]
+        result = replace(result, curve=curve, videos=videos, missed=missed)
+        (out / "result.json").write_bytes(as_json(result))
+        with (out / "curve.csv").open("w", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(["step", "mean_return", "low", "high", "success_rate"])
+            writer.writerows(
+                [x.step, x.mean_return, *(x.interval or ("", "")), x.success_rate] for x in curve
+            )
+        plots.plot_scores(curve, result.env, out / "curve.png")
+        note_written(out, out / "result.json", out / "curve.csv", out / "curve.png")
+    if missed:
+        say("To have every checkpoint scored, train with --keep-checkpoints all.")
+    return result
+
+
+def _checkpoints(
+    run_dir: Path, latest: InferencePolicy, options: EvaluationOptions
+) -> Iterator[InferencePolicy]:
+    done = -1
+    if options.checkpoint != "all":
+        yield latest
+        done = latest.step
+    while True:
+        going = options.follow and is_training(run_dir)  # before the look, or the last is missed
+        for step in Checkpoints(run_dir).steps():
+            if step <= done:
+                continue
+            done = step
+            try:
+                inference = at_step(latest, run_dir, step)
+            except InputError as error:
+                say(f"Warning: step {step:,} is left out. {error}")
+                continue
+            if inference:
+                yield inference
+        if not going:
+            return
+        time.sleep(POLL_SECONDS)
