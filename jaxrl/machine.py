@@ -5,6 +5,8 @@ import gc
 import math
 import os
 import resource
+import time
+from functools import cache
 from pathlib import Path
 
 from jaxrl.errors import require
@@ -57,6 +59,15 @@ def resident_bytes() -> int:
         trim(0)
     status = Path("/proc/self/statm")
     return int(status.read_text().split()[1]) * resource.getpagesize() if status.exists() else 0
+
+
+@cache
+def process_start() -> float:
+    """When this process began, in the seconds of `time.time`. It is 0 outside Linux."""
+    if not (status := Path("/proc/self/stat")).exists():
+        return 0.0
+    ticks = int(status.read_text().rpartition(")")[2].split()[19])
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
 
 
 def cache_folder() -> Path:

@@ -3,9 +3,7 @@
 The modules are those that the config names, and whatever they import, directly or not.
 """
 
-import importlib.machinery
 import importlib.util
-import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -22,6 +20,7 @@ import gymnasium
 from jaxrl import user_names
 from jaxrl.config import Config
 from jaxrl.envs.task import Task
+from jaxrl.machine import process_start
 from jaxrl.runs.durable import checksum
 from jaxrl.runs.loaded_code import Reach, departures, is_importable, nested
 from jaxrl.runs.source_files import Source, digest_of, read_source, users_file
@@ -30,11 +29,12 @@ from jaxrl.runs.source_files import Source, digest_of, read_source, users_file
 Hashes: TypeAlias = dict[str, dict[str, str]]
 
 LARGEST_FILE = 10**8  # bytes, of one that an option names
+CLOCK_SKEW = 2  # seconds
 _AS_LOADED = "python{}.{}".format(*sys.version_info)
 _MATHEMATICS = "jaxrl.agents.", "jaxrl.networks.", "jaxrl.maths."  # which a checkout's owner edits
 
 # A loaded module's file may be edited later, so its first reading stands until it is reloaded.
-_first_read: dict[Path, tuple[object, Source, set[CodeType]]] = {}
+_first_read: dict[Path, tuple[object, Source, set[CodeType] | None]] = {}
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ def _with_imports(modules: set[str]) -> Hashes:
             is_ours = name.partition(".")[0] == "jaxrl"
             if (is_ours and not name.startswith(_MATHEMATICS)) or not (file := users_file(name)):
                 continue
-            source, digest = _as_loaded(name, file, is_ours)
+            source, digest = _as_loaded(name, file)
             hashes[name] = {f"jaxrl {_version()}" if is_ours else "file": digest}
             waiting += _imported_by(name, file, source)
     return hashes
@@ -156,21 +156,19 @@ def _imported_by(name: str, file: Path, source: Source) -> Iterator[str]:
         yield from (x for x in [*sys.modules] if not x.startswith(("__m", "jaxrl.")))
 
 
-def _as_loaded(name: str, file: Path, is_ours: bool) -> tuple[Source, str]:
+def _as_loaded(name: str, file: Path) -> tuple[Source, str]:
     """A module's source, and a hash of the code that runs if it is used."""
     if not (module := sys.modules.get(name)):
         return (source := read_source(file)), source.digest
     loading = module.__spec__ or module
     if file not in _first_read or _first_read[file][0] is not loading:
-        compiled = set[CodeType]()
-        if not is_ours and file.suffix == ".py":
-            with suppress(SyntaxError, ImportError):
-                loader = importlib.machinery.SourceFileLoader(name, os.fspath(file))
-                code = loader.get_code(name) if module.__spec__ else None
-                compiled = {*nested(code or loader.source_to_code(file.read_bytes(), file))}
+        compiled = None
+        if file.suffix == ".py" and file.stat().st_ctime > process_start() - CLOCK_SKEW:
+            with suppress(SyntaxError, ValueError):  # it may have changed since it was imported
+                compiled = {*nested(compile(file.read_bytes(), file, "exec", dont_inherit=True))}
         _first_read[file] = loading, read_source(file), compiled
     _, source, compiled = _first_read[file]
-    others = [] if is_ours else departures(module, source, compiled)
+    others = departures(module, source, compiled)
     return source, digest_of((source.digest, others)) if others else source.digest
 
 

@@ -122,17 +122,16 @@ def instructions(code: CodeType) -> str:
     return digest_of([(step.opname, argument(step)) for step in steps])
 
 
-def departures(module: ModuleType, source: Source, compiled: set[CodeType]) -> list[object]:
-    """The functions and constants of a loaded module that are not as its file has them."""
+def departures(module: ModuleType, source: Source, compiled: set[CodeType] | None) -> list[object]:
+    """A loaded module's constants that are not as in its file, and functions not in `compiled`."""
     own = vars(module)
+    constants = {k: x for k in source.constants if isinstance(x := own.get(k), int | float | str)}
+    found: list[object] = [x for x in constants.items() if repr(x[1]) != source.constants[x[0]]]
+    if compiled is None:
+        return found
     classes = (x for x in own.values() if isinstance(x, type) and x.__module__ == module.__name__)
     members = [*own.values(), *(x for kind in classes for x in vars(kind).values())]
     functions = (x for x in members if isinstance(x, staticmethod) or inspect.isfunction(x))
     codes = (getattr(inspect.unwrap(x), "__code__", None) for x in functions)
     moved = {x for x in codes if x and x.co_filename == module.__file__} - compiled
-    others = moved and {*map(instructions, moved)} - {*map(instructions, compiled)}
-    constants = {k: x for k in source.constants if isinstance(x := own.get(k), int | float | str)}
-    return [
-        *sorted(others),
-        *(x for x in constants.items() if repr(x[1]) != source.constants[x[0]]),
-    ]
+    return [*found, *sorted(moved and {*map(instructions, moved)} - {*map(instructions, compiled)})]

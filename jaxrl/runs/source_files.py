@@ -6,10 +6,11 @@ import importlib.util
 import re
 import sys
 import sysconfig
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -85,27 +86,20 @@ def read_source(path: Path) -> Source:
 
 
 def _parsed(tree: ast.Module) -> Source:
-    shape, imports, texts, called, bound = list[object](), [], [], set(), Counter[str]()
-    for node in (nodes := list[ast.AST]([tree])):
-        if isinstance(node, _HAVE_DOCSTRINGS) and ast.get_docstring(node, clean=False) is not None:
-            del node.body[0]
-        nodes += ast.iter_child_nodes(node)
-        # Empty fields are left out, since each version of Python adds some.
-        fields = [(name, _outline(x)) for name, x in ast.iter_fields(node) if x not in (None, [])]
-        shape.append((type(node).__name__, fields))
-        if isinstance(node, ast.Import):
-            imports += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            parent = "." * node.level + (f"{node.module}." if node.module else "")
-            imports += [parent + alias.name for alias in node.names]
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            texts.append(node.value)
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            bound[node.id] += 1
-        elif isinstance(node, ast.Call):
-            called.add(name := getattr(node.func, "attr", getattr(node.func, "id", None)))
-            first = getattr(node.args[0], "value", None) if node.args else None
-            imports += [first] if name in _IMPORTS_BY_NAME and isinstance(first, str) else []
+    shape, by_kind = _outline(tree)
+    imports = [alias.name for node in by_kind[ast.Import] for alias in node.names]
+    for node in by_kind[ast.ImportFrom]:
+        parent = "." * node.level + (f"{node.module}." if node.module else "")
+        imports += [parent + alias.name for alias in node.names]
+    calls = [
+        node
+        for node in by_kind[ast.Call]
+        if getattr(node.func, "attr", getattr(node.func, "id", None)) in _IMPORTS_BY_NAME
+    ]
+    firsts = (getattr(first, "value", None) for call in calls for first in call.args[:1])
+    imports += [x for x in firsts if isinstance(x, str)]
+    texts = (x.value for x in by_kind[ast.Constant] if isinstance(x.value, str))
+    bound = Counter(x.id for x in by_kind[ast.Name] if isinstance(x.ctx, ast.Store))
     constants = {}
     for statement in tree.body:
         if isinstance(statement, ast.Assign) and isinstance(own := statement.targets[0], ast.Name):
@@ -114,12 +108,30 @@ def _parsed(tree: ast.Module) -> Source:
                 if bound[own.id] == 1 and isinstance(value, int | float | str):
                     constants[own.id] = repr(value)
     environments = tuple(filter(_ENVIRONMENT_ID.fullmatch, texts))
-    by_name = bool(called & _IMPORTS_BY_NAME)
-    return Source(digest_of(shape), tuple(imports), environments, by_name, constants)
+    return Source(digest_of(shape), tuple(imports), environments, bool(calls), constants)
 
 
-def _outline(value: object) -> object:
-    """A field of a node, without the nodes in it, which the walk reaches by itself."""
-    if isinstance(value, list):
-        return [*map(_outline, value)]
-    return () if isinstance(value, ast.AST) else value
+def _outline(tree: ast.Module) -> tuple[list[object], dict[type, list[Any]]]:
+    """A tree without docstrings as a flat list, and its nodes by their kind.
+
+    Empty fields are left out, since each version of Python adds some.
+    """
+    shape, by_kind, waiting = list[object](), defaultdict(list), list[Any]([tree])
+    for node in waiting:
+        if not isinstance(node, ast.AST):  # a name or a constant's value
+            shape.append(node)
+            continue
+        if isinstance(node, _HAVE_DOCSTRINGS) and ast.get_docstring(node, clean=False) is not None:
+            del node.body[0]
+        by_kind[kind := type(node)].append(node)
+        shape.append(kind.__name__)
+        for name in node._fields:
+            if name == "ctx" or (value := getattr(node, name, None)) is None or value == []:
+                continue
+            if isinstance(value, list):
+                waiting += value
+                shape += name, len(value)
+            else:
+                waiting.append(value)
+                shape.append(name)
+    return shape, by_kind

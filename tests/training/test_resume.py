@@ -88,12 +88,12 @@ def test_keys_and_bfloat16_survive(run, tmp_path):
 
 def test_an_environment_that_ignores_its_seed_gets_fresh_episodes(run, user_module, capsys):
     module = user_module(
-        "import random, gymnasium\n"
+        "import os, gymnasium\n"
         "from gymnasium.envs.classic_control import CartPoleEnv\n"
         "class Moody(CartPoleEnv):\n"
         "    def step(self, action):\n"
         "        obs, _, *rest = super().step(action)\n"
-        "        return obs, random.SystemRandom().random() if not hasattr(self, 'calm') else 1.0, *rest\n"
+        "        return obs, os.urandom(1)[0] if not hasattr(self, 'calm') else 1.0, *rest\n"
         "    def reset(self, **options):\n"
         "        if self.state is not None:\n"
         "            self.calm = True\n"  # so only the checksum can tell

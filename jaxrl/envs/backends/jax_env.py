@@ -99,7 +99,7 @@ class JaxEnv:
             while (types := [x.dtype for x in jax.tree.leaves(self._template)]) != before:
                 before, later = types, jax.eval_shape(next_state, self._template, key)
                 self._template = _common_shapes(self._template, later, name)
-        self.reset, self.step = map(in_users_precision, (self._start, self._play))
+        self.reset, self.step = in_users_precision(self._start), in_users_precision(self._play)
 
     def unstarted(self, seeds: np.ndarray) -> EnvState:
         """A batch of states for `reset` to start, one for each seed."""
