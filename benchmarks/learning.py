@@ -29,8 +29,9 @@ class Score:
 
     @property
     def actions(self) -> str:
-        """How it is scored. On Procgen, a policy's likeliest actions get stuck in a loop."""
-        return "sampled" if self.experiment == "ppo_atari" and "Easy-v0" in self.env else "auto"
+        """How it is scored. PPO's scores on these pictures are those of its likeliest actions."""
+        fixed = any(name in self.env for name in ("D1Basic", "MiniGrid", "MinAtar"))
+        return "deterministic" if fixed and self.experiment.startswith("ppo") else "auto"
 
     @property
     def module(self) -> str:
@@ -48,15 +49,15 @@ class Score:
         return replace(self, seeds=tuple(kept)) if parts else self
 
 
-_SHOW_GOAL = "--env-option partially_observable=false"
+_NOT_STICKY = "--env-option sticky_actions=0"
 _SMALL_SAC = "--agent.discount 0.98 --agent.network.hidden-sizes 128 128 --agent.network.norm layer"
 _HEAVY = f"{_SMALL_SAC} --env-param gravity=15"
 FAMILY_TASKS = [
-    ("ppo_atari", "D1Basic-v1", 100_000, (1,), "--env-option use_combined_action=true"),
+    ("ppo_atari", "D1Basic-v1", 100_000, (1,), ""),
     ("ppo_atari", "CoinrunEasy-v0", 400_000, (1,), ""),
     ("ppo_atari", "StarpilotEasy-v0", 400_000, (1,), ""),
     ("ppo_control", "MiniGrid-DoorKey-5x5-v0", 100_000, (1, 2, 3), ""),
-    ("ppo_control", "MetaWorld/Reach-v3", 200_000, (1, 2, 3), _SHOW_GOAL),
+    ("ppo_control", "MetaWorld/Reach-v3", 200_000, (1, 2, 3), ""),
     ("ppo_control", "CartpoleSwingup-v1", 200_000, (1, 2, 3), ""),
     ("ppo_control", "FrozenLake-v1", 100_000, (1, 2, 3), ""),
     ("ppo_control", "highway-fast-v0", 100_000, (1, 2, 3), ""),
@@ -205,14 +206,14 @@ SCORES = [
         for variant, source in (("heavy", ""), ("heavy-tuned", "sac_control/HalfCheetah-v5-earth"))
     ),
     # These need the gymnax and playground extras.
-    Score("ppo_control", "gymnax/Breakout-MinAtar", 10_000_000),
-    Score("ppo_control", "gymnax/SpaceInvaders-MinAtar", 10_000_000),
+    Score("ppo_control", "gymnax/Breakout-MinAtar", 10_000_000, flags=_NOT_STICKY),
+    Score("ppo_control", "gymnax/SpaceInvaders-MinAtar", 10_000_000, flags=_NOT_STICKY),
     *(
-        Score(f"{agent}_control", f"gymnax/{game}-MinAtar", 1_000_000)
+        Score(f"{agent}_control", f"gymnax/{game}-MinAtar", 1_000_000, flags=_NOT_STICKY)
         for game in ("Breakout", "SpaceInvaders", "Asterix", "Seaquest", "Freeway")
         for agent in ("dqn", "rainbow")
     ),
-    Score("pqn_atari", "gymnax/Breakout-MinAtar", 2_000_000, (1,)),
+    Score("pqn_atari", "gymnax/Breakout-MinAtar", 2_000_000, (1,), _NOT_STICKY),
     Score("ppo_control", "playground/CartpoleBalance", 1_000_000),
     # These need the duckietown extra.
     Score("ddpg_pixels", "Duckietown-loop_empty", 50_000, (1,), episodes=20),
