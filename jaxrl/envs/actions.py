@@ -174,7 +174,18 @@ class Actions:
     def flat_masks(self, given: Any) -> Any:
         """Checks a batch of the environment's masks [B, ...], and makes it flat and boolean."""
         assert self.mask
-        if given.dtype.kind not in "biuf" or math.prod(given.shape[1:]) != sum(self.space.sizes):
+        # Neither a list of the legal actions, nor a bias of 0 or -inf for the logits.
+        is_other = (
+            isinstance(given, np.ndarray)
+            and given.size
+            and given.dtype.kind in "if"
+            and (given.min() < 0 or given.max() > 1)
+        )
+        if (
+            is_other
+            or given.dtype.kind not in "biuf"
+            or math.prod(given.shape[1:]) != sum(self.space.sizes)
+        ):
             raise InputError(
                 f"The action mask in {self.mask} must be booleans of shape {self.mask.shape} at "
                 f"every step, and was {reprlib.repr(given[0])}. Mend it, {masks.OFF}."

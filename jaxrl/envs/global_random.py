@@ -10,12 +10,8 @@ import numpy as np
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Within it, both generators start from `seed`. Afterwards they are as they were."""
-    streams = Streams([seed])
-    try:
-        with streams.in_use():
-            yield
-    finally:
-        streams.close()
+    with Streams([seed]).in_use():
+        yield
 
 
 class Streams:
@@ -26,8 +22,7 @@ class Streams:
 
     def __init__(self, seeds: Sequence[int]) -> None:
         self._streams = [np.random.MT19937(seed) for seed in seeds]
-        self._users_state = random.getstate()
-        random.seed(int(seeds[0]))
+        self._state = random.Random(int(seeds[0])).getstate()
 
     def switch_to(self, env: int) -> None:
         """Gives `np.random` this environment's stream. Call it within `in_use`."""
@@ -35,14 +30,13 @@ class Streams:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Within it, `np.random` has the first stream."""
-        users = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        """Within it, `random` has the pool's stream, and `np.random` the first environment's."""
+        users = np.random.get_bit_generator(), random.getstate()  # type: ignore[attr-defined]
         self.switch_to(0)
+        random.setstate(self._state)
         try:
             yield
         finally:
-            np.random.set_bit_generator(users)  # type: ignore[attr-defined]
-
-    def close(self) -> None:
-        """Gives `random` back its state."""
-        random.setstate(self._users_state)
+            self._state = random.getstate()
+            np.random.set_bit_generator(users[0])  # type: ignore[attr-defined]
+            random.setstate(users[1])

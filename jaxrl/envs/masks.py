@@ -16,8 +16,13 @@ from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
 
 KEY = "action_mask"
-NAMES = frozenset({KEY, "action_masks", "legal_action_mask", "valid_action_mask", "avail_actions"})
-DOUBTFUL = "mask", "legal_actions", "valid_actions"  # are masks only if they look it
+NAMES = frozenset({KEY, "action_masks", "legal_action_mask", "valid_action_mask"})
+DOUBTFUL = (
+    "mask",
+    "avail_actions",
+    "legal_actions",
+    "valid_actions",
+)  # are masks only if they look it
 METHODS = "action_masks", KEY, "valid_action_mask"
 OFF = "or use --action-masks off"
 
@@ -63,7 +68,15 @@ def find(
     named += [Mask("method", (), (name,)) for name in METHODS if has_method(name)]
     doubtful = ((mask, x) for mask, x in found if mask.place[-1] in DOUBTFUL)
     named += [x for x, value in doubtful if _looks_it(space, x, value[0] if is_batch else value)]
-    return named[0] if named else None
+    if not named:
+        return None
+    if (mask := named[0]).place[-1] == "mask":  # it may as well mark padding
+        beside = value_at(sources[mask.source], mask.place[:-1]).keys()
+        require(
+            mask.source == "obs" and beside & {"obs", "observation"},  # as Tianshou has it
+            f"{mask} has an entry for each action. If it is their mask, name it {KEY}, {OFF}.",
+        )
+    return mask
 
 
 def is_named_in(info: Mapping[str, Any]) -> bool:
@@ -87,7 +100,9 @@ def _looks_it(space: Any, mask: Mask, value: Any) -> bool:
         x = value if hasattr(value, "dtype") else np.asarray(value)
         if x.size == count and x.dtype.kind in "biuf":
             is_binary = not isinstance(x, np.ndarray) or np.isin(x, (0, 1)).all()
-            return bool(is_binary and (mask.place[-1] == "mask" or x.dtype.itemsize == 1))
+            is_numbers = x.dtype.itemsize > 1 and mask.place[-1] != "mask"
+            # Of two actions, [0, 1] may be either.
+            return bool(is_binary and not (is_numbers and (count == 2 or "avail" not in str(mask))))
     return False
 
 

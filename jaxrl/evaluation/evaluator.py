@@ -42,6 +42,7 @@ from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
 from jaxrl.runs.code import environment_code
 from jaxrl.runs.deleter import delete, note_written
 from jaxrl.runs.files import as_json
+from jaxrl.runs.folder import read_manifest
 from jaxrl.runs.replacement import newest
 from jaxrl.runs.sharing import shareable
 
@@ -113,7 +114,8 @@ class _Scorer:
             self._rows = parameters.read_parameters(Path(options.env_params).expanduser())
         details = bool(options.trajectories or options.plots or options.record)
         self.runner = replace(self._runner(inference), details=details)
-        self._code = environment_code(self.runner.task)
+        trained = None if source.is_file() else read_manifest(newest(source)).starts[-1].code
+        self._code = environment_code(self.runner.task, trained)
         rows = len(self.runner.parameters)
         usual = rows if options.env_params else _usual_episodes(options, self.runner.task.env)
         self._count = options.episodes or usual

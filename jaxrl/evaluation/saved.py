@@ -46,7 +46,7 @@ def load_policy(run_dir: Path, checkpoint: CheckpointName, trust: bool) -> Saved
     stored.require_spaces(run_dir, (manifest := read_manifest(run_dir)).spec, spec)
     agent = config.agent.build(spec)
     template = jax.eval_shape(agent.init, jax.random.key(0)).policy
-    if (then := manifest.starts[-1].code) and (edits := code_of(config).edits_since(then)):
+    if (then := manifest.starts[-1].code) and (edits := code_of(config, then).edits_since(then)):
         say(
             f"Warning: {describe_edits(edits)} since {run_dir} trained. It plays with the new code."
         )

@@ -58,16 +58,25 @@ def _edited(before: Hashes, now: Hashes) -> Iterator[str]:
             yield name
 
 
-def code_of(config: Config[Any]) -> Code:
-    """Hashes the code of a resolved config, as this process would run it."""
+def code_of(config: Config[Any], like: Code | None = None) -> Code:
+    """Hashes the code of a resolved config, as this process would run it.
+
+    A module that was the running script in `like` is hashed as a script again.
+    """
     networks = (x for x in _texts(asdict(config.agent)) if ":" in x)
-    return Code(environment_code(config), _hashes([type(config.agent), *networks]))
+    agent = _hashes([type(config.agent), *networks], like.agent if like else {})
+    return Code(environment_code(config, like), agent)
 
 
-def environment_code(task: Task) -> Hashes:
+def environment_code(task: Task, like: Code | None = None) -> Hashes:
     """Hashes the code of a task's environment and wrapper, and the files that its options name."""
     roots = [name for name in (task.env, task.wrapper) if name and ":" in name]
-    hashes = _hashes([*roots, *_entry_points([task.env] if task.backend == "gymnasium" else [])])
+    ids = [task.env] if task.backend == "gymnasium" else []
+    hashes = _hashes([*roots, *_entry_points(ids)], like.environment if like else {})
+    for spec in _specs(ids):
+        if ":" in task.env or not str(spec.entry_point).startswith("gymnasium."):
+            given = Reach(spec.kwargs, spec.max_episode_steps)
+            hashes[f"the registration of {spec.id}"] = {_AS_LOADED: given.digest}
     for key, value in (task.options | task.parameters).items():
         with suppress(OSError, TypeError, ValueError, RuntimeError):  # most values are no path
             if (path := Path(value).expanduser()).is_file() and path.stat().st_size < LARGEST_FILE:
@@ -93,32 +102,35 @@ def _texts(value: Any) -> Iterator[str]:
         yield value
 
 
+def _specs(ids: Iterable[str]) -> list[Any]:
+    return [*filter(None, (gymnasium.registry.get(x.rpartition(":")[2]) for x in ids))]
+
+
 def _entry_points(ids: Iterable[str]) -> list[Any]:
-    specs = filter(None, (gymnasium.registry.get(x.rpartition(":")[2]) for x in ids))
-    return [x for spec in specs for x in (spec.entry_point, spec.vector_entry_point) if x]
+    return [x for spec in _specs(ids) for x in (spec.entry_point, spec.vector_entry_point) if x]
 
 
-def _hashes(roots: list[Any]) -> Hashes:
+def _hashes(roots: list[Any], like: Hashes) -> Hashes:
     """`roots` are functions, classes, and their names as module:name."""
-    hashes, modules, script = Hashes(), set[str](), []
+    hashes, modules, scripts = Hashes(), set[str](), dict[str, list[Any]]()
     main, file = user_names.name_of_main(), users_file("__main__")
     for root in roots:
         code = user_names.loaded(root) if isinstance(root, str) else root
-        if code is None or is_importable(code):
-            modules |= {root.partition(":")[0]} if isinstance(root, str) else set()
-            modules |= {code.__module__} if code else set()
-        elif file and getattr(code, "__module__", None) == "__main__":
-            script.append(code)
+        home = getattr(code, "__module__", "")
+        if (file and home == "__main__") or _AS_LOADED in like.get(home, ()):
+            scripts.setdefault(home, []).append(code)
+        elif code is None or is_importable(code):
+            modules |= {home, root.partition(":")[0] if isinstance(root, str) else home}
         else:
             reach = Reach(code)
             name = root if isinstance(root, str) else _name_of(code)
             hashes[name], modules = {_AS_LOADED: reach.digest}, modules | reach.modules
-    if script:
-        reach = Reach(*script)
-        modules |= reach.modules | {"__main__"}
-    hashes |= _with_imports(modules - ({main} if script else {"__main__"}))
-    if script:
-        hashes[main] = hashes.pop("__main__") | {_AS_LOADED: reach.digest}
+    reaches = {home: Reach(*own, script=home) for home, own in scripts.items()}
+    modules = modules.union(*(reach.modules for reach in reaches.values()))
+    hashes |= _with_imports(modules - {"__main__", main * ("__main__" in scripts)} | {*scripts})
+    for home, reach in reaches.items():
+        own = hashes.pop(home, {}) | ({_AS_LOADED: reach.digest} if reach.is_whole else {})
+        hashes[main if home == "__main__" else home] = own
     return dict(sorted(hashes.items()))
 
 

@@ -62,6 +62,8 @@ def _checkpointer() -> Any:
     # It also logs the traceback of each error that it goes on to raise.
     noise = re.compile("merge of OCDBT|raised an exception")
     logging.getLogger("absl").addFilter(lambda log: not noise.search(str(log.msg)))
+    # Of several writes that fail, it collects only the first.
+    logging.getLogger("asyncio").addFilter(lambda log: "orbax/checkpoint" not in str(log.msg))
     # After a failed write, TensorStore's other writes report to an event loop that has ended.
     report = sys.unraisablehook
     sys.unraisablehook = lambda x: None if str(x.exc_value) == "Event loop is closed" else report(x)

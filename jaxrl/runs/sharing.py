@@ -7,11 +7,15 @@ from typing import Any
 import jax
 
 _SECRET = re.compile(
-    r"(?i)((?:token|secret|passw(?:or)?d|api.?key|credentials?)\w*['\"]?[=:] ?)[^\s&,;]+"
+    r"(?i)((?:token|secret|passw(?:or)?d|api.?key|credentials?|auth(?:orization)?)"
+    r"(?:_\w+)?['\"]?[=:] ?(?:bearer )?|--(?:token|password) |bearer )[^\s&,;]+"
 )
-_ADDRESS = re.compile(r"\b([a-z][\w+]*://)[^\s'\"]+|\b(?:\d{1,3}\.){3}\d{1,3}(?::\d+)?\b")
+_ADDRESS = re.compile(
+    r"\b([a-z][\w+]*://)[^\s'\"]+|\b(?:\d{1,3}\.){3}\d{1,3}(?::\d+)?\b"
+    r"|\b[a-z][\w.-]*(?<!\.py):\d{4,5}\b"
+)
 # A folder's name may have spaces, if more of the path follows.
-_FOLDERS = re.compile(r"(?<![\w.~/)\]-])~?/(?:[^\s/'\":,]+(?: [^\s/'\":,.]+){0,2}/)+")
+_FOLDERS = re.compile(r"(?<![\w.~/)\]-])(?:~|\.\.)?/(?:[^\s/'\":,]+(?: [^\s/'\":,.]+){0,2}/)+")
 
 
 def shareable(text: str, *folders: Path) -> str:

@@ -169,6 +169,23 @@ def test_a_mask_is_used_wherever_it_sits_and_nothing_else_is_taken_for_one(place
             step = pool.step(step.action_mask.argmax(axis=1))
 
 
+@pytest.mark.parametrize(
+    ("info", "cause"),
+    [
+        ({"mask": [1, 1, 1, 0]}, "If it is their mask, name it action_mask"),
+        ({"action_mask": [0, 1, 2, 3]}, "must be booleans"),
+        ({"action_mask": [0, 0, -np.inf, 0]}, "must be booleans"),
+    ],
+)
+def test_what_may_not_be_a_mask_of_legal_actions_is_refused(run, info, cause):
+    class Odd(Doors):
+        def observe(self):
+            return super().observe()[0], info
+
+    with pytest.raises(InputError, match=cause):
+        run(env=Odd)
+
+
 def test_a_loaded_policy_reads_tianshou_s_mask(run):
     policy = jaxrl.load(run(env=Elsewhere, env_option={"place": "tianshou"}), trust=True)
     assert [policy({"obs": [0], "mask": mask}) for mask in np.eye(4, dtype=bool)] == [0, 1, 2, 3]

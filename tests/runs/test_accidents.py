@@ -1,5 +1,6 @@
 """What a kill, a careless copy or a stray line does to a run folder."""
 
+import gc
 import resource
 import shutil
 import threading
@@ -82,7 +83,8 @@ def test_a_write_that_fails_is_one_short_error(tmp_path, caplog):
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**23, limits[1]))
     try:
         with pytest.raises(OSError, match=r"^\[Errno 27\] File too large$"):
-            save_item(tmp_path / "policy", {"weights": weights})
+            save_item(tmp_path / "policy", dict.fromkeys("abcd", weights))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    gc.collect()
     assert "Traceback" not in caplog.text

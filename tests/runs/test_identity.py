@@ -9,8 +9,10 @@ from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from types import ModuleType
 
+import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.registration import EnvSpec
 
 import jaxrl
 from jaxrl import Config, InputError
@@ -21,9 +23,11 @@ from jaxrl.runs.code import Code, code_of
 from jaxrl.runs.events import read_events
 from jaxrl.runs.folder import read_manifest
 from jaxrl.runs.identity import differences, identity_of
+from jaxrl.runs.loaded_code import Reach
 from jaxrl.runs.source_files import read_source
 from tests.conftest import TINY_PPO
 from tests.research import FILES, edit, forget_modules, python, snapshot
+from tests.user_envs import Doors
 
 TRAIN = "fork.py --env walk:Walk"
 SWEEP = "jaxrl sweep fork.py --env walk:Walk --episodes 2 --dir study"
@@ -240,6 +244,87 @@ def test_an_edit_to_a_notebook_s_class_is_named(project, monkeypatch, capsys, ol
     assert status == 2 and f"code of __main__:{name}" in said
     assert named in cell(edited, run_dir="study/seed1", total_steps=64)
     assert not cell(edited, run_dir="study/seed1", fresh=True)
+
+
+SCRIPT = """
+import argparse, dataclasses, functools, gymnasium, numpy as np, optax, pathlib, types, jaxrl
+import flax.linen as nn
+from jaxrl.agents.uniform import RandomConfig
+{}
+
+class Env(gymnasium.Env):
+    observation_space, action_space = gymnasium.spaces.Box(0, 1), gymnasium.spaces.Discrete(2)
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1), {{}}
+    def step(self, action):
+        return np.zeros(1), {}, True, False, {{}}
+
+if __name__ == "__main__":
+    config = jaxrl.Config(env=Env, agent=RandomConfig(4), total_steps=32, run_dir="run")
+    jaxrl.run_experiment(config)
+"""
+# What a script defines, how its environment reads that, and whether all of that can be hashed.
+READS = [
+    ("C = types.SimpleNamespace(c=7.0)", "C.c", True),
+    ("C = argparse.Namespace(c=7.0)", "C.c", True),
+    ("@dataclasses.dataclass(slots=True)\nclass P:\n    c: float\nC = P(7.0)", "C.c", True),
+    (
+        "def more(f):\n    return functools.wraps(f)(lambda: f() + 7.0)\n"
+        "@more\ndef c():\n    return 0",
+        "c()",
+        True,
+    ),
+    ("C = optax.constant_schedule(7.0)", "C(0)", True),
+    ("C = pathlib.Path('7.0')", "float(C.name)", True),
+    ("class C(nn.Module):\n    c: float = 7.0", "C().c", True),
+    ("C = []\nfor _ in range(3000):\n    C = [C, 7.0]", "C[1]", True),
+    ("C = np.full(10**7, 7.0)", "C[0]", False),
+    ("C = np.poly1d([7.0])", "C(0)", False),
+]
+
+
+@pytest.mark.parametrize(("defined", "read", "is_whole"), READS)
+def test_an_edit_to_what_a_script_s_class_reads_is_named(project, defined, read, is_whole):
+    Path("script.py").write_text(SCRIPT.format(defined, read))
+    assert python("script.py").status == 0
+    edit("script.py", "total_steps=32", "total_steps=32, log_every=7")
+    assert python("script.py").status == (0 if is_whole else 2)
+    edit("script.py", "7.0", "70.0")
+    assert "script has been edited" in python("script.py").said
+
+
+def test_a_script_s_run_is_scored_as_its_own_after_an_edit_to_its_driver(project, monkeypatch):
+    Path("script.py").write_text(SCRIPT.format("def c():\n    return 7.0", "c()"))
+    python("script.py")
+    for old, new, is_named in ("=32", "=32, log_every=7", False), ("7.0", "70.0", True):
+        monkeypatch.setattr("jaxrl.user_names.given", {})
+        edit("script.py", old, new)
+        assert ("edited" in python("jaxrl evaluate run --trust --episodes 1").said) == is_named
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["V[k] += 1", "CACHE.setdefault(k, k)", "Env.count += 1", "global N; N += 1", "S.n = k"],
+)
+def test_what_a_notebook_s_code_changes_as_it_runs_is_no_edit(change):
+    source = (
+        "import types\nV, CACHE, N, S = [0, 0], {}, 0, types.SimpleNamespace()\n"
+        f"def note(k):\n    {change}\n"
+        "class Env:\n    count = 0\n    def step(self):\n        return V, CACHE, N, S, note(1)"
+    )
+    exec(source, notebook := {"__name__": "__main__"})
+    before = Reach(notebook["Env"]).digest
+    notebook["Env"]().step()
+    assert Reach(notebook["Env"]).digest == before
+
+
+def test_the_arguments_of_a_registration_count(project, monkeypatch):
+    codes = []
+    for source in "info", "obs":
+        spec = EnvSpec("Doors-v0", Doors, kwargs={"source": source})
+        monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+        codes.append(code_of(ids.resolve(Config(env=spec.id, agent=RandomConfig()))))
+    assert codes[1].edits_since(codes[0]) == ["the registration of Doors-v0"]
 
 
 def hashed(env="walk:Walk", backend="jax", **settings):

@@ -28,7 +28,9 @@ class Noted(Doors):
         ("note=/home/a/maps?token=X", "note=…/maps?token=…"),
         ("No such file: '/mnt/My Data/ann/level.txt'", "No such file: '…/level.txt'"),
         ("at https://ann:pw@host.example/x and 10.1.2.3:80", "at https://… and …"),
-        ("api_key=abc", "api_key=…"),
+        ("api_key=abc auth=Bearer abc --password abc", "api_key=… auth=Bearer … --password …"),
+        ("host=gpu07.lab.example:1234 map=../../home/ann/x", "host=… map=…/x"),
+        ("max_tokens=512 in walk.py:1200", None),
         ("gymnax/CartPole-v1 has 3/4 of jax 0.10.2, and/or replay/", None),
     ],
 )

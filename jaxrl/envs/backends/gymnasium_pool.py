@@ -130,8 +130,6 @@ class GymnasiumPool:
         """Closes the environments."""
         for env in self._envs:
             env.close()
-        if self._streams:
-            self._streams.close()
 
     def _stack(self, rows: list[EnvStep]) -> EnvStep:
         step: EnvStep = jax.tree.map(lambda *column: np.stack(column), *rows)

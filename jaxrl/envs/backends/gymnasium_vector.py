@@ -123,8 +123,6 @@ class VectorPool:
     def close(self) -> None:
         """Closes the vector."""
         self._env.close()
-        if self._streams:
-            self._streams.close()
 
     def _try_to_an_end(self) -> None:
         """Refuses a vector that states no autoreset mode, unless it behaves as NEXT_STEP."""
