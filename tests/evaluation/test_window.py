@@ -76,8 +76,8 @@ def test_watch_pauses_steps_changes_speed_follows_the_run_and_leaves_it_alone(de
             desktop.xdotool("key", "p", "plus", "plus", "minus")
             desktop.until(r"\| 2x")
         if progress.step == 128:
-            desktop.until("checkpoint 64")
-            assert "Playing the policy of step 64" in desktop.quit()
+            desktop.until("checkpoint 128")
+            assert "Playing the policy of step 128" in desktop.quit()
 
     run_dir = run([watch_beside], env="HalfCheetah", checkpoint_every=64, total_steps=192)
     assert (run_dir / "checkpoints/192").is_dir()
