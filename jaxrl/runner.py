@@ -15,8 +15,9 @@ from jaxrl.config import Config, config_type
 from jaxrl.console import quietly, say
 from jaxrl.envs import ids
 from jaxrl.envs.backends.jax_pool import forget_environments
+from jaxrl.envs.global_random import as_the_user
 from jaxrl.errors import RunError, require
-from jaxrl.jax_settings import own_settings, users_settings
+from jaxrl.jax_settings import own_settings
 from jaxrl.ops import switch
 from jaxrl.parallel.hosts import joined
 from jaxrl.parallel.mesh import choose_devices
@@ -88,7 +89,7 @@ def train_requests(
         dry_run(requests[0].config, requests[0].command)
     own = [callbacks] if callable(callbacks) else list(callbacks)
     require(all(map(callable, own)), "Each callback must be a function of the run's progress.")
-    own = [users_settings()(callback) for callback in own]
+    own = [*map(as_the_user, own)]
     requests = [_checked(request) for request in requests]
     config, count = requests[0].config, sum(len(request.seeds) for request in requests)
     with ExitStack() as stack:

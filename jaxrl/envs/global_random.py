@@ -1,28 +1,27 @@
 """Seeds the global generators of NumPy and of `random`, from which many environments draw."""
 
+import copy
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Within it, both generators start from `seed`. Afterwards they are as they were."""
-    with Streams([seed]).in_use():
-        yield
+from jaxrl.jax_settings import users_settings
 
 
 class Streams:
     """NumPy's generator as each environment of a pool sees it, and one `random` for all.
 
-    The first is a pointer to swap. The second's state takes as long to swap as a cheap step.
+    The first is a pointer to swap. The second's state takes as long to swap as a cheap step, so a
+    pool keeps it until another pool or the user's code takes over.
     """
 
     def __init__(self, seeds: Sequence[int]) -> None:
         self._streams = [np.random.MT19937(seed) for seed in seeds]
-        self._state = random.Random(int(seeds[0])).getstate()
+        self._seed = int(seeds[0])
+        self._state = random.Random(self._seed).getstate()
 
     def switch_to(self, env: int) -> None:
         """Gives `np.random` this environment's stream. Call it within `in_use`."""
@@ -31,12 +30,55 @@ class Streams:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Within it, `random` has the pool's stream, and `np.random` the first environment's."""
-        users = np.random.get_bit_generator(), random.getstate()  # type: ignore[attr-defined]
+        users = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        self.take_over()
         self.switch_to(0)
-        random.setstate(self._state)
         try:
             yield
         finally:
-            self._state = random.getstate()
-            np.random.set_bit_generator(users[0])  # type: ignore[attr-defined]
-            random.setstate(users[1])
+            np.random.set_bit_generator(users)  # type: ignore[attr-defined]
+
+    def is_drawn_from(self) -> bool:
+        """Whether anything has been drawn, by the time that another pool last took over."""
+        unused, own = np.random.MT19937(self._seed), copy.copy(self._streams[0])
+        return (
+            unused.random_raw() != own.random_raw()
+            or self._state != random.Random(self._seed).getstate()
+        )
+
+    def take_over(self) -> None:
+        """Gives `random` this state, and puts the one that it had away."""
+        global _holder
+        if _holder is not self:
+            _holder._state, _holder = random.getstate(), self
+            random.setstate(self._state)
+
+
+_USERS = _holder = Streams([0])
+
+
+def give_back() -> None:
+    """Gives `random` the state that the user's own code left it in."""
+    _USERS.take_over()
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Within it, both generators start from `seed`. Afterwards they are as they were."""
+    before = _holder
+    try:
+        with Streams([seed]).in_use():
+            yield
+    finally:
+        before.take_over()
+
+
+def as_the_user(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A callback or a policy of the user's, with their process's `random` and JAX settings."""
+
+    def call(*arguments: Any) -> Any:
+        give_back()
+        with users_settings():
+            return function(*arguments)
+
+    return call

@@ -14,13 +14,14 @@ from jaxrl.core import PyTree
 from jaxrl.envs import ids
 from jaxrl.envs.backends.jax_pool import forget_environments
 from jaxrl.envs.batches import take
+from jaxrl.envs.global_random import as_the_user
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
 from jaxrl.errors import require_range
 from jaxrl.evaluation.episodes import Episode, EpisodeRunner
 from jaxrl.evaluation.loaded import Policy, load
 from jaxrl.evaluation.players import EpisodePlayer, FunctionPlayer, PolicyPlayer
 from jaxrl.evaluation.transfer import changed_task, moved
-from jaxrl.jax_settings import own_settings, users_settings
+from jaxrl.jax_settings import own_settings
 from jaxrl.runs import stored
 from jaxrl.runs.folder import RESULT_VERSION
 from jaxrl.runs.trees import by_name
@@ -95,7 +96,7 @@ def rollout(
         task, player, together = inference.task, PolicyPlayer(inference, asked.seed), 50
     else:
         task = ids.resolve(env if isinstance(env, Task) else Task(env=str(env or "")))
-        player, together = FunctionPlayer(users_settings()(policy)), 1
+        player, together = FunctionPlayer(as_the_user(policy)), 1
     runner = EpisodeRunner.of(
         task, asked.max_episode_steps, seed=asked.seed, num_envs=together, details=True
     )

@@ -79,7 +79,7 @@ class Trial:
 
     def trained(self, task: dict[str, Any], name: str = "run") -> Path:
         """Returns a copy of a brief run on `task`, which is trained once for all checks."""
-        key = repr((self.candidate, task))
+        key = repr((self.candidate, task, id(type(self.candidate.agent))))  # a cell may run again
         if key not in _TRAINED or not _TRAINED[key].exists():
             _TRAINED[key] = self.train(task, name=f"{name}-original")
         return shutil.copytree(_TRAINED[key], self.folder / name)

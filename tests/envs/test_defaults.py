@@ -382,6 +382,21 @@ def test_a_seed_decides_what_an_environment_draws_or_the_run_says_why_not(
         assert few.returns == many.returns
 
 
+def test_a_callback_and_an_evaluation_take_nothing_from_an_environment_s_stream(run, tmp_path):
+    task, drawn = {"env": Noisy, "env_option": {"source": "python"}, "agent": RANDOM}, []
+    random.seed(5)
+    busy = run(lambda _: drawn.append(random.random()), **task, evaluate_every=64)
+    assert logged_episodes(busy) == logged_episodes(run(**task, run_dir=tmp_path / "quiet"))
+    own = random.Random(5)
+    assert [*drawn, random.random()] == [own.random() for _ in range(4)]
+
+
+@pytest.mark.parametrize("source", ["numpy", "python", "own"])
+def test_actors_that_share_a_global_generator_are_warned_of(run, capsys, source):
+    run(env=Noisy, env_option={"source": source}, agent=RandomConfig(4), actors=2)
+    assert ("which --actors share" in capsys.readouterr().err) == (source != "own")
+
+
 class Clock(Free):
     def __init__(self, dtype, start):
         super().__init__(-1, 1)

@@ -47,6 +47,8 @@ from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
 from jaxrl.jax_settings import users_settings
 
+WATCHED_STEPS = 16  # after which it shows whether the global generators are used
+
 
 class GymnasiumPool:
     """A pool of Gymnasium environments, whose results are checked against what they declare."""
@@ -59,7 +61,7 @@ class GymnasiumPool:
         """`first` is an environment of the task, which the pool takes over."""
         self.num_envs = len(seeds)
         self._task, self._settings, self._watch = task, settings, InfoWatch(task)
-        self._seeds = seeds
+        self._seeds, self._steps = seeds, 0
         self._streams: global_random.Streams | None = None  # from the first reset on
         self._atari = is_atari(task.env)
         self._name = task.env + (f" under {task.wrapper}" if task.wrapper else "")
@@ -100,6 +102,16 @@ class GymnasiumPool:
                 self._reset(index, None) if self._over[index] else self._step(index, one)
                 for index, one in zip(indices, action, strict=True)
             ]
+            self._steps += 1
+            if (
+                self._steps == WATCHED_STEPS
+                and self._settings.pools > 1
+                and self._streams.is_drawn_from()
+            ):
+                say(
+                    f"Warning: {self._task.env} draws from np.random or random, which --actors share, so "
+                    "this run cannot be repeated. Let it draw from self.np_random."
+                )
         return self._stack(rows)
 
     def generator_states(self) -> list[float]:
@@ -130,9 +142,10 @@ class GymnasiumPool:
         """Closes the environments."""
         for env in self._envs:
             env.close()
+        global_random.give_back()
 
     def _stack(self, rows: list[EnvStep]) -> EnvStep:
-        step: EnvStep = jax.tree.map(lambda *column: np.stack(column), *rows)
+        step: EnvStep = jax.tree.map(_stacked, *rows)
         if not self.actions.mask:
             return step
         return step._replace(action_mask=self.actions.read_masks(step.action_mask))
@@ -237,6 +250,10 @@ class GymnasiumPool:
             mask,
             read_logged(info, self._task.log_info, ()),
         )
+
+
+def _stacked(*column: Any) -> np.ndarray:
+    return np.stack(column) if column[0].dtype == object else np.array(column)  # which is quicker
 
 
 def spaces_of(env: Any, task: Task, name: str, prefix: str = "") -> tuple[Observations, Actions]:

@@ -123,6 +123,7 @@ class VectorPool:
     def close(self) -> None:
         """Closes the vector."""
         self._env.close()
+        global_random.give_back()
 
     def _try_to_an_end(self) -> None:
         """Refuses a vector that states no autoreset mode, unless it behaves as NEXT_STEP."""

@@ -77,7 +77,7 @@ class WorkerPool:
         try:
             for share in shares:
                 self._workers.append(worker := _Worker(share, task.env))
-                own = [seeds[i] for i in share], settings._replace(workers=0)
+                own = [seeds[i] for i in share], settings._replace(workers=0, pools=1)
                 worker.send(_pickled(task, (task_of(task), *own, *known)))
             facts, *_ = [worker.receive() for worker in self._workers]
         except BaseException:

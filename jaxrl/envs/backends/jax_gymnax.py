@@ -105,8 +105,9 @@ class Gymnax:
         """The next state, observation, reward, terminated, truncated and info."""
         if not self._sticky:
             return self._step(state, action, key)
-        (state, last), (key, sticky_key) = state, jax.random.split(key)
-        action = jnp.where(jax.random.bernoulli(sticky_key, self._sticky), last, action)
+        # A key's own bits are a fresh draw, and the game sees only what it hashes from them.
+        (state, last), draw = state, jax.random.key_data(key)[0] >> 8
+        action = jnp.where(draw < round(self._sticky * 2**24), last, action)
         state, *outcome = self._step(state, action, key)
         return (state, action), *outcome
 
