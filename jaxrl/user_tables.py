@@ -83,7 +83,8 @@ def read_text(path: Path) -> str:
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {path}: {error}") from error
     require("\0" not in text, f"{path} is not a text file. Save it as CSV UTF-8.")
-    return text.replace("\N{BYTE ORDER MARK}", "")  # files that were joined have several
+    text = text.replace("\N{BYTE ORDER MARK}", "")  # files that were joined have several
+    return io.StringIO(text, newline=None).read()  # every line ends in \n
 
 
 def read_columns(
@@ -183,7 +184,7 @@ def _find_layout(path: Path, text: str, find_header: FindHeader, wanted: str) ->
 
 def _lines(path: Path, text: str, separator: str, after: int = 0) -> Iterator[Line]:
     """Those after the header's line. From the top, any text goes, and so does a leading #."""
-    source: Iterator[str] = islice(io.StringIO(text, newline=None), after, None)
+    source: Iterator[str] = islice(io.StringIO(text), after, None)
     if after:  # a comment's quotes follow no rule
         source = ("" if _COMMENT.match(line) else line for line in source)
     else:

@@ -26,6 +26,14 @@ def test_only_a_monitor_on_the_game_itself_counts_frames(env_id, steps):
     assert (result.env, result.budget.size) == ("Pong-v5", steps)
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_monitor_reads_alike_with_any_line_end(end):
+    lines = ['#{"t_start": 0, "env_id": "CartPole-v1"}', "r,l,t", "10,10,1", "30,30,2", ""]
+    (path := Path("monitor.csv")).write_bytes(end.join(lines).encode())
+    [result] = read_monitors(path, 100)
+    assert (result.env, result.score, result.budget.size) == ("CartPole-v1", 20, 40)
+
+
 PRINTED = {
     "MontezumaRevenge": ["Montezuma's Revenge", "Montezuma\u2019s Revenge", "montezumas_revenge"],
     "UpNDown": ["Up and Down", "Up'n Down", "Up & Down", "UpAndDown", "up_and_down"],
