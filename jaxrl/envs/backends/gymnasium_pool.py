@@ -109,8 +109,8 @@ class GymnasiumPool:
                 and self._streams.is_drawn_from()
             ):
                 say(
-                    f"Warning: {self._task.env} draws from np.random or random, which --actors share, so "
-                    "this run cannot be repeated. Let it draw from self.np_random."
+                    f"Warning: {self._task.env} draws from np.random or random, which --actors "
+                    "share, so this run cannot be repeated. Let it draw from self.np_random."
                 )
         return self._stack(rows)
 
