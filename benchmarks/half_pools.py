@@ -23,7 +23,7 @@ from jaxrl.envs.half_pools import HalfPools
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.pool import Pool
 from jaxrl.envs.transforms import Transform
-from jaxrl.machine import available_cpus
+from jaxrl.process.machine import available_cpus
 from jaxrl.training.actors import Actor
 
 THREADS = max(available_cpus() - 1, 1)

@@ -17,8 +17,8 @@ from jaxrl.core import Discrete
 from jaxrl.envs import ids
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.task import Task
-from jaxrl.machine import available_cpus, thread_ids
 from jaxrl.ops.layers import dense
+from jaxrl.process.machine import available_cpus, thread_ids
 
 SECONDS = 0.25  # for each way of stepping or multiplying
 

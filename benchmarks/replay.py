@@ -15,11 +15,11 @@ import tyro
 from benchmarks.timing import write_json
 from experiments.dqn_atari import DEFAULTS
 from jaxrl.core import State
+from jaxrl.data.buffer import Cursor, ReplayState
+from jaxrl.data.host import HostReplay
 from jaxrl.envs import ids
 from jaxrl.envs.make import find_spec, make_pool, stack_depths
 from jaxrl.envs.transforms import Transform
-from jaxrl.replay.buffer import Cursor, ReplayState
-from jaxrl.replay.host import HostReplay
 from jaxrl.runs.checkpoints import Checkpoints, Record
 from jaxrl.runs.replay_files import SavedReplay
 from jaxrl.runs.trees import by_path

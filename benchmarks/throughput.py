@@ -33,8 +33,8 @@ def _machine() -> dict[str, Any]:
     import jax
 
     from benchmarks.limit import product_rates
-    from jaxrl.machine import available_cpus
     from jaxrl.parallel.runtime import describe_device
+    from jaxrl.process.machine import available_cpus
 
     return {
         "device": describe_device(jax.devices()[0]),

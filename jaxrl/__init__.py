@@ -7,7 +7,9 @@ if sys.platform == "win32":  # jaxrl relies on POSIX signals, locks and limits
         "jaxrl does not run on Windows itself. Install WSL (wsl --install), and set it up there."
     )
 
-from jaxrl import user_code  # noqa: F401  # before any dependency is imported
+from jaxrl.user_code import imports  # noqa: F401  # before any dependency is imported
+
+# isort: split
 from jaxrl.cli.experiment import run_experiment
 from jaxrl.compare.study import load_study
 from jaxrl.config import Config, HostsConfig, WandbConfig
@@ -16,7 +18,7 @@ from jaxrl.errors import InputError, RunError
 from jaxrl.evaluation.evaluator import evaluate
 from jaxrl.evaluation.loaded import load
 from jaxrl.evaluation.trajectories import rollout
-from jaxrl.runner import train, train_many, train_seeds
+from jaxrl.training.train import train, train_many, train_seeds
 
 __all__ = [
     "AtariProtocol",

@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 import jax
 
 from jaxrl.errors import require_range
-from jaxrl.space_types import Box as Box
-from jaxrl.space_types import Discrete as Discrete
-from jaxrl.space_types import Hybrid as Hybrid
-from jaxrl.space_types import MultiDiscrete as MultiDiscrete
-from jaxrl.space_types import Space as Space
+from jaxrl.spaces.kinds import Box as Box
+from jaxrl.spaces.kinds import Discrete as Discrete
+from jaxrl.spaces.kinds import Hybrid as Hybrid
+from jaxrl.spaces.kinds import MultiDiscrete as MultiDiscrete
+from jaxrl.spaces.kinds import Space as Space
 
 Array: TypeAlias = jax.Array
 PyTree: TypeAlias = Any

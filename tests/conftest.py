@@ -9,8 +9,8 @@ import pytest
 
 from jaxrl import Config, train
 from jaxrl.agents.ppo import PPOConfig
-from jaxrl.machine import resident_bytes
 from jaxrl.networks.torsos import NetworkConfig
+from jaxrl.process.machine import resident_bytes
 from tests import research
 
 # A silent broadcast of [N] against [N, 1] is the classic way to break a loss.

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import pytest
 
 from jaxrl.core import Box, Discrete, Spec
+from jaxrl.data.buffer import example_rollout
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.runs.events import read_events
-from jaxrl.spaces import example_rollout
 from jaxrl.testing import Trial
 from jaxrl.testing.trial import saved_state
 from tests.candidates import CANDIDATES

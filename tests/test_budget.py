@@ -18,7 +18,7 @@ from jaxrl.core import CloningConfig
 from jaxrl.envs import ids
 from jaxrl.envs.make import make_pool
 from jaxrl.ops.loops import update_if
-from jaxrl.spaces import placeholders
+from jaxrl.spaces.shapes import placeholders
 from jaxrl.testing import Candidate, Trial
 from tests.candidates import CANDIDATES, DQN, SAC
 from tests.imitation import Accelerator, waits_in

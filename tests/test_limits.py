@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxrl import Config, InputError, RunError, evaluate, machine
+from jaxrl import Config, InputError, RunError, evaluate
 from jaxrl.agents.dqn import DQNConfig
 from jaxrl.agents.ppo import PPO, PPOConfig
 from jaxrl.agents.uniform import RandomConfig
@@ -19,14 +19,17 @@ from jaxrl.envs.make import make_pool
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.parallel.hosts import Hosts
 from jaxrl.parallel.mesh import DeviceMesh
+from jaxrl.process import machine
 from jaxrl.runs.events import read_events
 from jaxrl.training.setup import Setup
 from tests.conftest import TINY_PPO
 
 
 def test_sizes_are_refused_before_anything_is_made(run, monkeypatch, tmp_path):
-    monkeypatch.setattr("jaxrl.machine.available_bytes", lambda: 2 * 10**9)
-    monkeypatch.setattr("jaxrl.runner.Run", None)  # past the checks, they would take all memory
+    monkeypatch.setattr("jaxrl.process.machine.available_bytes", lambda: 2 * 10**9)
+    monkeypatch.setattr(
+        "jaxrl.training.train.Run", None
+    )  # past the checks, they would take all memory
     wide = replace(TINY_PPO, network=NetworkConfig(hidden_sizes=(16_000, 16_000)))
     for attempt, message in [
         (lambda: NetworkConfig(hidden_sizes=(100_000, 100_000)), "and 16384, not .100000"),
@@ -51,7 +54,7 @@ LARGE_DQN = DQNConfig(
 def replay_on(place, platform, host, device, monkeypatch):
     """Where a run would keep its replay, on a machine with so many GB."""
     monkeypatch.setattr("jaxrl.ops.switch.platform", lambda: platform)
-    monkeypatch.setattr("jaxrl.machine.available_bytes", lambda: host * 10**9)
+    monkeypatch.setattr("jaxrl.process.machine.available_bytes", lambda: host * 10**9)
     monkeypatch.setattr(DeviceMesh, "bytes_of_each_device", lambda _: device * 10**9)
     config = ids.resolve(Config(env="CartPole", agent=LARGE_DQN, replay_on=place))
     return type(Setup([config], jax.devices()[0], Hosts(), 1, False).replay_buffer()).__name__
@@ -95,7 +98,7 @@ def test_running_out_of_memory_is_one_message_and_the_run_resumes(run, monkeypat
 
 
 REUSE = """
-from jaxrl.machine import resident_bytes
+from jaxrl.process.machine import resident_bytes
 
 def small_blocks():
     return [bytes([1]) * 20_000 for _ in range(5000)]
@@ -120,8 +123,8 @@ def test_memory_that_is_freed_while_environments_are_measured_does_not_hide_them
         return make_pool(*arguments)
 
     monkeypatch.setattr("jaxrl.training.setup.make_pool", free_and_make)
-    monkeypatch.setattr("jaxrl.machine.available_bytes", lambda: 2 * 10**9)
-    monkeypatch.setattr("jaxrl.runner.Run", None)
+    monkeypatch.setattr("jaxrl.process.machine.available_bytes", lambda: 2 * 10**9)
+    monkeypatch.setattr("jaxrl.training.train.Run", None)
     with pytest.raises(InputError, match="32,768 environments need"):
         run(env="Humanoid", num_envs=32_768, agent=RandomConfig(1))
 

@@ -30,7 +30,7 @@ from jaxrl.maths import schedules
 from jaxrl.maths.optimisation import adam, descend, gradient_norm, mean_gradient
 from jaxrl.networks.actor_critic import Sequences, as_samples
 from jaxrl.networks.torsos import NetworkConfig
-from jaxrl.space_types import split
+from jaxrl.spaces.kinds import split
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -43,7 +43,7 @@ from jaxrl.networks.noisy import with_noise
 from jaxrl.networks.q_network import QHead, chosen
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.ops.loops import update_if
-from jaxrl.spaces import masked, require_actions, sometimes_random
+from jaxrl.spaces.choices import masked, require_actions, sometimes_random
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class DQNConfig:
 
     def build(self, spec: Spec) -> Agent:
         """Builds the agent, wrapped in normalisation. The actions must be discrete."""
-        require_actions(spec, Discrete, "DQN")
+        require_actions(spec.action, Discrete, "DQN")
         return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
 
     def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:

@@ -22,7 +22,8 @@ from jaxrl.maths.returns import first_episode_returns
 from jaxrl.networks.inputs import Prepare, example_inputs
 from jaxrl.networks.layers import Dense
 from jaxrl.networks.torsos import NetworkConfig, Torso
-from jaxrl.spaces import best_actions, select
+from jaxrl.spaces.choices import best_actions
+from jaxrl.spaces.shapes import select
 
 
 class Cloud(NamedTuple):

@@ -33,7 +33,7 @@ from jaxrl.maths.statistics import masked_mean
 from jaxrl.networks.inputs import Prepare
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.ops import bundles
-from jaxrl.spaces import require_actions
+from jaxrl.spaces.choices import require_actions
 
 GOAL_KEYS = "observation", "achieved_goal", "desired_goal"
 
@@ -96,7 +96,7 @@ class HIROConfig:
             f"HIRO needs observations with the keys {', '.join(GOAL_KEYS)}, as PointMaze_UMaze-v3 "
             "and AntMaze have. Choose such an --env, or use experiments.td3_control.",
         )
-        require_actions(spec, Box, "HIRO")
+        require_actions(spec.action, Box, "HIRO")
         require(
             spec.actor_keys is None and spec.critic_keys is None,
             "HIRO's levels choose their own entries. Leave out --actor-keys and --critic-keys.",

@@ -14,7 +14,7 @@ from jaxrl.agents.q_learner import QLearner
 from jaxrl.core import Array, PyTree, TimeStep
 from jaxrl.maths.distributions import Categorical
 from jaxrl.ops.loops import update_if
-from jaxrl.spaces import masked
+from jaxrl.spaces.choices import masked
 
 GROWTH = 1.01  # of the scale, in each update
 SCALES = 1e-6, 1e2  # its limits, where the KL divergence never reaches its aim

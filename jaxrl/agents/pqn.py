@@ -43,7 +43,7 @@ from jaxrl.networks.inputs import Prepare, example_inputs
 from jaxrl.networks.q_network import chosen
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.ops import bundles
-from jaxrl.spaces import require_actions, sometimes_random
+from jaxrl.spaces.choices import require_actions, sometimes_random
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class PQNConfig:
 
     def build(self, spec: Spec) -> Agent:
         """Builds the agent, wrapped in normalisation. The actions must be discrete."""
-        require_actions(spec, Discrete, "PQN")
+        require_actions(spec.action, Discrete, "PQN")
         require_minibatches(spec.num_envs, self.rollout_length, self.num_minibatches)
         return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
 

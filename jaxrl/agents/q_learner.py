@@ -12,7 +12,7 @@ from jaxrl.core import Array, PyTree, Spec, State, TimeStep
 from jaxrl.maths.distributions import Categorical
 from jaxrl.networks.inputs import Prepare
 from jaxrl.networks.q_network import QHead, QNetwork
-from jaxrl.spaces import masked
+from jaxrl.spaces.choices import masked
 
 
 class Extras(NamedTuple):

@@ -23,7 +23,7 @@ from jaxrl.maths.optimisation import descend
 from jaxrl.maths.returns import Lookahead
 from jaxrl.networks.continuous import Features, Head
 from jaxrl.networks.inputs import Prepare
-from jaxrl.spaces import require_actions
+from jaxrl.spaces.choices import require_actions
 
 LOG_STDS = -10.0, 2.0
 
@@ -46,7 +46,7 @@ class SACConfig(CriticConfig):
 
     def build(self, spec: Spec) -> Agent:
         """Builds the agent, wrapped in normalisation. The actions must be continuous."""
-        require_actions(spec, Box, "SAC")
+        require_actions(spec.action, Box, "SAC")
         return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
 
     def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:

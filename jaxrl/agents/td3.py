@@ -22,7 +22,7 @@ from jaxrl.maths.returns import Lookahead
 from jaxrl.networks.continuous import Features, Head
 from jaxrl.networks.inputs import Prepare
 from jaxrl.ops.loops import update_if
-from jaxrl.spaces import require_actions
+from jaxrl.spaces.choices import require_actions
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class TD3Config(CriticConfig):
 
     def build(self, spec: Spec) -> Agent:
         """Builds the agent, wrapped in normalisation. The actions must be continuous."""
-        require_actions(spec, Box, type(self).__name__.removesuffix("Config"))
+        require_actions(spec.action, Box, type(self).__name__.removesuffix("Config"))
         return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
 
     def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:

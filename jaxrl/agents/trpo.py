@@ -32,7 +32,7 @@ from jaxrl.maths.statistics import masked_mean, standardise
 from jaxrl.networks.actor_critic import Critic, Output, Sequences, as_samples
 from jaxrl.networks.inputs import Prepare, to_floats
 from jaxrl.networks.linear_baseline import LinearBaseline
-from jaxrl.spaces import select
+from jaxrl.spaces.shapes import select
 
 MAX_LINEAR_INPUTS = 2000
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from jaxrl.core import Agent, Array, Metrics, Plan, PyTree, Space, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require_range
-from jaxrl.spaces import random_actions
+from jaxrl.spaces.choices import random_actions
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,8 @@ from jaxrl.compare.results import Result
 from jaxrl.compare.sources import ScoreKind, name_and_path, read_source
 from jaxrl.compare.style import Style
 from jaxrl.compare.tables import curves_csv, make_tables, runs_csv
-from jaxrl.console import say
 from jaxrl.errors import require, require_range
+from jaxrl.process.console import say
 from jaxrl.runs.files import write_output
 from jaxrl.runs.sharing import shareable
 

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jaxrl.signals import STOP_SIGNALS
+from jaxrl.process.signals import STOP_SIGNALS
 
 SECONDS = 27.0  # schedulers allow 30
 

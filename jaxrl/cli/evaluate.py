@@ -11,11 +11,11 @@ from pathlib import Path
 import tyro
 
 from jaxrl.cli.running import parse, split_at_and, take_repeated
-from jaxrl.console import as_score, counted
 from jaxrl.evaluation.evaluator import evaluate_as_before
 from jaxrl.evaluation.options import EvaluationOptions
 from jaxrl.evaluation.result import EvaluationResult
 from jaxrl.parallel.runtime import open_only_the_cpu
+from jaxrl.process.console import as_score, counted
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,13 +14,13 @@ from jaxrl.cli.deadline import deadline_after_signals
 from jaxrl.cli.running import exit_with, parse, split_at_and, take_repeated, whole_number
 from jaxrl.cli.short_help import short_help
 from jaxrl.config import Config, config_type
-from jaxrl.console import quietly, say
 from jaxrl.core import AgentConfig
 from jaxrl.errors import InputError, require
 from jaxrl.parallel.runtime import open_only_the_cpu
-from jaxrl.runner import Request, train_requests
+from jaxrl.process.console import quietly, say
 from jaxrl.runs.command import Command
-from jaxrl.user_names import name_of_main
+from jaxrl.training.train import Request, train_requests
+from jaxrl.user_code.names import name_of_main
 
 T = TypeVar("T")
 

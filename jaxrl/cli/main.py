@@ -8,10 +8,10 @@ from typing import NoReturn
 
 from jaxrl.cli.deadline import deadline_after_signals
 from jaxrl.cli.running import exit_with
-from jaxrl.envs.backends.jax_pool import forget_environments
+from jaxrl.envs.jax.pool import forget_environments
 from jaxrl.errors import near_matches, require
-from jaxrl.jax_settings import own_settings
 from jaxrl.parallel.runtime import open_only_the_cpu
+from jaxrl.process.jax_settings import own_settings
 
 # Each is a module of this package with a `run`, imported only when it is asked for.
 VERBS = "evaluate", "plot", "watch", "play", "export", "sweep", "tune", "status", "compare", "envs"

@@ -9,7 +9,7 @@ from pathlib import Path
 import tyro
 
 from jaxrl.cli.running import parse
-from jaxrl.console import as_score
+from jaxrl.process.console import as_score
 from jaxrl.sweeps.status import statuses
 
 

@@ -11,8 +11,8 @@ from typing import Annotated
 import tyro
 
 from jaxrl.cli.workers import Repeated, WorkerFlags, parse_own
-from jaxrl.console import say
 from jaxrl.errors import RunError, require
+from jaxrl.process.console import say
 from jaxrl.runs.admission import describe_edits
 from jaxrl.runs.identity import differences_among
 from jaxrl.sweeps.grid import make_methods, read_seeds

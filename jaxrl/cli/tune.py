@@ -18,8 +18,8 @@ from typing import Annotated
 import tyro
 
 from jaxrl.cli.workers import Repeated, WorkerFlags, parse_own
-from jaxrl.console import as_score, counted, say
 from jaxrl.errors import RunError, require, require_range
+from jaxrl.process.console import as_score, counted, say
 from jaxrl.runs.admission import describe_edits
 from jaxrl.runs.code import edited_files
 from jaxrl.runs.folder import sole_use

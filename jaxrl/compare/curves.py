@@ -12,9 +12,9 @@ from jaxrl.compare import statistics
 from jaxrl.compare.results import Episodes
 from jaxrl.compare.scales import Scale, choose_scale
 from jaxrl.compare.statistics import Estimate, bootstrap
-from jaxrl.console import say
 from jaxrl.errors import near_matches, require
 from jaxrl.evaluation.result import mean_interval
+from jaxrl.process.console import say
 from jaxrl.runs.files import damaged
 
 Along: TypeAlias = Literal["steps", "episodes", "time"]

@@ -16,7 +16,7 @@ from jaxrl.errors import InputError, require
 from jaxrl.evaluation.human_scores import game_named
 from jaxrl.runs.source_files import digest_of
 from jaxrl.sweeps.progress import Budget
-from jaxrl.user_tables import Row, read_columns, read_text
+from jaxrl.tables import Row, read_columns, read_text
 
 MONITOR = "*[Mm][Oo][Nn][Ii][Tt][Oo][Rr].[Cc][Ss][Vv]"
 FRAME_SKIP = 4  # of Stable-Baselines3's AtariWrapper, under which its Monitor counts frames

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from jaxrl.console import say
 from jaxrl.errors import InputError, require
+from jaxrl.process.console import say
 from jaxrl.runs import deleter
 
 _OUTPUTS = re.compile(

@@ -10,7 +10,7 @@ from jaxrl.compare.foreign import ALIASES, canonical_env
 from jaxrl.compare.results import loose
 from jaxrl.errors import near_matches, require
 from jaxrl.evaluation.human_scores import random_and_human
-from jaxrl.user_tables import read_columns, read_text
+from jaxrl.tables import read_columns, read_text
 
 CHOICES = "auto", "human", "min-max", "none"
 _BOUNDS = "low", "high"

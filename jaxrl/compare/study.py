@@ -18,8 +18,8 @@ from jaxrl.compare.curves import (
 )
 from jaxrl.compare.results import Result
 from jaxrl.compare.sources import RunFolder, ScoreKind, name_and_path, result_of
-from jaxrl.console import say
 from jaxrl.errors import require
+from jaxrl.process.console import say
 from jaxrl.runs.folder import find_runs
 from jaxrl.runs.identity import Identity, differences_among, stored_identity
 

@@ -13,7 +13,7 @@ from jaxrl.compare.curves import MeanCurve
 from jaxrl.compare.results import Result, envs_of
 from jaxrl.compare.statistics import Estimate
 from jaxrl.evaluation.result import mean_interval
-from jaxrl.user_tables import escaped
+from jaxrl.tables import escaped
 
 _LATEX = str.maketrans(
     {char: f"\\{char}" for char in "&%$#_{}"}

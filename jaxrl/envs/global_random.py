@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.jax_settings import users_settings
+from jaxrl.process.jax_settings import users_settings
 
 
 class Streams:

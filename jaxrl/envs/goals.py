@@ -13,14 +13,14 @@ from gymnasium import RewardWrapper
 from gymnasium.vector import VectorEnv
 
 from jaxrl.core import Spec
-from jaxrl.envs.backends.envpool_options import default_options
-from jaxrl.envs.backends.gymnasium_checks import layers_of
-from jaxrl.envs.backends.gymnasium_make import make_env, wrap
-from jaxrl.envs.backends.gymnasium_parameters import reset_with
-from jaxrl.envs.backends.jax_env import as_users_code, in_users_precision
-from jaxrl.envs.backends.jax_suites import construct
+from jaxrl.envs.convert.nesting import value_at
+from jaxrl.envs.envpool.options import default_options
+from jaxrl.envs.gymnasium.checks import layers_of
+from jaxrl.envs.gymnasium.make import make_env, wrap
+from jaxrl.envs.gymnasium.parameters import reset_with
+from jaxrl.envs.jax.env import as_users_code, in_users_precision
+from jaxrl.envs.jax.suites import construct
 from jaxrl.envs.make import interface_of
-from jaxrl.envs.nesting import value_at
 from jaxrl.envs.pool import PoolSettings
 from jaxrl.envs.task import Task
 from jaxrl.envs.tasks import ant_maze

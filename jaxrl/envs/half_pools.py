@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Array, PyTree
-from jaxrl.envs.backends.envpool_pool import EnvPool
+from jaxrl.envs.envpool.pool import EnvPool
 from jaxrl.envs.pool import EnvStep, Pool, TracedEnv
 
 

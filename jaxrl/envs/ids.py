@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 
-from jaxrl.envs.backends.jax_suites import SUITES
+from jaxrl.envs.envpool.registry import families, gymnasium_ids, is_atari
+from jaxrl.envs.jax.suites import SUITES
 from jaxrl.envs.make import backend_of
-from jaxrl.envs.registry import families, gymnasium_ids, is_atari
 from jaxrl.envs.task import AtariProtocol, Task
 from jaxrl.envs.task_defaults import AnyTask, with_defaults
 from jaxrl.envs.tasks import ant_maze, duckietown

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxrl.core import Array, PyTree
 from jaxrl.envs.task import TransformConfig
 from jaxrl.errors import require
-from jaxrl.spaces import image_axes
+from jaxrl.spaces.shapes import image_axes
 
 CAMERA_SIDE = 36  # the least that the Nature CNN takes
 

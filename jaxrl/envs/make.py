@@ -10,22 +10,22 @@ import jax
 from jaxrl.core import Box, PyTree, Space, Spec
 from jaxrl.envs import task_defaults
 from jaxrl.envs.action_repeat import ActionRepeat
-from jaxrl.envs.actions import Actions
-from jaxrl.envs.backends import mujoco_models
-from jaxrl.envs.backends.envpool_options import caveat, limit_to_impose
-from jaxrl.envs.backends.envpool_pool import EnvPool
-from jaxrl.envs.backends.envpool_time_limit import TimeLimit
-from jaxrl.envs.backends.gymnasium_make import arguments_of
-from jaxrl.envs.backends.gymnasium_workers import open_gymnasium
-from jaxrl.envs.backends.jax_pool import JaxPool, option_names
-from jaxrl.envs.observations import Observations
+from jaxrl.envs.convert.actions import Actions
+from jaxrl.envs.convert.observations import Observations
+from jaxrl.envs.envpool import mujoco_models
+from jaxrl.envs.envpool.options import caveat, limit_to_impose
+from jaxrl.envs.envpool.pool import EnvPool
+from jaxrl.envs.envpool.registry import is_atari
+from jaxrl.envs.envpool.time_limit import TimeLimit
+from jaxrl.envs.gymnasium.make import arguments_of
+from jaxrl.envs.gymnasium.workers import open_gymnasium
+from jaxrl.envs.jax.pool import JaxPool, option_names
 from jaxrl.envs.pool import Pool, PoolSettings
-from jaxrl.envs.registry import is_atari
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task, task_of
 from jaxrl.envs.tasks import ant_maze
 from jaxrl.envs.transforms import Transform
 from jaxrl.errors import near_matches, require
-from jaxrl.spaces import is_under, placeholders
+from jaxrl.spaces.shapes import is_under, placeholders
 
 PRIVILEGED = "privileged_state"  # Playground's name for what a real robot cannot sense
 

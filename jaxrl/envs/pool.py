@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jaxrl.core import Array, PyTree
-from jaxrl.envs.actions import Actions
-from jaxrl.envs.observations import Observations
+from jaxrl.envs.convert.actions import Actions
+from jaxrl.envs.convert.observations import Observations
 from jaxrl.errors import InputError
 
 

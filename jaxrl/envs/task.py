@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
-from jaxrl import user_names
 from jaxrl.errors import require, require_range
-from jaxrl.user_values import as_options, read_options
+from jaxrl.user_code import names
+from jaxrl.user_code.values import as_options, read_options
 
 MAX_EPISODE_STEPS = 2**31 - 1  # EnvPool counts in 32 bits
 
@@ -128,7 +128,7 @@ class Task:
     transform: TransformConfig = TransformConfig()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "env", user_names.name_of(self.env))
+        object.__setattr__(self, "env", names.name_of(self.env))
         object.__setattr__(self, "wrapper", _as_name(self.wrapper))
         for name in "env_option", "env_param":
             object.__setattr__(self, name, as_options(getattr(self, name), name))

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from jaxrl.envs.registry import families
+from jaxrl.envs.envpool.registry import families
 from jaxrl.envs.task import Task
-from jaxrl.user_values import read_options
+from jaxrl.user_code.values import read_options
 
 AnyTask = TypeVar("AnyTask", bound=Task)
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import Array, PyTree, TimeStep
+from jaxrl.envs.envpool.registry import is_atari
 from jaxrl.envs.images import reshape_images
 from jaxrl.envs.pool import EnvStep
-from jaxrl.envs.registry import is_atari
 from jaxrl.envs.task import Task, TransformConfig
 from jaxrl.errors import require
-from jaxrl.spaces import as_image
+from jaxrl.spaces.shapes import as_image
 
 
 class TransformState(NamedTuple):

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from jaxrl.console import as_score, say
 from jaxrl.errors import InputError
 from jaxrl.evaluation import plots
 from jaxrl.evaluation.inference import InferencePolicy
 from jaxrl.evaluation.options import EvaluationOptions
 from jaxrl.evaluation.result import CurvePoint, EvaluationResult
 from jaxrl.evaluation.saved import at_step
+from jaxrl.process.console import as_score, say
 from jaxrl.runs.checkpoints import Checkpoints, latest_record
 from jaxrl.runs.deleter import note_written
 from jaxrl.runs.files import as_json

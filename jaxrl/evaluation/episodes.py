@@ -18,7 +18,7 @@ from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
 from jaxrl.envs.tasks import ant_maze
 from jaxrl.errors import RunError
 from jaxrl.evaluation.players import EpisodePlayer
-from jaxrl.spaces import placeholders
+from jaxrl.spaces.shapes import placeholders
 
 DEFAULT_CAP = 27_000
 CHUNK = 100  # steps

@@ -11,10 +11,9 @@ from typing import Any
 
 import jax
 
-from jaxrl.console import say
 from jaxrl.envs import ids
-from jaxrl.envs.backends.jax_pool import forget_environments
-from jaxrl.envs.registry import is_atari
+from jaxrl.envs.envpool.registry import is_atari
+from jaxrl.envs.jax.pool import forget_environments
 from jaxrl.errors import InputError, RunError, require
 from jaxrl.evaluation import parameters, plots, video
 from jaxrl.evaluation.curve import score_curve, wait_for_a_checkpoint
@@ -29,7 +28,6 @@ from jaxrl.evaluation.saved import open_inference_policy
 from jaxrl.evaluation.stuck import play_unstuck
 from jaxrl.evaluation.trajectories import save_trajectory
 from jaxrl.evaluation.transfer import changed_task, moved
-from jaxrl.jax_settings import own_settings
 from jaxrl.parallel.runtime import (
     arithmetic,
     describe_device,
@@ -37,6 +35,8 @@ from jaxrl.parallel.runtime import (
     find_device,
     use_compilation_cache,
 )
+from jaxrl.process.console import say
+from jaxrl.process.jax_settings import own_settings
 from jaxrl.runs import stored
 from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
 from jaxrl.runs.code import environment_code

@@ -11,22 +11,22 @@ import jax
 import numpy as np
 from packaging.version import Version
 
-from jaxrl.console import say
 from jaxrl.core import PyTree
 from jaxrl.envs import ids
+from jaxrl.envs.convert.nesting import parts_of
 from jaxrl.envs.make import find_spec, interface_of
-from jaxrl.envs.nesting import parts_of
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
 from jaxrl.evaluation.inference import InferencePolicy
 from jaxrl.ops.switch import cpu_device, without_kernel
 from jaxrl.parallel.runtime import jax_option
+from jaxrl.process.console import say
 from jaxrl.runs import folder, own_code, stored
 from jaxrl.runs.contents import EXPORTED_PROGRAM
 from jaxrl.runs.files import as_json, decode_versioned, write_output
 from jaxrl.runs.migrations import pin_earlier_defaults, upgrade_task
 from jaxrl.runs.sharing import shareable
-from jaxrl.spaces import placeholders, select
+from jaxrl.spaces.shapes import placeholders, select
 
 FORMAT_VERSION = 2
 ABOUT, PROGRAM = "about.json", EXPORTED_PROGRAM

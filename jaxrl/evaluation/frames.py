@@ -8,12 +8,12 @@ from typing import Literal
 
 import numpy as np
 
-from jaxrl.console import say
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.task import Task
 from jaxrl.errors import require
 from jaxrl.evaluation.episodes import Episode
 from jaxrl.evaluation.options import VideoOptions
+from jaxrl.process.console import say
 
 MAX_SIDE = 8192  # pixels
 GAP = 4  # pixels between the tiles of a grid

@@ -8,7 +8,7 @@ from importlib import resources
 
 def random_and_human() -> dict[str, tuple[float, float]]:
     """Returns each game's random and human score, by EnvPool id."""
-    table = resources.files("jaxrl").joinpath("data/atari_scores.csv").read_text()
+    table = resources.files("jaxrl").joinpath("envs/tasks/atari_scores.csv").read_text()
     return {
         f"{row['game']}-v5": (float(row["random"]), float(row["human"]))
         for row in csv.DictReader(table.splitlines())

@@ -14,14 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Array, Player, PyTree, Space, TimeStep
-from jaxrl.envs.actions import Actions
+from jaxrl.envs.convert.actions import Actions
+from jaxrl.envs.envpool.registry import is_atari
 from jaxrl.envs.make import Interface, interface_of
-from jaxrl.envs.registry import is_atari
 from jaxrl.envs.seeds import is_key
 from jaxrl.envs.task import Task, task_of
 from jaxrl.envs.transforms import Transform
 from jaxrl.ops.loops import update_if
-from jaxrl.spaces import image_axes, placeholders, sometimes_random
+from jaxrl.spaces.choices import sometimes_random
+from jaxrl.spaces.shapes import image_axes, placeholders
 
 ActionChoice: TypeAlias = Literal["auto", "deterministic", "sampled"]
 

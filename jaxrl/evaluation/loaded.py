@@ -9,23 +9,23 @@ import jax
 import numpy as np
 
 from jaxrl.core import PyTree, State
-from jaxrl.envs import masks
-from jaxrl.envs.backends.jax_pool import forget_environments
 from jaxrl.envs.batches import take
+from jaxrl.envs.convert import masks
+from jaxrl.envs.jax.pool import forget_environments
 from jaxrl.errors import InputError, require
 from jaxrl.evaluation.inference import ActionChoice, InferencePolicy, make_inference_policy
 from jaxrl.evaluation.options import PolicyOptions
 from jaxrl.evaluation.players import PolicyPlayer
 from jaxrl.evaluation.saved import SavedPolicy, load_policy, open_inference_policy
 from jaxrl.evaluation.transfer import changed_task, moved
-from jaxrl.jax_settings import own_settings
 from jaxrl.parallel.runtime import find_device
+from jaxrl.process.jax_settings import own_settings
 from jaxrl.runs import stored
 from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
 from jaxrl.runs.trees import flatten
-from jaxrl.space_types import in_range
-from jaxrl.spaces import placeholders, select
-from jaxrl.user_names import name_of
+from jaxrl.spaces.kinds import in_range
+from jaxrl.spaces.shapes import placeholders, select
+from jaxrl.user_code.names import name_of
 
 
 class Policy:

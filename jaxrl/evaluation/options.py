@@ -8,8 +8,8 @@ from jaxrl.envs.task import MAX_EPISODE_STEPS
 from jaxrl.errors import require, require_range
 from jaxrl.evaluation.inference import ActionChoice
 from jaxrl.runs.checkpoints import CheckpointName
-from jaxrl.user_names import name_of
-from jaxrl.user_values import as_options
+from jaxrl.user_code.names import name_of
+from jaxrl.user_code.values import as_options
 
 RECORDING_SEED = 2  # 1 is that of periodic evaluations
 

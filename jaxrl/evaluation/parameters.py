@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.console import say
 from jaxrl.envs import ids
-from jaxrl.envs.backends import mujoco_models
+from jaxrl.envs.envpool import mujoco_models
+from jaxrl.envs.envpool.registry import families
 from jaxrl.envs.make import Interface, backend_of, interface_of, make_pool
-from jaxrl.envs.registry import families
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
-from jaxrl.user_tables import Line, Row, read_rows, read_text
-from jaxrl.user_values import read_value
+from jaxrl.process.console import say
+from jaxrl.tables import Line, Row, read_rows, read_text
+from jaxrl.user_code.values import read_value
 
 _NOT_TEXT = "true", "false", "nan", "inf"
 _WORDS = *_NOT_TEXT, "none", "null"  # values that look like names

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.console import say
 from jaxrl.errors import require
 from jaxrl.evaluation.episodes import Episode
 from jaxrl.evaluation.result import CurvePoint
 from jaxrl.evaluation.trajectories import step_arrays, vector_columns
+from jaxrl.process.console import say
 from jaxrl.runs.files import write_output
 from jaxrl.runs.trees import by_name
-from jaxrl.spaces import as_image, image_axes
+from jaxrl.spaces.shapes import as_image, image_axes
 
 MAX_LINES, MAX_LEGEND = 32, 8
 STRIP = 8  # images shown of an episode

@@ -6,13 +6,13 @@ from typing import Literal
 import jax
 import numpy as np
 
+from jaxrl.data.datasets import about_demonstrations
 from jaxrl.envs.batches import concatenate, take
 from jaxrl.envs.make import interface_of
 from jaxrl.envs.task import Task
 from jaxrl.envs.transforms import Transform
 from jaxrl.evaluation.episodes import Episode
 from jaxrl.runs import demonstrations
-from jaxrl.runs.dataset import about_demonstrations
 from jaxrl.runs.trees import by_path
 
 

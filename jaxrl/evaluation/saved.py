@@ -9,13 +9,13 @@ import jax
 import numpy as np
 
 from jaxrl.config import Config
-from jaxrl.console import say
 from jaxrl.core import Agent, PyTree
 from jaxrl.envs import ids
 from jaxrl.envs.make import find_spec
 from jaxrl.errors import InputError, RunError, require
 from jaxrl.evaluation.exported import read_export
 from jaxrl.evaluation.inference import ActionChoice, InferencePolicy, make_inference_policy
+from jaxrl.process.console import say
 from jaxrl.runs import own_code, stored
 from jaxrl.runs.admission import describe_edits
 from jaxrl.runs.checkpoints import CheckpointName, Checkpoints

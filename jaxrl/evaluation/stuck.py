@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from jaxrl.console import as_score, say
 from jaxrl.evaluation.episodes import Episode
 from jaxrl.evaluation.inference import InferencePolicy
+from jaxrl.process.console import as_score, say
 
 STANDARD_ERRORS = 2  # by which sampling must be ahead, so that chance picks no score
 

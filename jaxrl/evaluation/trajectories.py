@@ -12,20 +12,20 @@ import numpy as np
 from jaxrl.config import MAX_EPISODES
 from jaxrl.core import PyTree
 from jaxrl.envs import ids
-from jaxrl.envs.backends.jax_pool import forget_environments
 from jaxrl.envs.batches import take
 from jaxrl.envs.global_random import as_the_user
+from jaxrl.envs.jax.pool import forget_environments
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
 from jaxrl.errors import require_range
 from jaxrl.evaluation.episodes import Episode, EpisodeRunner
 from jaxrl.evaluation.loaded import Policy, load
 from jaxrl.evaluation.players import EpisodePlayer, FunctionPlayer, PolicyPlayer
 from jaxrl.evaluation.transfer import changed_task, moved
-from jaxrl.jax_settings import own_settings
+from jaxrl.process.jax_settings import own_settings
 from jaxrl.runs import stored
 from jaxrl.runs.folder import RESULT_VERSION
 from jaxrl.runs.trees import by_name
-from jaxrl.user_names import name_of
+from jaxrl.user_code.names import name_of
 
 MAX_COLUMNS = 1024  # of one entry in a CSV file
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from jaxrl.envs import ids
+from jaxrl.envs.envpool.registry import is_atari
 from jaxrl.envs.make import interface_of, require_same_interface
-from jaxrl.envs.registry import is_atari
 from jaxrl.envs.task import AtariProtocol, Task, TransformConfig
 from jaxrl.errors import require
 from jaxrl.evaluation.inference import InferencePolicy

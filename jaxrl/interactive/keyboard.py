@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxrl.console import say
 from jaxrl.envs import ids
 from jaxrl.envs.pool import EnvStep, Pool
 from jaxrl.envs.task import Task
@@ -19,6 +18,7 @@ from jaxrl.evaluation.players import Choice
 from jaxrl.evaluation.recording import Recorder
 from jaxrl.interactive.keymaps import Keymap, keymap
 from jaxrl.interactive.window import CONTROLS, SPEEDS, Closed, Window, WindowPlayer
+from jaxrl.process.console import say
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl.envs.actions import Actions
-from jaxrl.envs.registry import is_atari
+from jaxrl.envs.convert.actions import Actions
+from jaxrl.envs.envpool.registry import is_atari
 from jaxrl.envs.task import Task
 from jaxrl.errors import require
 
@@ -59,7 +59,7 @@ def atari_actions(task: Task) -> list[int]:
 
     The table lists only the games that use fewer than all 18.
     """
-    table = resources.files("jaxrl").joinpath("data/atari_actions.csv").read_text()
+    table = resources.files("jaxrl").joinpath("envs/tasks/atari_actions.csv").read_text()
     used = {f"{game}-v5": actions.split() for game, actions in csv.reader(table.splitlines())}
     everything = task.atari.full_action_space or task.env not in used
     return list(range(18) if everything else map(int, used[task.env]))

@@ -9,7 +9,6 @@ from typing import Literal
 
 import numpy as np
 
-from jaxrl.console import say
 from jaxrl.envs.pool import EnvStep
 from jaxrl.errors import require_range
 from jaxrl.evaluation.episodes import EpisodeRunner
@@ -19,6 +18,7 @@ from jaxrl.evaluation.players import Choice, PolicyPlayer
 from jaxrl.evaluation.saved import at_step, open_inference_policy
 from jaxrl.interactive.window import CONTROLS, SPEEDS, Closed, Window, WindowPlayer
 from jaxrl.parallel.runtime import find_device, use_compilation_cache
+from jaxrl.process.console import say
 from jaxrl.runs.checkpoints import Checkpoints
 
 LOOK_SECONDS = 1

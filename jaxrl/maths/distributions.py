@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxrl.core import Array, Space
 from jaxrl.ops.fusion import computed_once
-from jaxrl.spaces import by_part, masked
+from jaxrl.spaces.choices import by_part, masked
 
 
 class Categorical(NamedTuple):

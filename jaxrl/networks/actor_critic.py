@@ -15,7 +15,7 @@ from jaxrl.networks.inputs import Prepare, example_inputs
 from jaxrl.networks.layers import Dense
 from jaxrl.networks.memory import recurrent_layer
 from jaxrl.networks.torsos import NetworkConfig, Torso
-from jaxrl.spaces import select
+from jaxrl.spaces.shapes import select
 
 Critic: TypeAlias = Literal["shared", "separate", "none"]
 Memory: TypeAlias = dict[str, PyTree]  # a cell's state for each torso, or nothing

@@ -9,7 +9,7 @@ from jaxrl.core import Array, PyTree
 from jaxrl.errors import require
 from jaxrl.networks.layers import Dense
 from jaxrl.networks.torsos import NetworkConfig, Torso
-from jaxrl.spaces import select
+from jaxrl.spaces.shapes import select
 
 IMAGE_FEATURES = 64
 

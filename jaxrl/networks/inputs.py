@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import Array, PyTree, Spec
-from jaxrl.spaces import image_axes, is_under, placeholders
+from jaxrl.spaces.shapes import image_axes, is_under, placeholders
 
 # Raw observations -> float32 arrays in the same tree. Agents call it on each minibatch, so
 # that rollouts keep their pixels as bytes.

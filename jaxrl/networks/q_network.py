@@ -11,7 +11,7 @@ from jaxrl.core import Array, PyTree
 from jaxrl.networks.layers import Dense
 from jaxrl.networks.noisy import NoisyDense
 from jaxrl.networks.torsos import NetworkConfig, Torso
-from jaxrl.spaces import select
+from jaxrl.spaces.shapes import select
 
 
 class QHead(nn.Module):

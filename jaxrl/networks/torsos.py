@@ -16,9 +16,9 @@ from jaxrl.networks.user_modules import user_features
 from jaxrl.ops.layers import ACTIVATIONS
 from jaxrl.ops.pooling import max_pool
 from jaxrl.ops.sharding import spread
-from jaxrl.spaces import as_image, is_planar
-from jaxrl.user_names import name_of
-from jaxrl.user_values import as_options
+from jaxrl.spaces.shapes import as_image, is_planar
+from jaxrl.user_code.names import name_of
+from jaxrl.user_code.values import as_options
 
 MAX_WIDTH = 16_384  # orthogonal weights for a wider layer take a CPU hours to draw
 MEMORIES = "none", "lstm", "layer-norm-lstm", "gru"

@@ -10,8 +10,8 @@ from flax.errors import InvalidRngError
 
 from jaxrl.core import Array, PyTree
 from jaxrl.errors import InputError, require
-from jaxrl.user_names import resolve
-from jaxrl.user_values import read_options
+from jaxrl.user_code.names import resolve
+from jaxrl.user_code.values import read_options
 
 _KEEPS = "The {} keeps {}, and only its params are stored. For nn.BatchNorm, use nn.LayerNorm."
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import jax
 
-from jaxrl.machine import cache_folder
+from jaxrl.process.machine import cache_folder
 
 SOURCE = Path(__file__).with_name("kernel.cc")
 CPU_INFO = Path("/proc/cpuinfo")

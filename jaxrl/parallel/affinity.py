@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from jaxrl.machine import THREADS, thread_ids
+from jaxrl.process.machine import THREADS, thread_ids
 
 _XLA_NAME = "tf_XLAEigen\n"
 _LAST_CORE = 36  # the field of a thread's stat file, counted from the end of its name

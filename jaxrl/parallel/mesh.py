@@ -17,11 +17,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxrl.config import Config
 from jaxrl.core import PyTree, Trajectory
 from jaxrl.errors import require
-from jaxrl.machine import available_bytes
 from jaxrl.ops.sharding import BATCH_AXIS
 from jaxrl.parallel.hosts import ALONE, Hosts
 from jaxrl.parallel.runtime import ask_for_repeatable_gpu, describe_device, find_device, split_cpu
 from jaxrl.parallel.seed_axis import SeedAxis
+from jaxrl.process.machine import available_bytes
 
 
 def choose_devices(config: Config[Any], seeds: int, hosts: Hosts) -> tuple[Any, int | None]:

@@ -15,10 +15,10 @@ from jax._src import compilation_cache
 from jax.extend.backend import backends
 
 from jaxrl.config import DeviceName, HostsConfig
-from jaxrl.console import say
 from jaxrl.errors import InputError, RunError, require
-from jaxrl.machine import available_cpus, cache_folder
 from jaxrl.ops import switch
+from jaxrl.process.console import say
+from jaxrl.process.machine import available_cpus, cache_folder
 
 JOIN_SECONDS = 300
 HEARTBEAT_SECONDS = 60  # a host that is silent for this long ends all the others

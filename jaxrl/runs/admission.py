@@ -24,7 +24,7 @@ from jaxrl.runs.identity import (
     stored_identity,
 )
 from jaxrl.runs.logs import has_rows
-from jaxrl.user_names import ANONYMOUS
+from jaxrl.user_code.names import ANONYMOUS
 
 
 class Continuation(NamedTuple):

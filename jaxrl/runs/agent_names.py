@@ -4,7 +4,7 @@ import pkgutil
 from dataclasses import is_dataclass
 
 from jaxrl.errors import require
-from jaxrl.user_names import name_of_main, resolve
+from jaxrl.user_code.names import name_of_main, resolve
 
 # Strings, because no module on this side of the package imports an agent.
 BUILT_IN = {

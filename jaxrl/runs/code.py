@@ -17,13 +17,13 @@ from typing import Any, TypeAlias
 
 import gymnasium
 
-from jaxrl import user_names
 from jaxrl.config import Config
 from jaxrl.envs.task import Task
-from jaxrl.machine import process_start
+from jaxrl.process.machine import process_start
 from jaxrl.runs.durable import checksum
 from jaxrl.runs.loaded_code import Reach, departures, is_importable, nested
 from jaxrl.runs.source_files import Source, digest_of, read_source, users_file
+from jaxrl.user_code import names
 
 # By module, and then by the way in which it was hashed. Only hashes of one way can be compared.
 Hashes: TypeAlias = dict[str, dict[str, str]]
@@ -113,9 +113,9 @@ def _entry_points(ids: Iterable[str]) -> list[Any]:
 def _hashes(roots: list[Any], like: Hashes) -> Hashes:
     """`roots` are functions, classes, and their names as module:name."""
     hashes, modules, scripts = Hashes(), set[str](), dict[str, list[Any]]()
-    main, file = user_names.name_of_main(), users_file("__main__")
+    main, file = names.name_of_main(), users_file("__main__")
     for root in roots:
-        code = user_names.loaded(root) if isinstance(root, str) else root
+        code = names.loaded(root) if isinstance(root, str) else root
         home = getattr(code, "__module__", "")
         if (file and home == "__main__") or _AS_LOADED in like.get(home, ()):
             scripts.setdefault(home, []).append(code)
@@ -155,7 +155,7 @@ def _with_imports(modules: set[str]) -> Hashes:
 
 
 def _imported_by(name: str, file: Path, source: Source) -> Iterator[str]:
-    name = user_names.name_of_main() if name == "__main__" else name
+    name = names.name_of_main() if name == "__main__" else name
     package = name if file.stem == "__init__" else name.rpartition(".")[0]
     for imported in source.imports:
         with suppress(ImportError):  # a relative import that leads nowhere

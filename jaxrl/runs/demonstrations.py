@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl.errors import InputError, require
 from jaxrl.runs.files import as_json, damaged, read_versioned, write_output
 from jaxrl.runs.migrations import earlier_option
-from jaxrl.user_values import read_options
+from jaxrl.user_code.values import read_options
 
 FORMAT_VERSION = 1
 ABOUT = "demonstrations.json"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.spaces import image_axes, is_under
+from jaxrl.spaces.shapes import image_axes, is_under
 
 _VIZDOOM = re.compile(
     "(D1Basic|D2Navigation|D3Battle|D4Battle2|Basic(Audio|Notifications)?|Cig|DeadlyCorridor"

@@ -3,7 +3,7 @@
 from itertools import chain
 from pathlib import Path
 
-from jaxrl.console import counted
+from jaxrl.process.console import counted
 from jaxrl.runs import contents, deleter
 from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.runs.folder import CONFIG_FILE, STAGE, is_training

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from jaxrl.machine import cache_folder
+from jaxrl.process.machine import cache_folder
 from jaxrl.runs.files import write_atomically
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")

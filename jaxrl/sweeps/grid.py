@@ -15,7 +15,7 @@ from pathlib import Path
 import experiments
 from jaxrl.errors import InputError, near_matches, require
 from jaxrl.runs.folder import CONFIG_FILE
-from jaxrl.user_code import allow_current_folder
+from jaxrl.user_code.imports import allow_current_folder
 
 MAX_RUNS = 100_000
 _SET_BY_SWEEP = {"env": "--env", "seed": "--seeds", "run-dir": "--dir", "experiment": "--dir"}

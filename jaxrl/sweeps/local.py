@@ -17,12 +17,12 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TextIO
 
-from jaxrl.console import say
 from jaxrl.errors import RunError
-from jaxrl.machine import available_cpus
+from jaxrl.process.console import say
+from jaxrl.process.machine import available_cpus
+from jaxrl.process.signals import StopRequest, stop_requests
 from jaxrl.runs.code import edited_files
 from jaxrl.runs.folder import CONFIG_FILE, is_training
-from jaxrl.signals import StopRequest, stop_requests
 from jaxrl.sweeps.job_status import log_of, read_job_status, write_job_status
 from jaxrl.sweeps.jobs import Job, lone_environment
 from jaxrl.sweeps.packs import joined_commands, make_packs

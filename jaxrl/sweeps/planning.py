@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from jaxrl.config import Config
-from jaxrl.console import say
 from jaxrl.core import Spec
 from jaxrl.envs import ids
 from jaxrl.envs.make import find_spec
 from jaxrl.errors import InputError, require
 from jaxrl.parallel.runtime import jax_option
-from jaxrl.runner import instead_of_training
+from jaxrl.process.console import say
 from jaxrl.runs import admission
 from jaxrl.runs.code import files_of
 from jaxrl.runs.command import Command
@@ -28,6 +27,7 @@ from jaxrl.sweeps.grid import MAX_RUNS, Method
 from jaxrl.sweeps.jobs import Job, lone_environment
 from jaxrl.sweeps.packs import kind_of
 from jaxrl.sweeps.progress import Budget
+from jaxrl.training.train import instead_of_training
 
 T = TypeVar("T")
 

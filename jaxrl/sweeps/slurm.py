@@ -12,8 +12,8 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from jaxrl.console import say
 from jaxrl.errors import InputError, RunError, require
+from jaxrl.process.console import say
 from jaxrl.runs.checkpoints import latest_record
 from jaxrl.sweeps.job_status import JobStatus, write_job_status
 from jaxrl.sweeps.jobs import Job

@@ -30,7 +30,7 @@ from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.runs.events import read_events
 from jaxrl.runs.files import as_json
 from jaxrl.runs.folder import read_manifest, write_manifest
-from jaxrl.spaces import placeholders
+from jaxrl.spaces.shapes import placeholders
 from jaxrl.testing.probes import probe
 from jaxrl.testing.trial import (
     Candidate,

@@ -15,11 +15,11 @@ from jaxrl.core import AgentConfig, PyTree, State, Trajectory
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.transforms import Transform
 from jaxrl.evaluation.saved import load_policy
-from jaxrl.runner import train
 from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.testing.probes import probe
 from jaxrl.training.actors import Actor
 from jaxrl.training.rollout import RolloutInfo
+from jaxrl.training.train import train
 
 _TRAINED: dict[str, Path] = {}
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Array, Player, PyTree, Trajectory
-from jaxrl.envs import lockstep
+from jaxrl.envs.envpool import lockstep
 from jaxrl.envs.half_pools import HalfPools, deal
 from jaxrl.envs.make import make_pool, remarks_on
 from jaxrl.envs.pool import Pool

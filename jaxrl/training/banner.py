@@ -8,7 +8,7 @@ import jax
 from jaxrl.config import Config
 from jaxrl.core import Box, PyTree, Spec
 from jaxrl.envs import ids
-from jaxrl.spaces import image_axes, select
+from jaxrl.spaces.shapes import image_axes, select
 from jaxrl.training.setup import Setup
 
 SMALLEST_IMAGE = 32 * 32  # pixels. An MLP copes with a small grid

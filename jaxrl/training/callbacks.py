@@ -13,7 +13,6 @@ import jax
 import numpy as np
 
 from jaxrl.config import Config
-from jaxrl.console import say
 from jaxrl.core import PyTree
 from jaxrl.errors import RunError
 from jaxrl.evaluation import video
@@ -24,7 +23,8 @@ from jaxrl.evaluation.options import VideoOptions
 from jaxrl.evaluation.players import PolicyPlayer
 from jaxrl.evaluation.result import summarise
 from jaxrl.evaluation.stuck import play_unstuck
-from jaxrl.signals import StopRequest
+from jaxrl.process.console import say
+from jaxrl.process.signals import StopRequest
 from jaxrl.training.metrics import Logger, crossed, is_finished
 from jaxrl.training.run import folder_for
 from jaxrl.training.setup import Setup

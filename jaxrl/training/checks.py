@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.console import say
 from jaxrl.core import Metrics, PyTree, Trajectory
+from jaxrl.data.buffer import require_rebuilt
 from jaxrl.errors import require
 from jaxrl.ops.bundles import bundle
-from jaxrl.replay.buffer import require_rebuilt
+from jaxrl.process.console import say
 
 NO_FAULT = -1  # a `first_fault` that is none
 EXACT = 2**24  # float32 holds every integer up to here

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 
-from jaxrl.console import Display
 from jaxrl.core import PyTree
 from jaxrl.errors import RunError
 from jaxrl.parallel.seed_axis import SeedAxis
-from jaxrl.signals import StopRequest
+from jaxrl.process.console import Display
+from jaxrl.process.signals import StopRequest
 from jaxrl.training.callbacks import Callback, Profile, call_back
 from jaxrl.training.checks import NotFiniteError, warn_of_rounding
 from jaxrl.training.iteration import make_iterations

@@ -2,10 +2,10 @@
 
 from typing import Literal, NamedTuple
 
-from jaxrl import machine
 from jaxrl.errors import require
 from jaxrl.ops import switch
 from jaxrl.parallel.mesh import DeviceMesh
+from jaxrl.process import machine
 
 
 class Need(NamedTuple):

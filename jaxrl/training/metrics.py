@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl.config import Config
-from jaxrl.console import as_score, say
 from jaxrl.core import PyTree
-from jaxrl.envs.actions import Actions
+from jaxrl.envs.convert.actions import Actions
 from jaxrl.envs.pool import NO_GOAL
+from jaxrl.process.console import as_score, say
 from jaxrl.runs.checkpoints import Record
 from jaxrl.runs.logs import Episodes, Logs
 from jaxrl.runs.trackers import TensorBoard, Tracker, Wandb

@@ -5,10 +5,10 @@ from contextlib import closing
 import jax
 import numpy as np
 
-from jaxrl.console import say
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.task import Task
 from jaxrl.errors import require
+from jaxrl.process.console import say
 from jaxrl.training.setup import Setup
 
 

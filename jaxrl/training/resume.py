@@ -14,17 +14,17 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxrl.console import Display
 from jaxrl.core import PyTree
 from jaxrl.envs.seeds import Stream, derive_key
 from jaxrl.parallel.seed_axis import SeedAxis
+from jaxrl.process.console import Display
+from jaxrl.process.signals import StopRequest
 from jaxrl.runs import action_log
 from jaxrl.runs.action_log import Mark
 from jaxrl.runs.admission import describe_edits
 from jaxrl.runs.folder import Start, git_commit, package_versions
 from jaxrl.runs.source_files import digest_of
 from jaxrl.runs.trees import StateDict, flatten
-from jaxrl.signals import StopRequest
 from jaxrl.training.actors import ActorGroup, NotRestoredError
 from jaxrl.training.metrics import EpisodeTally, Logger
 from jaxrl.training.run import Run

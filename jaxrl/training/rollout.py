@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Array, Player, PyTree, TimeStep, Trajectory
-from jaxrl.envs.actions import Actions
+from jaxrl.envs.convert.actions import Actions
 from jaxrl.envs.pool import EnvStep, TracedEnv
 from jaxrl.envs.transforms import Transform, TransformState
 from jaxrl.ops import bundles
 from jaxrl.parallel.seed_axis import SeedAxis
-from jaxrl.spaces import sometimes_random
+from jaxrl.spaces.choices import sometimes_random
 
 _WARM_UP = 2**31  # folded into a key; so large that it matches none that `split` gives
 

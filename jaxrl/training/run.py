@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config import Config, ReplayPlace
-from jaxrl.console import say
 from jaxrl.core import State
 from jaxrl.envs import ids
 from jaxrl.errors import InputError, require
 from jaxrl.ops import switch
+from jaxrl.process.console import say
 from jaxrl.runs import admission, agent_names, contents, deleter, folder, replacement, stored
 from jaxrl.runs.action_log import ActionLog, Mark, is_intact
 from jaxrl.runs.checkpoints import Checkpoints, Record

@@ -9,21 +9,21 @@ import jax
 
 from jaxrl.config import Config, ReplayPlace
 from jaxrl.core import PyTree, State, nbytes
+from jaxrl.data.buffer import ReplayBuffer, example_rollout
+from jaxrl.data.datasets import Dataset
+from jaxrl.data.device import DeviceReplay
+from jaxrl.data.host import HostReplay
 from jaxrl.envs.goals import goals_of
 from jaxrl.envs.make import backend_of, find_spec, interface_of, make_pool, stack_depths
 from jaxrl.envs.seeds import Stream, derive_key
 from jaxrl.errors import require
-from jaxrl.machine import resident_bytes
 from jaxrl.ops import switch
 from jaxrl.parallel.hosts import Hosts
 from jaxrl.parallel.mesh import DeviceMesh
-from jaxrl.replay.buffer import ReplayBuffer
-from jaxrl.replay.device import DeviceReplay
-from jaxrl.replay.host import HostReplay
+from jaxrl.process.machine import resident_bytes
 from jaxrl.runs.code import code_of
-from jaxrl.runs.dataset import Dataset
 from jaxrl.runs.warm_start import initial_state
-from jaxrl.spaces import example_rollout, placeholders
+from jaxrl.spaces.shapes import placeholders
 from jaxrl.training import varied
 from jaxrl.training.memory import Memory, Need
 

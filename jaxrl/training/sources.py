@@ -16,11 +16,11 @@ import jax
 import numpy as np
 
 from jaxrl.core import Metrics, PyTree, Trajectory
+from jaxrl.data.buffer import ReplayBuffer, ReplayState, Sample
+from jaxrl.data.device import DeviceReplay
 from jaxrl.envs.batches import take
 from jaxrl.envs.seeds import Stream, derive_seed
 from jaxrl.parallel.seed_axis import ONE_SEED, SeedAxis
-from jaxrl.replay.buffer import ReplayBuffer, ReplayState, Sample
-from jaxrl.replay.device import DeviceReplay
 from jaxrl.runs.replay_files import SavedReplay
 from jaxrl.runs.trees import StateDict, by_path
 from jaxrl.training.checks import Summary, first_fault, read_summary, require_sound

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import Agent, Array, Metrics, PyTree, State, Trajectory
+from jaxrl.data.buffer import Cursor, ReplayState
+from jaxrl.data.device import DeviceReplay
 from jaxrl.ops.loops import scan_while_due, where
-from jaxrl.replay.buffer import Cursor, ReplayState
-from jaxrl.replay.device import DeviceReplay
 from jaxrl.training.checks import Summary, first_fault, summarise
 from jaxrl.training.rollout import ActorState
 

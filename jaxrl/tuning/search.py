@@ -11,8 +11,8 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution
 
-from jaxrl.console import as_score, say
 from jaxrl.errors import InputError, RunError
+from jaxrl.process.console import as_score, say
 from jaxrl.runs.checkpoints import latest_record
 from jaxrl.sweeps.grid import Method, as_flag
 from jaxrl.sweeps.job_status import JobStatus, log_of, read_job_status, write_job_status

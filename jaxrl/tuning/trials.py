@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from jaxrl.console import counted, say
 from jaxrl.errors import require
+from jaxrl.process.console import counted, say
 from jaxrl.runs import contents, deleter
 from jaxrl.runs.admission import describe_edits
 from jaxrl.runs.checkpoints import latest_record

@@ -12,7 +12,7 @@ from jaxrl.agents.cem import CEMConfig
 from jaxrl.agents.cma_es import CMAESConfig
 from jaxrl.agents.evolution import Cloud, Evolution
 from jaxrl.core import Box, Discrete, Spec, TimeStep
-from jaxrl.envs.registry import import_envpool
+from jaxrl.envs.envpool.registry import import_envpool
 from jaxrl.envs.seeds import Stream, derive_seed
 from jaxrl.evaluation.saved import load_policy
 from jaxrl.testing import probe

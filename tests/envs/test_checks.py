@@ -10,8 +10,8 @@ from gymnasium import spaces
 import jaxrl
 from jaxrl import InputError, Task
 from jaxrl.agents.uniform import RandomConfig
-from jaxrl.envs.actions import Actions
-from jaxrl.envs.backends.gymnasium_checks import checked_frame
+from jaxrl.envs.convert.actions import Actions
+from jaxrl.envs.gymnasium.checks import checked_frame
 from jaxrl.envs.make import make_pool
 
 VECTOR, PIXELS = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (2, 2), np.uint8)

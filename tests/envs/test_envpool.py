@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from jaxrl import InputError
-from jaxrl.envs import ids, registry
-from jaxrl.envs.backends.envpool_frame_rates import envpool_frame_rate
+from jaxrl.envs import ids
+from jaxrl.envs.envpool import registry
+from jaxrl.envs.envpool.frame_rates import envpool_frame_rate
 from jaxrl.envs.make import make_pool
 from jaxrl.envs.seeds import Stream, derive_seed
 from jaxrl.envs.task import Task

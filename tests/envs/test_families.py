@@ -17,17 +17,17 @@ from gymnasium import spaces
 from jaxrl import InputError
 from jaxrl.cli.main import main
 from jaxrl.envs import ids
-from jaxrl.envs.backends import vizdoom
-from jaxrl.envs.backends.envpool_options import opening, pool_arguments
-from jaxrl.envs.catalogue import entries
-from jaxrl.envs.lockstep import LOST
+from jaxrl.envs.convert.observations import Observations
+from jaxrl.envs.envpool import vizdoom
+from jaxrl.envs.envpool.catalogue import entries
+from jaxrl.envs.envpool.lockstep import LOST
+from jaxrl.envs.envpool.options import opening, pool_arguments
+from jaxrl.envs.envpool.registry import families, import_envpool
 from jaxrl.envs.make import make_pool
-from jaxrl.envs.observations import Observations
-from jaxrl.envs.registry import families, import_envpool
 from jaxrl.envs.sketch import sketch
 from jaxrl.envs.task import Task
 from jaxrl.evaluation.video import encode
-from jaxrl.machine import available_cpus, thread_ids
+from jaxrl.process.machine import available_cpus, thread_ids
 
 # Each family's id, and the steps within which random play comes to a real ending, if it has one.
 SAMPLES = {
@@ -153,7 +153,7 @@ def test_no_thread_of_blas_is_left_for_doom_s_forks_to_join(tmp_path):
 def test_that_fork_returns_while_another_thread_wants_to_run():
     script = """
 import sys, threading
-from jaxrl.envs.backends import vizdoom
+from jaxrl.envs.envpool import vizdoom
 def spin():
     while True: pass
 sys.setswitchinterval(1e-5)

@@ -4,7 +4,7 @@ import pytest
 
 from jaxrl import InputError
 from jaxrl.envs import ids
-from jaxrl.envs.registry import families
+from jaxrl.envs.envpool.registry import families
 from jaxrl.envs.task import Task
 
 

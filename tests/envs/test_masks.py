@@ -15,11 +15,12 @@ import jaxrl
 from jaxrl import InputError, Task, TransformConfig
 from jaxrl.agents.bc import BCConfig
 from jaxrl.core import CloningConfig, Discrete, MultiDiscrete, TimeStep
-from jaxrl.envs import ids, masks
-from jaxrl.envs.actions import Actions
+from jaxrl.envs import ids
+from jaxrl.envs.convert import masks
+from jaxrl.envs.convert.actions import Actions
 from jaxrl.envs.make import find_spec, make_pool
 from jaxrl.evaluation.exported import write_export
-from jaxrl.spaces import random_actions
+from jaxrl.spaces.choices import random_actions
 from jaxrl.testing.trial import logged_episodes, logged_metrics, rollout, saved_state
 from tests import candidates
 from tests.user_envs import MIXED, Doors, Order, PureDoors, PureOrder

@@ -10,8 +10,8 @@ from jaxrl import InputError
 from jaxrl.agents.dqn import DQNConfig
 from jaxrl.agents.sac import SACConfig
 from jaxrl.core import Box, Discrete, Hybrid, MultiDiscrete, Spec
-from jaxrl.envs.actions import Actions
-from jaxrl.envs.observations import Observations
+from jaxrl.envs.convert.actions import Actions
+from jaxrl.envs.convert.observations import Observations
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ import pytest
 from gymnasium import spaces
 
 from jaxrl.agents.uniform import RandomConfig
-from jaxrl.envs.actions import Actions
-from jaxrl.envs.registry import families, import_envpool, is_atari
+from jaxrl.envs.convert.actions import Actions
+from jaxrl.envs.envpool.registry import families, import_envpool, is_atari
 from jaxrl.envs.task import Task
 from jaxrl.interactive.keymaps import atari_actions, keymap
 

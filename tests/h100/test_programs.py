@@ -15,7 +15,7 @@ from benchmarks.h100.thunks import count, loops_in, parse
 from benchmarks.time_jaxrl import record_random_play
 from jaxrl import RunError
 from jaxrl.core import nbytes
-from jaxrl.envs.lockstep import pool_calls, require_paired
+from jaxrl.envs.envpool.lockstep import pool_calls, require_paired
 
 MOST_COPIED = 100_000  # bytes of an array of replay. A sum tree's top levels are smaller
 HOST = re.compile(

@@ -6,7 +6,7 @@ from scipy import stats
 
 from jaxrl.core import Hybrid
 from jaxrl.maths.distributions import Categorical, Gaussian, distribution
-from jaxrl.spaces import random_actions
+from jaxrl.spaces.choices import random_actions
 
 DRAWS = 40_000
 

@@ -14,7 +14,7 @@ from jaxrl.maths.trust_region import fisher_product
 from jaxrl.networks.inputs import random_shift, to_floats
 from jaxrl.networks.torsos import NetworkConfig, Torso
 from jaxrl.ops import switch
-from jaxrl.spaces import as_image, is_planar
+from jaxrl.spaces.shapes import as_image, is_planar
 
 KEY = jax.random.key(0)
 

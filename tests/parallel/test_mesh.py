@@ -14,15 +14,15 @@ import pytest
 
 from jaxrl import Config, InputError, evaluate, train_seeds
 from jaxrl.core import Box, Discrete, Spec, TimeStep, Trajectory
-from jaxrl.machine import available_cpus
+from jaxrl.data.buffer import example_rollout
 from jaxrl.maths.returns import n_step_lookahead
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.ops.packing import unpack
 from jaxrl.ops.switch import without_kernel
 from jaxrl.parallel.mesh import DeviceMesh
+from jaxrl.process.machine import available_cpus
 from jaxrl.runs.events import read_events
 from jaxrl.runs.folder import read_manifest
-from jaxrl.spaces import example_rollout
 from jaxrl.testing import Trial
 from jaxrl.testing.trial import logged_episodes, saved_state
 from jaxrl.training.iteration import Stepwise

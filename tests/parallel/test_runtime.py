@@ -199,7 +199,7 @@ def test_it_is_too_late_for_repeatable_once_a_gpu_is_open(run, monkeypatch):
 
 PRIVATE_USES = """
 import jax
-from jaxrl.machine import thread_ids
+from jaxrl.process.machine import thread_ids
 from jaxrl.parallel import affinity, runtime
 
 assert not jax._src.xla_bridge.backends_are_initialized()
@@ -262,7 +262,7 @@ def test_small_defaults_on_an_accelerator_mention_its_preset(
     tmp_path, monkeypatch, capsys, platform, flags, mentioned
 ):
     on_a(platform, monkeypatch)
-    monkeypatch.setattr("jaxrl.runner._train_together", lambda *_: None)
+    monkeypatch.setattr("jaxrl.training.train._train_together", lambda *_: None)
     presets = {"paper": ppo_control.PAPER, "accelerator": ppo_control.ACCELERATOR}
     with pytest.raises(SystemExit):
         jaxrl.run_experiment(

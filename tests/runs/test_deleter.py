@@ -146,12 +146,12 @@ def test_a_search_that_failed_deletes_nothing_of_the_user_s(project):
 
 @pytest.mark.parametrize("trials", [1, 2])
 def test_a_trial_that_an_outage_failed_keeps_its_run_and_is_retried(project, monkeypatch, trials):
-    def restore(setup, runs, *others, real=jaxrl.runner.restore):
+    def restore(setup, runs, *others, real=jaxrl.training.train.restore):
         if down and runs[0].record.step:
             raise OSError("The licence server is down.")
         return real(setup, runs, *others)
 
-    monkeypatch.setattr(jaxrl.runner, "restore", restore)
+    monkeypatch.setattr(jaxrl.training.train, "restore", restore)
     down, line = True, f"{TUNE} --trials {trials} --rungs 2 --search agent.rate 0.1..1"
     assert python(line).status != 0
     steps = [latest_record(x).step for x in Path("tuning/trials").glob("*/*/seed1")]

@@ -297,7 +297,7 @@ def test_a_script_s_run_is_scored_as_its_own_after_an_edit_to_its_driver(project
     Path("script.py").write_text(SCRIPT.format("def c():\n    return 7.0", "c()"))
     python("script.py")
     for old, new, is_named in ("=32", "=32, log_every=7", False), ("7.0", "70.0", True):
-        monkeypatch.setattr("jaxrl.user_names.given", {})
+        monkeypatch.setattr("jaxrl.user_code.names.given", {})
         edit("script.py", old, new)
         assert ("edited" in python("jaxrl evaluate run --trust --episodes 1").said) == is_named
 
@@ -384,7 +384,7 @@ def test_a_file_that_an_option_names_and_a_checkout_s_own_agents_count(project):
     ours = code_of(Config(agent=PPOConfig())).agent.keys()
     is_checkout = "site-packages" not in jaxrl.__file__
     assert ({"jaxrl.agents.ppo", "jaxrl.maths.returns"} <= ours) == is_checkout
-    assert "jaxrl.runner" not in ours
+    assert "jaxrl.training.train" not in ours
 
 
 @pytest.mark.parametrize("source", ["file", "global"])

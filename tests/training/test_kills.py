@@ -91,7 +91,7 @@ def train_until_killed(config, rollout, mid_save, fraction):
 )
 def test_a_killed_run_ends_bit_for_bit_like_the_unbroken_one(tmp_path, name, kills):
     context = multiprocessing.get_context("forkserver")  # which imports once for all processes
-    context.set_forkserver_preload(["jaxrl.runner", "envpool", "orbax.checkpoint"])
+    context.set_forkserver_preload(["jaxrl.training.train", "envpool", "orbax.checkpoint"])
 
     def call(function, *arguments):
         process = context.Process(target=function, args=arguments)

@@ -8,10 +8,11 @@ import pytest
 
 from jaxrl import RunError
 from jaxrl.agents.uniform import RandomConfig
-from jaxrl.envs import ids, lockstep
+from jaxrl.envs import ids
+from jaxrl.envs.envpool import lockstep
+from jaxrl.envs.envpool.registry import import_envpool
 from jaxrl.envs.half_pools import HalfPools
 from jaxrl.envs.make import make_pool
-from jaxrl.envs.registry import import_envpool
 from jaxrl.envs.task import Task
 from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.runs.events import read_events

@@ -14,11 +14,11 @@ from jaxrl import Config, InputError, RunError, evaluate, train_seeds
 from jaxrl.agents.ppo import PPOConfig
 from jaxrl.agents.uniform import RandomAgent, RandomConfig
 from jaxrl.config import WandbConfig
-from jaxrl.console import Display
 from jaxrl.core import Plan, State
 from jaxrl.envs import ids
 from jaxrl.parallel.hosts import Hosts
 from jaxrl.parallel.runtime import jax_option
+from jaxrl.process.console import Display
 from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.runs.folder import claim
 from jaxrl.testing import probe
@@ -74,7 +74,9 @@ def test_a_run_says_what_it_trains_unless_it_is_quiet_and_starts_afresh_on_reque
 
 def test_the_progress_line_has_digits_and_leaves_out_compiling(capsys, monkeypatch):
     clock = iter([100, 110])
-    monkeypatch.setattr("jaxrl.console.time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(
+        "jaxrl.process.console.time", SimpleNamespace(monotonic=lambda: next(clock))
+    )
     display = Display("steps", 0, 100)
     display.update(10, 0.9612, 10)
     display.update(20, 1234.56, 20)
@@ -100,7 +102,9 @@ def test_the_estimate_forgets_a_fast_warm_up_and_outlasts_a_long_episode(
 ):
     display = Display(unit, 0, 1000)
     for now, done, steps in updates:
-        monkeypatch.setattr("jaxrl.console.time", SimpleNamespace(monotonic=lambda now=now: now))
+        monkeypatch.setattr(
+            "jaxrl.process.console.time", SimpleNamespace(monotonic=lambda now=now: now)
+        )
         display.update(done, None, steps)
     assert capsys.readouterr().err.endswith(f"  {line} left\n")
 

@@ -12,11 +12,11 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxrl.core import Array, PyTree
-from jaxrl.envs.backends.envpool_options import default_options
-from jaxrl.envs.backends.envpool_pool import EnvPool
-from jaxrl.envs.backends.mujoco_models import as_xml_file
 from jaxrl.envs.batches import take
-from jaxrl.envs.observations import Observations
+from jaxrl.envs.convert.observations import Observations
+from jaxrl.envs.envpool.mujoco_models import as_xml_file
+from jaxrl.envs.envpool.options import default_options
+from jaxrl.envs.envpool.pool import EnvPool
 from jaxrl.envs.pool import EnvStep, PoolSettings, TracedEnv
 from jaxrl.envs.task import Task
 from jaxrl.errors import require

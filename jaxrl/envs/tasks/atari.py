@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
-from jaxrl.envs.backends.envpool_frame_rates import ATARI_RATE
+from jaxrl.envs.envpool.frame_rates import ATARI_RATE
 from jaxrl.envs.task import AtariProtocol, Task
 from jaxrl.errors import InputError
 

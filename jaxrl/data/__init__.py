@@ -1,0 +1,1 @@
+"""What agents learn from again and again: a replay buffer, and data sets that fill one."""

@@ -1,1 +1,0 @@
-"""The simulators behind `Pool`: EnvPool, Gymnasium and JAX."""

@@ -1,0 +1,1 @@
+"""The EnvPool back end."""

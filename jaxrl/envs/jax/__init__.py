@@ -1,0 +1,1 @@
+"""The back end for environments that are written in JAX."""

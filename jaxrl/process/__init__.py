@@ -1,0 +1,1 @@
+"""This process and its machine: CPUs, memory, the console, signals and JAX's settings."""

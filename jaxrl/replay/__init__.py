@@ -1,1 +1,0 @@
-"""The replay buffer, on the host or on the device."""

@@ -1,0 +1,1 @@
+"""Observation and action spaces: their kinds, their shapes, and choices within them."""
