@@ -62,7 +62,10 @@ PAPER = replace(
 RAM = replace(
     DEFAULTS,
     atari=AtariProtocol(ram=True),
-    agent=replace(DEFAULTS.agent, network=NetworkConfig("mlp", (256, 256), "relu", norm="layer")),
+    agent=replace(
+        DEFAULTS.agent,
+        network=replace(DEFAULTS.agent.network, torso="mlp", hidden_sizes=(256, 256)),
+    ),
 )
 
 # Its replay takes 7 GB. A GPU of under 20 GB needs --replay-on device to be given it.

@@ -20,7 +20,7 @@ MAX_THREADS = 1024
 MAX_EPISODES = 10**6  # of an evaluation
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class HostsConfig:
     """Under srun or mpirun, or on a TPU pod, these are found by themselves."""
 
@@ -45,7 +45,7 @@ class HostsConfig:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WandbConfig:
     """Weights & Biases, which needs the wandb extra."""
 

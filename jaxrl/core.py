@@ -1,8 +1,8 @@
 """The data types and the agent protocol that all other modules share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import jax
 
@@ -32,47 +32,16 @@ class Spec:
     critic_keys: tuple[str, ...] | None = None
 
 
-class _StepFields(NamedTuple):
+class TimeStep(NamedTuple):
+    """An observation, the reward that came with it, and flags for an episode's start and end."""
+
     obs: PyTree
-    reward: Array  # the reward that arrived with obs
+    reward: Array
     first: Array
     last: Array
     terminal: Array  # the episode ended for good; `last` without it is a time limit
-
-
-class TimeStep(_StepFields):
-    """An observation, the reward that came with it, and flags for an episode's start and end.
-
-    It unpacks into those five. Two more fields go by name only, and are None if a run lacks them.
-    """
-
-    action_mask: Any  # [..., sum(action.sizes)]: true where a choice is legal
-    info: Any  # a number for each key of --log-info, which arrived with obs
-
-    def __new__(
-        cls,
-        obs: PyTree,
-        reward: Array,
-        first: Array,
-        last: Array,
-        terminal: Array,
-        action_mask: Any = None,
-        info: Any = None,
-    ) -> Self:
-        """Makes a time step."""
-        step = super().__new__(cls, obs, reward, first, last, terminal)
-        step.action_mask, step.info = action_mask, info
-        return step
-
-    @classmethod
-    def _make(cls, fields: Iterable[Any]) -> Self:  # type: ignore[override]
-        return cls(*fields)
-
-    def _replace(self, **changes: Any) -> Self:
-        return type(self)(**self._asdict() | vars(self) | changes)
-
-
-jax.tree_util.register_dataclass(TimeStep, [*TimeStep._fields, "action_mask", "info"], [])
+    action_mask: Any = None  # [..., sum(action.sizes)]: true where a choice is legal
+    info: Any = None  # a number for each key of --log-info, which arrived with obs
 
 
 class Trajectory(NamedTuple):
@@ -87,6 +56,11 @@ class Trajectory(NamedTuple):
     carry: PyTree  # [B], before row 0; None from replay
     weight: Array  # [B], importance weights, else ones
 
+    def along_envs(self, function: Callable[..., PyTree], *others: "Trajectory") -> "Trajectory":
+        """Applies function(axis, field, that field of `others`), where `axis` is the field's B."""
+        axes = Trajectory(1, 1, 1, 0, 0)  # type: ignore[arg-type]
+        return Trajectory(*map(function, axes, self, *others))
+
 
 class State(NamedTuple):
     """An agent's state: the policy that actors use, and what only the learner needs."""
@@ -95,7 +69,7 @@ class State(NamedTuple):
     learner: PyTree  # the rest, such as the optimiser
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReplayConfig:
     """The replay buffer: its size, and how and how often it is sampled."""
 
@@ -125,7 +99,7 @@ class ReplayConfig:
         require_range(self, "priority_exponent importance_exponent hindsight_share", 0, 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CloningConfig:
     """How demonstrations are sampled for behaviour cloning."""
 
@@ -141,6 +115,13 @@ class CloningConfig:
         require_range(self, "held_out", 0, 1)
 
 
+class Offline(NamedTuple):
+    """How an agent learns from a data set. Its own rollouts only show how well it plays."""
+
+    updates: int  # after each of those rollouts
+    held_out: float  # the share of the episodes that is only tested on
+
+
 @dataclass(frozen=True)
 class Plan:
     """What an agent asks of the training loop and of the evaluator."""
@@ -151,9 +132,10 @@ class Plan:
     evaluation_epsilon: float | None = None  # score greedily, with this share of random actions
     tolerates_lag: bool = True  # may learn from rollouts that an older policy played
     restarts: bool = False  # each rollout starts new episodes everywhere, with a new carry
-    cloning: CloningConfig | None = None  # learn from demonstrations instead, one move at a time
+    offline: Offline | None = None  # the replay is a data set, and no rollout joins it
     minibatches: int = 1  # into which `learn` splits a rollout
     keeps_endings: bool = False  # hindsight may not end an episode where its new goal is reached
+    needed_keys: tuple[str, ...] | None = None  # the entries that actions depend on; None is all
 
 
 class Player(Protocol):
@@ -185,6 +167,17 @@ class Agent(Player, Protocol):
 
         `progress` rises from 0 to 1 over the run's schedule horizon, and then stays at 1.
         """
+
+
+@runtime_checkable
+class Inspectable(Protocol):
+    """What an agent may add, for a loaded policy's `distribution` and `values`."""
+
+    def action_distribution(self, policy: PyTree, carry: PyTree, step: TimeStep) -> Any:
+        """The distribution that `act` samples from."""
+
+    def estimate(self, state: State, carry: PyTree, step: TimeStep, action: Array) -> Array:
+        """The critic's values: [B] of the observations or of `action`, or [B, actions]."""
 
 
 class AgentConfig(Protocol):

@@ -70,8 +70,19 @@ IMPALA = IMPALAConfig(
 
 EVOLVED = {"rollout_length": 8, "evaluations": 4, "normalise": SMALL["normalise"]}
 POPULATION = {"critic": False, "num_envs": 64, "steps": 16384}
-LEVEL = LevelConfig(0.9, 1e-2, target_rate=0.2, noise_scale=0.3, network=SMALL["network"])
-HIRO = HIROConfig(16, 3, 1.0, 2, 1, LEVEL, LEVEL, PRIORITISED, SMALL["normalise"])
+LEVEL = LevelConfig(
+    discount=0.9, learning_rate=1e-2, target_rate=0.2, noise_scale=0.3, network=SMALL["network"]
+)
+HIRO = HIROConfig(
+    rollout_length=16,
+    subgoal_period=3,
+    relabel_samples=2,
+    low_updates=1,
+    high=LEVEL,
+    low=LEVEL,
+    replay=PRIORITISED,
+    normalise=SMALL["normalise"],
+)
 
 # An agent joins the suite with one line here.
 CANDIDATES = {
@@ -92,6 +103,6 @@ CANDIDATES = {
     "sac": Candidate(SAC, box=True, steps=4096),
     "xqc": Candidate(XQC, box=True, steps=8192, even_noise=False),
     "flash": Candidate(FLASH, box=True, steps=8192, even_noise=False),
-    "random": Candidate(RandomConfig(16), learns=False),
-    "random-box": Candidate(RandomConfig(16), box=True, learns=False),
+    "random": Candidate(RandomConfig(rollout_length=16), learns=False),
+    "random-box": Candidate(RandomConfig(rollout_length=16), box=True, learns=False),
 }

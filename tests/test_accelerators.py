@@ -22,7 +22,7 @@ from jaxrl.testing.trial import saved_state
 from tests.candidates import CANDIDATES
 
 GOALS = {name: Box((2,)) for name in ("observation", "achieved_goal", "desired_goal")}
-CNN = NetworkConfig("nature", (8,), "relu", dtype="bfloat16")
+CNN = NetworkConfig(torso="nature", hidden_sizes=(8,), activation="relu", dtype="bfloat16")
 LEARNERS = {name: x for name, x in CANDIDATES.items() if x.learns}
 for name, options in ("ppo", {}), ("dqn", {}), ("ddpg", {"random_shift": 4}):
     seeing = replace(LEARNERS[name].agent, network=CNN, **options)

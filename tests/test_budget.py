@@ -42,7 +42,7 @@ ON_POLICY, UNIFORM, PRIORITISED = (
 )
 NOISY = replace(CANDIDATES["dqn"], agent=replace(DQN, exploration="parameter-noise"))
 HINDSIGHT = replace(SAC, replay=replace(SAC.replay, hindsight="future"))
-CLONE = Candidate(BCConfig(rollout_length=16, cloning=CloningConfig(8, 4)))
+CLONE = Candidate(BCConfig(rollout_length=16, cloning=CloningConfig(batch_size=8, updates=4)))
 AGENTS = {
     **{x: (ON_POLICY, CANDIDATES[x]) for x in ("ppo", "ppo-box", "a2c", "impala", "pqn")},
     **{x: (UNIFORM, CANDIDATES[x]) for x in ("ddpg", "sac", "xqc")},

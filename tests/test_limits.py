@@ -21,15 +21,14 @@ from jaxrl.parallel.hosts import Hosts
 from jaxrl.parallel.mesh import DeviceMesh
 from jaxrl.process import machine
 from jaxrl.runs.events import read_events
+from jaxrl.training.memory import Memory
 from jaxrl.training.setup import Setup
 from tests.conftest import TINY_PPO
 
 
 def test_sizes_are_refused_before_anything_is_made(run, monkeypatch, tmp_path):
     monkeypatch.setattr("jaxrl.process.machine.available_bytes", lambda: 2 * 10**9)
-    monkeypatch.setattr(
-        "jaxrl.training.train.Run", None
-    )  # past the checks, they would take all memory
+    monkeypatch.setattr("jaxrl.training.train.Run", None)  # or they would take all memory
     wide = replace(TINY_PPO, network=NetworkConfig(hidden_sizes=(16_000, 16_000)))
     for attempt, message in [
         (lambda: NetworkConfig(hidden_sizes=(100_000, 100_000)), "and 16384, not .100000"),
@@ -38,7 +37,10 @@ def test_sizes_are_refused_before_anything_is_made(run, monkeypatch, tmp_path):
         (lambda: run(evaluate_episodes=10**10), "evaluate-episodes must be"),
         (lambda: evaluate(tmp_path, episodes=2 * 10**9), "episodes must be"),
         (lambda: run(agent=wide), "A policy of 512,2.* GB"),
-        (lambda: run(env="Humanoid", num_envs=65_536, agent=RandomConfig(1)), "environments need"),
+        (
+            lambda: run(env="Humanoid", num_envs=65_536, agent=RandomConfig(rollout_length=1)),
+            "environments need",
+        ),
     ]:
         with pytest.raises(InputError, match=message):
             attempt()
@@ -57,7 +59,7 @@ def replay_on(place, platform, host, device, monkeypatch):
     monkeypatch.setattr("jaxrl.process.machine.available_bytes", lambda: host * 10**9)
     monkeypatch.setattr(DeviceMesh, "bytes_of_each_device", lambda _: device * 10**9)
     config = ids.resolve(Config(env="CartPole", agent=LARGE_DQN, replay_on=place))
-    return type(Setup([config], jax.devices()[0], Hosts(), 1, False).replay_buffer()).__name__
+    return Memory(Setup([config], jax.devices()[0], Hosts(), 1)).replay_place()
 
 
 @pytest.mark.parametrize(
@@ -79,7 +81,7 @@ def test_parts_that_fit_one_by_one_must_fit_together_on_the_host_and_the_device(
         replay_on(*machine, monkeypatch)
 
 
-@pytest.mark.parametrize(("device", "kind"), [(0.4, "HostReplay"), (0.6, "DeviceReplay")])
+@pytest.mark.parametrize(("device", "kind"), [(0.4, "host"), (0.6, "device")])
 def test_replay_takes_at_most_half_of_what_the_rest_leaves(device, kind, monkeypatch):
     assert replay_on("auto", "gpu", 9, device, monkeypatch) == kind
 
@@ -122,15 +124,15 @@ def test_memory_that_is_freed_while_environments_are_measured_does_not_hide_them
         garbage.clear()
         return make_pool(*arguments)
 
-    monkeypatch.setattr("jaxrl.training.setup.make_pool", free_and_make)
+    monkeypatch.setattr("jaxrl.training.memory.make_pool", free_and_make)
     monkeypatch.setattr("jaxrl.process.machine.available_bytes", lambda: 2 * 10**9)
     monkeypatch.setattr("jaxrl.training.train.Run", None)
     with pytest.raises(InputError, match="32,768 environments need"):
-        run(env="Humanoid", num_envs=32_768, agent=RandomConfig(1))
+        run(env="Humanoid", num_envs=32_768, agent=RandomConfig(rollout_length=1))
 
 
 def test_a_grid_that_is_too_large_is_refused_before_an_episode_is_played(run):
-    folder = run(agent=RandomConfig(1), total_steps=1)
+    folder = run(agent=RandomConfig(rollout_length=1), total_steps=1)
     with pytest.raises(InputError, match="past the limit of 8192"):
         evaluate(folder, grid=True, episodes=36, scale=16)
     assert not (folder / "evaluation").exists()

@@ -129,9 +129,9 @@ def programs_of(line: str, resume: bool = False, thunks: bool = False) -> dict[s
         actor.replay_actions(info.action, policy)
         return trajectory, info
 
-    def compile_update(_: DeviceMesh, function: Any, consumes: bool = True, out: Any = None) -> Any:
+    def compile_update(_: DeviceMesh, function: Any, out: Any = None) -> Any:
         def call(*arguments: PyTree) -> None:
-            jitted = jax.jit(function, donate_argnums=[0] if consumes else [])
+            jitted = jax.jit(function, donate_argnums=0)
             programs["update"] = for_h100(jitted, *arguments)
             raise _Compiled
 

@@ -7,26 +7,20 @@ Returns bootstrap at time limits. Actors and their lag are the run's business, n
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.agents.normalise import Normalised
 from jaxrl.agents.on_policy import OnPolicy, OnPolicyConfig, Policy
+from jaxrl.agents.wrapper import wrap
 from jaxrl.core import Agent, Array, Metrics, Plan, PyTree, Spec, State, Trajectory
 from jaxrl.errors import require_range
 from jaxrl.maths import schedules
-from jaxrl.maths.optimisation import (
-    adam,
-    descend,
-    gradient_norm,
-    mean_gradient,
-    require_whole_sequences,
-    rmsprop,
-)
+from jaxrl.maths.optimisation import mean_gradient, require_whole_sequences
+from jaxrl.maths.optimisers import Optimiser, gradient_norm
 from jaxrl.maths.returns import Transitions, lambda_returns, transitions, v_trace
 from jaxrl.maths.statistics import Moments
 from jaxrl.networks.actor_critic import Sequences, by_environment
@@ -50,8 +44,8 @@ class A2CConfig(OnPolicyConfig):
     """V-trace's c bar, where those of the traces are."""
     num_minibatches: int = 1
     """Gradient steps per rollout, each on its share of the environments."""
-    optimiser: Literal["rmsprop", "adam"] = "rmsprop"
-    """RMSProp has a decay of 0.99, and is not centred."""
+    optimiser: str = "rmsprop"
+    """adam, adamw, rmsprop, muon, sgd, or a module:function of the rate, such as optax:radam."""
     learning_rate: float = 7e-4
     """The rate at the start."""
     final_fraction: float = 1.0
@@ -78,10 +72,10 @@ class A2CConfig(OnPolicyConfig):
     def build(self, spec: Spec) -> Agent:
         """Builds the agent, wrapped in observation and reward normalisation."""
         require_whole_sequences(spec.num_envs, self.num_minibatches)
-        return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
+        return wrap(self, spec)
 
     def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:
-        """Builds the agent that the normaliser wraps. Override it to use a subclass of `A2C`."""
+        """Builds the inner agent. Override it to use a subclass of `A2C`."""
         return A2C(spec, prepare, self)
 
 
@@ -116,12 +110,10 @@ class A2C(OnPolicy):
         return Plan(self.config.rollout_length, minibatches=self.config.num_minibatches)
 
     @property
-    def optimiser(self) -> optax.GradientTransformation:
-        """RMSProp or Adam, with gradient clipping."""
-        settings = self.config.max_gradient_norm, self.config.optimiser_epsilon
-        if self.config.optimiser == "adam":
-            return adam(*settings)
-        return rmsprop(*settings, decay=0.99, centred=False)
+    def optimiser(self) -> Optimiser:
+        """The config's, with gradient clipping. RMSProp has a decay of 0.99."""
+        config, rmsprop = self.config, partial(optax.scale_by_rms, 0.99)
+        return Optimiser(config, config.max_gradient_norm, config.optimiser_epsilon, rmsprop)
 
     def init(self, key: Array) -> State:
         """Initialises the network and the optimiser."""
@@ -175,8 +167,8 @@ class A2C(OnPolicy):
             params, optimiser = carry
             loss = partial(self.loss, scale=scale)
             gradient, metrics = mean_gradient(loss, params, sample, sample.moves.valid)
-            direction, optimiser = self.optimiser.update(gradient, optimiser)
-            return (descend(params, direction, rate), optimiser), metrics | gradient_norm(gradient)
+            carry = self.optimiser.step(params, gradient, optimiser, rate)
+            return carry, metrics | gradient_norm(gradient)
 
         count = config.num_minibatches
         minibatches = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), samples)

@@ -9,17 +9,19 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from jaxrl.agents.normalise import NormaliseConfig, Normalised
+from jaxrl.agents.normalise import NormaliseConfig, Normaliser
 from jaxrl.agents.on_policy import OnPolicy, Policy
+from jaxrl.agents.wrapper import Wrapper
 from jaxrl.core import (
     Agent,
     Array,
     CloningConfig,
     Metrics,
+    Offline,
     Plan,
     PyTree,
+    ReplayConfig,
     Spec,
     State,
     TimeStep,
@@ -27,20 +29,21 @@ from jaxrl.core import (
 )
 from jaxrl.errors import require, require_range
 from jaxrl.maths import schedules
-from jaxrl.maths.optimisation import adam, descend, gradient_norm, mean_gradient
+from jaxrl.maths.optimisation import mean_gradient
+from jaxrl.maths.optimisers import Optimiser, OptimiserConfig, gradient_norm
 from jaxrl.networks.actor_critic import Sequences, as_samples
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.spaces.kinds import split
 
 
 @dataclass(frozen=True, kw_only=True)
-class BCConfig:
+class BCConfig(OptimiserConfig):
     """Behaviour cloning."""
 
     rollout_length: int = 125
     """Steps that each environment plays between two rounds of updates, to show the score."""
     learning_rate: float = 1e-3
-    """Adam's rate at the start."""
+    """The learning rate at the start."""
     final_fraction: float = 0.02
     """The rate falls linearly to this fraction of its start."""
     shared_torso: bool = False
@@ -52,6 +55,7 @@ class BCConfig:
     normalise: NormaliseConfig = NormaliseConfig()
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "rollout_length", 1)
         require_range(self, "learning_rate", 0)
         require_range(self, "final_fraction", 0, 1)
@@ -64,7 +68,9 @@ class BCConfig:
 
     def build(self, spec: Spec) -> Agent:
         """Builds the agent, wrapped in observation normalisation."""
-        return Normalised(partial(BC, spec, config=self), self.normalise, spec, discount=0.0)
+        return Wrapper(
+            partial(BC, spec, config=self), Normaliser(self.normalise, spec, discount=0.0)
+        )
 
 
 @dataclass(frozen=True)
@@ -75,13 +81,16 @@ class BC(OnPolicy):
 
     @property
     def plan(self) -> Plan:
-        """Asks for batches of demonstrations. Rollouts only measure the score."""
-        return Plan(self.config.rollout_length, cloning=self.config.cloning)
+        """Asks for single transitions from a replay that the demonstrations fill."""
+        cloning = self.config.cloning
+        replay = ReplayConfig(batch_size=cloning.batch_size, warm_up_steps=0)
+        offline = Offline(cloning.updates, cloning.held_out)
+        return Plan(self.config.rollout_length, replay, offline=offline)
 
     @property
-    def optimiser(self) -> optax.GradientTransformation:
-        """Adam, with gradients clipped to a global norm of 1."""
-        return adam(1.0, 1e-8)
+    def optimiser(self) -> Optimiser:
+        """The config's, with gradients clipped to a global norm of 1."""
+        return Optimiser(self.config, 1.0)
 
     def init(self, key: Array) -> State:
         """Initialises the network and the optimiser."""
@@ -118,8 +127,7 @@ class BC(OnPolicy):
         action, valid = as_samples((batch.action, ~batch.steps.last[:-1]), {})
         sample = Sequences.of_moves(batch.steps, {}), action
         gradient, metrics = mean_gradient(self.loss, params, sample, valid)
-        direction, optimiser = self.optimiser.update(gradient, state.learner)
         rate = config.learning_rate * schedules.linear(1.0, config.final_fraction, progress)
-        policy = state.policy._replace(params=descend(params, direction, rate))
+        params, optimiser = self.optimiser.step(params, gradient, state.learner, rate)
         metrics |= gradient_norm(gradient) | {"learning_rate": rate}
-        return State(policy, optimiser), metrics, None
+        return State(state.policy._replace(params=params), optimiser), metrics, None

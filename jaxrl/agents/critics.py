@@ -3,7 +3,8 @@
 Only the critics' loss trains the image encoder, and it has no target copy (as in DrQ-v2).
 """
 
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import chex
@@ -16,15 +17,17 @@ from jaxrl.agents.forks import Forkable
 from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.core import Array, Metrics, Plan, PyTree, ReplayConfig, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require, require_range
-from jaxrl.maths.optimisation import adam, descend, gradient_norm
+from jaxrl.maths import schedules
+from jaxrl.maths.optimisers import Optimiser, OptimiserConfig, gradient_norm
 from jaxrl.maths.returns import Lookahead, n_step_lookahead
 from jaxrl.networks.continuous import Encoder, Features, Head, QEnsemble
-from jaxrl.networks.inputs import Prepare, example_inputs, random_shift
+from jaxrl.networks.inputs import Prepare, acted_on, example_inputs, random_shift
+from jaxrl.networks.layers import with_activations
 from jaxrl.networks.torsos import NetworkConfig
 
 
-@dataclass(frozen=True)
-class CriticConfig:
+@dataclass(frozen=True, kw_only=True)
+class CriticConfig(OptimiserConfig):
     """The settings that DDPG, TD3, SAC and XQC share."""
 
     rollout_length: int = 16
@@ -36,7 +39,7 @@ class CriticConfig:
     num_critics: int = 2
     """The target takes the lowest of their values."""
     learning_rate: float = 3e-4
-    """Adam's rate."""
+    """The learning rate."""
     actor_learning_rate: float | None = None
     """The actor's, if it differs."""
     max_gradient_norm: float | None = None
@@ -48,11 +51,11 @@ class CriticConfig:
     replay: ReplayConfig = ReplayConfig()
     network: NetworkConfig = NetworkConfig(hidden_sizes=(256, 256), activation="relu")
     normalise: NormaliseConfig = NormaliseConfig()
-    _: KW_ONLY
     final_fraction: float = 1.0
     """All rates fall linearly to this fraction of their start."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "rollout_length n_steps", 1)
         require_range(self, "num_critics", 1, 1000)
         require_range(self, "discount target_rate final_fraction", 0, 1)
@@ -65,15 +68,9 @@ class CriticConfig:
             "Random shifts are for images. Use --agent.random-shift 0, or another torso than mlp.",
         )
 
-    @property
-    def optimiser(self) -> optax.GradientTransformation:
-        """Adam, with gradient clipping if set."""
-        return adam(self.max_gradient_norm, 1e-8)
-
     def rates(self, progress: Array) -> tuple[Array, Array]:
         """The critics' and the actor's learning rates at this point of the schedule."""
-        # Unlike `schedules.linear`, this is exactly 1 without a decay.
-        share, own = 1 - (1 - self.final_fraction) * progress, self.actor_learning_rate
+        share, own = schedules.linear(1.0, self.final_fraction, progress), self.actor_learning_rate
         return share * self.learning_rate, share * (self.learning_rate if own is None else own)
 
 
@@ -106,6 +103,8 @@ class Fit(NamedTuple):
 class Critics(Forkable):
     """The base class of agents with an ensemble of Q-functions, kept in `learner.critics`."""
 
+    WEIGHTS = "policy.", "learner.critics.params.", "learner.critics.target.", "learner.target_"
+
     config: CriticConfig
     spec: Spec
     prepare: Prepare
@@ -114,6 +113,16 @@ class Critics(Forkable):
     def plan(self) -> Plan:
         """Asks for n-step windows from replay."""
         return Plan(self.config.rollout_length, self.config.replay, self.config.n_steps)
+
+    @property
+    def optimiser(self) -> Optimiser:
+        """The config's, with gradient clipping if set."""
+        return Optimiser(self.config, self.config.max_gradient_norm)
+
+    @property
+    def actor(self) -> nn.Module:
+        """The actor network, from features [B, F] to what the policy needs."""
+        raise NotImplementedError
 
     @property
     def encoder(self) -> Encoder:
@@ -134,7 +143,7 @@ class Critics(Forkable):
             features.critic,
             jnp.zeros((1, self.spec.action.size)),
         )
-        optimiser = self.config.optimiser.init((encoder, params))
+        optimiser = self.optimiser.init((encoder, params))
         return encoder, CriticState(params, params, optimiser), features
 
     def encode(self, encoder: PyTree, obs: PyTree, shift_key: Array | None = None) -> Features:
@@ -161,10 +170,28 @@ class Critics(Forkable):
         features, params = self.encode(state.policy.encoder, step.obs), state.learner.critics.params
         return self.q_values(params, features, action, jax.random.key(0)).min(axis=0)
 
+    def activations(self, state: State, batch: Trajectory) -> dict[str, Array]:
+        """Each hidden layer's output for the steps that were acted on, by the layer's path."""
+        (encoder, actor), obs = state.policy, self.prepare(acted_on(batch))
+        features, found = with_activations(self.encoder, encoder, obs, prefix="encoder/")
+        found |= with_activations(self.actor, actor, features.actor, prefix="actor/")[1]
+        critics = QEnsemble(self.critic, self.config.num_critics), state.learner.critics.params
+        inputs, rngs = (
+            (features.critic, jax.lax.collapse(batch.action, 0, 2)),
+            {"dropout": jax.random.key(0)},
+        )
+        return found | with_activations(*critics, *inputs, prefix="critics/", rngs=rngs)[1]
+
     def critic_loss(self, outputs: Array, target: Array) -> tuple[Array, Array]:
         """Each sample's loss and replay priority, [B]: the squared and the absolute errors."""
         error = self.expected(outputs) - target[None]
         return jnp.sum(error**2, axis=0), jnp.mean(jnp.abs(error), axis=0)
+
+    def added_to_critic_loss(
+        self, critics: PyTree, features: Features, batch: Trajectory, key: Array
+    ) -> Array | None:
+        """Returns a subclass's further loss [B] of the parameters `critics`; by default none."""
+        return None
 
     def targets(self, state: State, ahead: Lookahead, features: Features, key: Array) -> Array:
         """The critics' targets [B, ...], from n-step rewards and the features that follow them."""
@@ -174,27 +201,48 @@ class Critics(Forkable):
         self, state: State, batch: Trajectory, rate: Array, target_key: Array, key: Array
     ) -> Fit:
         """Takes one gradient step of the critics and the encoder toward `targets`."""
-        encoder, critics = state.policy.encoder, state.learner.critics
         shift_key, next_shift_key = jax.random.split(key)
         ahead = n_step_lookahead(batch.steps, self.config.discount)
-        next_features = self.encode(encoder, ahead.obs, next_shift_key)
+        next_features = self.encode(state.policy.encoder, ahead.obs, next_shift_key)
         target = self.targets(state, ahead, next_features, target_key)
-        obs = jax.tree.map(lambda x: x[0], batch.steps.obs)
+
+        def predict(params: PyTree, features: Features) -> tuple[Array, Array, PyTree]:
+            return self.outputs(params, features, batch.action[0], key), target, params
+
+        return self.regress(state, state.learner.critics.params, predict, batch, rate, shift_key)[0]
+
+    def regress(
+        self,
+        state: State,
+        weights: PyTree,
+        predict: Callable[[PyTree, Features], tuple[Array, Array, PyTree]],
+        batch: Trajectory,
+        rate: Array,
+        key: Array,
+    ) -> tuple[Fit, PyTree]:
+        """The gradient step of the encoder and of the critics' `weights`.
+
+        `predict` gives their outputs, their targets, and all their variables, which are returned.
+        """
+        obs, critics = jax.tree.map(lambda x: x[0], batch.steps.obs), state.learner.critics
 
         def loss(params: tuple[PyTree, PyTree]) -> tuple[Array, PyTree]:
-            features = self.encode(params[0], obs, shift_key)
-            outputs = self.outputs(params[1], features, batch.action[0], key)
+            features = self.encode(params[0], obs, key)
+            outputs, target, variables = predict(params[1], features)
             losses, error = self.critic_loss(outputs, target)
+            added = self.added_to_critic_loss(variables, features, batch, key)
+            losses = losses if added is None else losses + added
             chex.assert_equal_shape([losses, error, batch.weight])
-            return jnp.mean(batch.weight * losses), (features, self.expected(outputs), error)
+            return jnp.mean(batch.weight * losses), (features, outputs, error, variables)
 
-        params = encoder, critics.params
-        (q_loss, (features, q, error)), gradient = jax.value_and_grad(loss, has_aux=True)(params)
-        direction, optimiser = self.config.optimiser.update(gradient, critics.optimiser)
-        encoder, new_params = descend(params, direction, rate)
-        critics = CriticState(new_params, critics.target, optimiser)
-        metrics = {"q_loss": q_loss, "q": jnp.mean(q), "learning_rate": rate}
-        return Fit(encoder, critics, features, error, metrics | gradient_norm(gradient))
+        params = state.policy.encoder, weights
+        (q_loss, aux), gradient = jax.value_and_grad(loss, has_aux=True)(params)
+        features, outputs, error, variables = aux
+        params, optimiser = self.optimiser.step(params, gradient, critics.optimiser, rate)
+        metrics = {"q_loss": q_loss, "q": jnp.mean(self.expected(outputs)), "learning_rate": rate}
+        critics = CriticState(params[1], critics.target, optimiser)
+        fit = Fit(params[0], critics, features, error, metrics | gradient_norm(gradient))
+        return fit, variables
 
     def track(self, critics: CriticState) -> CriticState:
         """Moves the target critics toward the online ones by Polyak averaging."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from jaxrl.agents.td3 import TD3Config
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DDPGConfig(TD3Config):
     """Deep deterministic policy gradients."""
 

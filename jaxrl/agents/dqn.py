@@ -6,7 +6,7 @@ without an off-policy correction, prioritised replay (Schaul et al. 2016), the c
 et al. 2020). Targets bootstrap at time limits.
 """
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -18,8 +18,9 @@ import optax
 
 from jaxrl.agents import parameter_noise
 from jaxrl.agents.epsilon import EpsilonConfig
-from jaxrl.agents.normalise import NormaliseConfig, Normalised
+from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.q_learner import Extras, QLearner
+from jaxrl.agents.wrapper import wrap
 from jaxrl.core import (
     Agent,
     Array,
@@ -36,7 +37,7 @@ from jaxrl.core import (
 from jaxrl.errors import require, require_range
 from jaxrl.maths import schedules
 from jaxrl.maths.categorical import Support
-from jaxrl.maths.optimisation import adam, descend, gradient_norm, rmsprop
+from jaxrl.maths.optimisers import Optimiser, OptimiserConfig, gradient_norm
 from jaxrl.maths.returns import n_step_lookahead
 from jaxrl.networks.inputs import Prepare, example_inputs
 from jaxrl.networks.noisy import with_noise
@@ -46,8 +47,8 @@ from jaxrl.ops.loops import update_if
 from jaxrl.spaces.choices import masked, require_actions, sometimes_random
 
 
-@dataclass(frozen=True)
-class DQNConfig:
+@dataclass(frozen=True, kw_only=True)
+class DQNConfig(OptimiserConfig):
     """Deep Q-learning from replay."""
 
     rollout_length: int = 32
@@ -62,8 +63,6 @@ class DQNConfig:
     """Q is a state's value plus centred advantages."""
     loss: Literal["huber", "squared"] = "huber"
     """Huber is half the squared error up to an error of 1, and linear beyond."""
-    optimiser: Literal["adam", "rmsprop"] = "adam"
-    """RMSProp is the paper's: centred, with a decay of 0.95."""
     learning_rate: float = 5e-4
     """The rate at the start."""
     final_fraction: float = 1.0
@@ -82,7 +81,6 @@ class DQNConfig:
     replay: ReplayConfig = ReplayConfig(capacity=100_000, batch_size=64, steps_per_update=4)
     network: NetworkConfig = NetworkConfig(hidden_sizes=(128, 128), activation="relu")
     normalise: NormaliseConfig = NormaliseConfig()
-    _: KW_ONLY
     categorical: bool = False
     """Learn each return's distribution over the support, by cross-entropy instead of `loss`."""
     support: Support = Support()
@@ -98,6 +96,7 @@ class DQNConfig:
     """Tau: the probabilities are softmax(Q / tau)."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "rollout_length n_steps", 1)
         require_range(self, "target_period", 1, 10**6)  # its counter is a float32
         require_range(self, "discount final_fraction target_rate munchausen_weight", 0, 1)
@@ -118,10 +117,10 @@ class DQNConfig:
     def build(self, spec: Spec) -> Agent:
         """Builds the agent, wrapped in normalisation. The actions must be discrete."""
         require_actions(spec.action, Discrete, "DQN")
-        return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
+        return wrap(self, spec)
 
     def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:
-        """Builds the agent that the normaliser wraps. Override it to use a subclass of `DQN`."""
+        """Builds the inner agent. Override it to use a subclass of `DQN`."""
         return DQN(self, spec, prepare)
 
 
@@ -145,6 +144,8 @@ class Learner(NamedTuple):
 class DQN(QLearner):
     """The DQN agent."""
 
+    WEIGHTS = "policy.network.", "learner.target."
+
     config: DQNConfig
 
     @property
@@ -162,12 +163,10 @@ class DQN(QLearner):
         return QHead(config.network, actions, config.dueling, shape, noise)
 
     @property
-    def optimiser(self) -> optax.GradientTransformation:
-        """Adam or centred RMSProp, with gradient clipping."""
-        settings = self.config.max_gradient_norm, self.config.optimiser_epsilon
-        if self.config.optimiser == "adam":
-            return adam(*settings)
-        return rmsprop(*settings, decay=0.95, centred=True)
+    def optimiser(self) -> Optimiser:
+        """The config's, with clipping. RMSProp is the paper's: centred, with a decay of 0.95."""
+        config, rmsprop = self.config, partial(optax.scale_by_stddev, 0.95)
+        return Optimiser(config, config.max_gradient_norm, config.optimiser_epsilon, rmsprop)
 
     @property
     def perturbs(self) -> bool:
@@ -292,8 +291,10 @@ class DQN(QLearner):
             network["params"], online, self.prepare(step.obs), batch, target
         )
         rate = config.learning_rate * schedules.linear(1.0, config.final_fraction, progress)
-        direction, optimiser = self.optimiser.update(gradient, learner.optimiser)
-        network = {"params": descend(network["params"], direction, rate), **statistics}
+        params, optimiser = self.optimiser.step(
+            network["params"], gradient, learner.optimiser, rate
+        )
+        network = {"params": params, **statistics}
 
         age = learner.target_age + config.replay.steps_per_update
         target_network = update_if(

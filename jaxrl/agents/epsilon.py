@@ -10,7 +10,7 @@ from jaxrl.errors import require, require_range
 from jaxrl.maths import schedules
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EpsilonConfig:
     """Epsilon-greedy exploration: the chance of a uniformly random action, and its decay."""
 

@@ -15,7 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxrl.agents.normalise import NormaliseConfig, Normalised
+from jaxrl.agents.forks import Forkable
+from jaxrl.agents.normalise import NormaliseConfig, Normaliser
+from jaxrl.agents.wrapper import Wrapper
 from jaxrl.core import Agent, Array, Metrics, Plan, PyTree, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require, require_range
 from jaxrl.maths.returns import first_episode_returns
@@ -100,7 +102,9 @@ class EvolutionConfig:
             "generation as --agent.rollout-length.",
         )
         plan = Plan(length, evaluation_epsilon=0.0, tolerates_lag=False, restarts=True)
-        return Normalised(partial(Evolution, self, spec, plan), self.normalise, spec, self.discount)
+        return Wrapper(
+            partial(Evolution, self, spec, plan), Normaliser(self.normalise, spec, self.discount)
+        )
 
 
 class Network(nn.Module):
@@ -123,7 +127,7 @@ class Carry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Evolution:
+class Evolution(Forkable):
     """An agent that searches for a policy's parameters with an evolution strategy."""
 
     config: EvolutionConfig

@@ -12,8 +12,10 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl.agents.normalise import NormaliseConfig, Normalised
+from jaxrl.agents.forks import Forkable
+from jaxrl.agents.normalise import NormaliseConfig, Normaliser
 from jaxrl.agents.td3 import TD3, TD3Config
+from jaxrl.agents.wrapper import Wrapper
 from jaxrl.core import (
     Agent,
     Array,
@@ -28,6 +30,7 @@ from jaxrl.core import (
     Trajectory,
 )
 from jaxrl.errors import require, require_range
+from jaxrl.maths.optimisers import OptimiserConfig
 from jaxrl.maths.returns import transitions
 from jaxrl.maths.statistics import masked_mean
 from jaxrl.networks.inputs import Prepare
@@ -38,14 +41,14 @@ from jaxrl.spaces.choices import require_actions
 GOAL_KEYS = "observation", "achieved_goal", "desired_goal"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LevelConfig:
     """The TD3 settings of one level of the hierarchy."""
 
     discount: float = 0.99
     """Gamma, for one step of the environment."""
     learning_rate: float = 1e-3
-    """Adam's rate."""
+    """The learning rate."""
     actor_learning_rate: float | None = None
     """The actor's, if it differs."""
     target_rate: float = 0.01
@@ -57,15 +60,15 @@ class LevelConfig:
     network: NetworkConfig = NetworkConfig(hidden_sizes=(128, 128), activation="relu", norm="layer")
 
     def __post_init__(self) -> None:
-        self.td3()  # which checks the values
+        self.td3(OptimiserConfig())  # which checks the values
 
-    def td3(self) -> TD3Config:
-        """Returns these settings as a full TD3 config."""
-        return TD3Config(**vars(self))
+    def td3(self, shared: OptimiserConfig) -> TD3Config:
+        """Returns these settings as a full TD3 config, with the optimiser that the levels share."""
+        return TD3Config(**vars(self), optimiser=shared.optimiser, weight_decay=shared.weight_decay)
 
 
-@dataclass(frozen=True)
-class HIROConfig:
+@dataclass(frozen=True, kw_only=True)
+class HIROConfig(OptimiserConfig):
     """Two levels of TD3, joined by subgoals."""
 
     rollout_length: int = 50
@@ -84,6 +87,7 @@ class HIROConfig:
     normalise: NormaliseConfig = NormaliseConfig()
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "rollout_length subgoal_period low_updates", 1, 10**6)
         require_range(self, "relabel_samples", 0, 1000)
         require_range(self, "subgoal_range", 1e-12)
@@ -101,7 +105,9 @@ class HIROConfig:
             spec.actor_keys is None and spec.critic_keys is None,
             "HIRO's levels choose their own entries. Leave out --actor-keys and --critic-keys.",
         )
-        return Normalised(partial(HIRO, self, spec), self.normalise, spec, self.high.discount)
+        return Wrapper(
+            partial(HIRO, self, spec), Normaliser(self.normalise, spec, self.high.discount)
+        )
 
 
 class Levels(NamedTuple):
@@ -137,7 +143,7 @@ def intrinsic_reward(state: Array, subgoal: Array, next_state: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class HIRO:
+class HIRO(Forkable):
     """The HIRO agent."""
 
     config: HIROConfig
@@ -165,7 +171,7 @@ class HIRO:
     def high(self) -> TD3:
         """The high-level agent, whose actions are subgoals."""
         spec = Spec(self.spec.obs, self.subgoals, self.spec.num_envs)
-        return TD3(self.config.high.td3(), spec, self.prepare)
+        return TD3(self.config.high.td3(self.config), spec, self.prepare)
 
     @property
     def low(self) -> TD3:
@@ -179,7 +185,8 @@ class HIRO:
             return {"observation": own, "subgoal": pair[1] / self.config.subgoal_range}
 
         seen = {"observation": self.spaces["observation"], "subgoal": self.subgoals}
-        return TD3(self.config.low.td3(), Spec(seen, self.spec.action, self.spec.num_envs), prepare)
+        spec = Spec(seen, self.spec.action, self.spec.num_envs)
+        return TD3(self.config.low.td3(self.config), spec, prepare)
 
     def position(self, obs: PyTree) -> Array:
         """Returns the position in goal space: `achieved_goal`, as flat float vectors."""

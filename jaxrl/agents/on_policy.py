@@ -11,14 +11,16 @@ from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.core import Array, PyTree, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require, require_range
 from jaxrl.maths.distributions import Distribution
+from jaxrl.maths.optimisers import OptimiserConfig
 from jaxrl.maths.statistics import EPSILON, Moments, masked_variance
 from jaxrl.networks.actor_critic import ActorCritic, Critic, Memory, Output, Sequences
 from jaxrl.networks.inputs import Prepare
+from jaxrl.networks.layers import with_activations
 from jaxrl.networks.torsos import NetworkConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnPolicyConfig:
+class OnPolicyConfig(OptimiserConfig):
     """The settings that PPO, TRPO, A2C and IMPALA share."""
 
     rollout_length: int = 128
@@ -35,6 +37,7 @@ class OnPolicyConfig:
     normalise: NormaliseConfig = NormaliseConfig()
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "rollout_length", 1)
         require_range(self, "discount gae_lambda", 0, 1)
         require_range(self, "initial_log_std", -20, 20)
@@ -59,6 +62,8 @@ class Extras(NamedTuple):
 @dataclass(frozen=True)
 class OnPolicy(Forkable):
     """The base class of actor-critic agents, which does the acting. The carry is the memory."""
+
+    WEIGHTS = ("policy.params.",)
 
     spec: Spec
     prepare: Prepare
@@ -96,6 +101,12 @@ class OnPolicy(Forkable):
     def forward(self, params: PyTree, seen: Sequences) -> Output:
         """Applies the network to sequences of raw observations."""
         return self.forward_with_features(params, seen)[0]
+
+    def activations(self, state: State, batch: Trajectory) -> dict[str, Array]:
+        """Each hidden layer's output for the steps that were acted on, by the layer's path."""
+        seen = Sequences.of_moves(batch.steps, batch.carry)
+        seen = seen._replace(obs=self.prepare(seen.obs))
+        return with_activations(self.network, state.policy.params, seen)[1]
 
     def initial_params(self, key: Array) -> PyTree:
         """Initialises the parameters, as a dict with the network under "params".

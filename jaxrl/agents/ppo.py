@@ -6,26 +6,20 @@ and gradients are clipped. Value clipping, normalisation and the KL-adaptive rat
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.agents.normalise import Normalised
 from jaxrl.agents.on_policy import OnPolicy, OnPolicyConfig, Policy, explained_variance
+from jaxrl.agents.wrapper import wrap
 from jaxrl.core import Agent, Array, Metrics, Plan, PyTree, Spec, State, Trajectory
 from jaxrl.errors import require_range
 from jaxrl.maths import schedules
-from jaxrl.maths.optimisation import (
-    adam,
-    descend,
-    gradient_norm,
-    mean_gradient,
-    require_minibatches,
-    shuffled_minibatches,
-)
+from jaxrl.maths.optimisation import mean_gradient, require_minibatches, shuffled_minibatches
+from jaxrl.maths.optimisers import Optimiser, gradient_norm
 from jaxrl.maths.returns import generalised_advantages, transitions
 from jaxrl.maths.statistics import Moments, standardise
 from jaxrl.networks.actor_critic import Output, Sequences, as_samples
@@ -42,7 +36,7 @@ class PPOConfig(OnPolicyConfig):
     num_minibatches: int = 4
     """Gradient steps per pass. It must divide num-envs x rollout-length; with memory, num-envs."""
     learning_rate: float = 3e-4
-    """Adam's rate at the start."""
+    """The learning rate at the start."""
     learning_rate_schedule: Literal["constant", "linear", "adaptive"] = "constant"
     """Adaptive steers the rate toward target-kl after each pass."""
     target_kl: float = 0.01
@@ -79,10 +73,10 @@ class PPOConfig(OnPolicyConfig):
         """Builds the agent, wrapped in observation and reward normalisation."""
         recurrent = self.network.memory != "none"
         require_minibatches(spec.num_envs, self.rollout_length, self.num_minibatches, recurrent)
-        return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
+        return wrap(self, spec)
 
     def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:
-        """Builds the agent that the normaliser wraps. Override it to use a subclass of `PPO`."""
+        """Builds the inner agent. Override it to use a subclass of `PPO`."""
         return PPO(spec, prepare, self)
 
 
@@ -96,7 +90,7 @@ class Learner(NamedTuple):
 class Sample(NamedTuple):
     """The loss's input: transitions [N, L]. `value` and `target` are in the critic's units."""
 
-    seen: Sequences
+    seen: Any  # `Sequences`
     action: Array
     log_prob: Array
     value: Array
@@ -106,26 +100,24 @@ class Sample(NamedTuple):
     added: PyTree = None  # from `PPO.added_to_samples`
 
 
-def _entry_by_entry(optimiser: optax.GradientTransformation) -> optax.GradientTransformation:
+class EntryByEntry(Optimiser):
     """Optimises each top-level entry of the parameters separately, so each is clipped alone.
 
     A subclass's entries would change the rounding of a shared norm, even with zero gradients.
     """
 
-    def init(params: PyTree) -> optax.OptState:
+    def init(self, params: PyTree) -> optax.OptState:
+        """Returns a state for each entry, or the only one's."""
+        init = super().init
+        return init(params) if len(params) == 1 else {k: init(x) for k, x in params.items()}
+
+    def step(self, params: PyTree, gradient: PyTree, state: PyTree, rate: Any) -> PyTree:
+        """Takes a step with each entry."""
+        step = super().step
         if len(params) == 1:
-            return optimiser.init(params)
-        return {name: optimiser.init(entry) for name, entry in params.items()}
-
-    def update(gradient: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState]:
-        if len(gradient) == 1:
-            return optimiser.update(gradient, state)
-        directions, states = {}, {}
-        for name, entry in gradient.items():
-            directions[name], states[name] = optimiser.update(entry, state[name])
-        return directions, states
-
-    return optax.GradientTransformation(init, update)
+            return step(params, gradient, state, rate)
+        pairs = {name: step(x, gradient[name], state[name], rate) for name, x in params.items()}
+        return {k: x[0] for k, x in pairs.items()}, {k: x[1] for k, x in pairs.items()}
 
 
 @dataclass(frozen=True)
@@ -140,9 +132,9 @@ class PPO(OnPolicy):
         return Plan(self.config.rollout_length, minibatches=self.config.num_minibatches)
 
     @property
-    def optimiser(self) -> optax.GradientTransformation:
-        """Adam with gradient clipping, applied to each top-level entry of the parameters."""
-        return _entry_by_entry(adam(self.config.max_gradient_norm, self.config.adam_epsilon))
+    def optimiser(self) -> Optimiser:
+        """The config's, with gradient clipping."""
+        return EntryByEntry(self.config, self.config.max_gradient_norm, self.config.adam_epsilon)
 
     def init(self, key: Array) -> State:
         """Initialises the network, the optimiser and the learning rate."""
@@ -185,6 +177,13 @@ class PPO(OnPolicy):
         """
         return None
 
+    def revise_samples(self, params: PyTree, batch: Trajectory, sample: Sample) -> Sample:
+        """Returns a rollout's samples [T, B] to learn from. Their `seen` is not yet set.
+
+        A subclass with a second critic in `params` changes the advantages here.
+        """
+        return sample
+
     def samples(self, policy: Policy, batch: Trajectory) -> tuple[Sample, Moments]:
         """Turns a rollout into samples with GAE advantages, and returns the updated value scale."""
         config, values, scale = self.config, self.values(policy, batch), policy.value_scale
@@ -195,9 +194,9 @@ class PPO(OnPolicy):
             scale = scale.update(target, moves.valid)
         value, target = scale.normalise(values[:-1]), scale.normalise(target)
         rows = batch.action, batch.extras.log_prob, value, target, advantage, moves.valid
-        seen = Sequences.of_moves(batch.steps, batch.carry)
-        added = self.added_to_samples(batch)
-        return Sample(seen, *as_samples((*rows, added), batch.carry)), scale
+        sample = Sample(None, *rows, self.added_to_samples(batch))
+        sample = as_samples(self.revise_samples(policy.params, batch, sample), batch.carry)
+        return sample._replace(seen=Sequences.of_moves(batch.steps, batch.carry)), scale
 
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
@@ -217,8 +216,9 @@ class PPO(OnPolicy):
                 sample = sample._replace(advantage=standardise(sample.advantage, sample.valid))
             loss = partial(self.loss, clip=clip)
             gradient, metrics = mean_gradient(loss, params, sample, sample.valid)
-            direction, optimiser = self.optimiser.update(gradient, learner.optimiser)
-            params = descend(params, direction, learner.rate)
+            params, optimiser = self.optimiser.step(
+                params, gradient, learner.optimiser, learner.rate
+            )
             metrics |= gradient_norm(gradient)
             return (params, learner._replace(optimiser=optimiser)), metrics
 

@@ -1,21 +1,20 @@
 """Parallelised Q-learning (Gallici et al. 2024, arXiv:2407.04811).
 
 Q(lambda) on fresh rollouts. Layer normalisation takes the place of replay and a target network.
-Unlike the paper, it uses Adam instead of RAdam, and bootstraps at time limits.
+Unlike the paper, its default optimiser is Adam, and bootstraps at time limits.
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
-import optax
 
 from jaxrl.agents.epsilon import EpsilonConfig
-from jaxrl.agents.normalise import NormaliseConfig, Normalised
+from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.q_learner import Extras, QLearner
+from jaxrl.agents.wrapper import wrap
 from jaxrl.core import (
     Agent,
     Array,
@@ -30,14 +29,8 @@ from jaxrl.core import (
 )
 from jaxrl.errors import require_range
 from jaxrl.maths import schedules
-from jaxrl.maths.optimisation import (
-    adam,
-    descend,
-    gradient_norm,
-    mean_gradient,
-    require_minibatches,
-    shuffled_epochs,
-)
+from jaxrl.maths.optimisation import mean_gradient, require_minibatches, shuffled_epochs
+from jaxrl.maths.optimisers import Optimiser, OptimiserConfig, gradient_norm
 from jaxrl.maths.returns import lambda_returns, transitions
 from jaxrl.networks.inputs import Prepare, example_inputs
 from jaxrl.networks.q_network import chosen
@@ -46,8 +39,8 @@ from jaxrl.ops import bundles
 from jaxrl.spaces.choices import require_actions, sometimes_random
 
 
-@dataclass(frozen=True)
-class PQNConfig:
+@dataclass(frozen=True, kw_only=True)
+class PQNConfig(OptimiserConfig):
     """Parallelised Q-learning."""
 
     rollout_length: int = 32
@@ -61,7 +54,7 @@ class PQNConfig:
     q_lambda: float = 0.65
     """Lambda of the targets."""
     learning_rate: float = 2.5e-4
-    """Adam's rate at the start."""
+    """The learning rate at the start."""
     final_fraction: float = 1.0
     """The rate falls linearly to this fraction of its start."""
     max_gradient_norm: float = 10.0
@@ -73,6 +66,7 @@ class PQNConfig:
     normalise: NormaliseConfig = NormaliseConfig()
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "rollout_length", 1)
         require_range(self, "epochs num_minibatches", 1, 10**6)
         require_range(self, "discount q_lambda final_fraction", 0, 1)
@@ -84,10 +78,10 @@ class PQNConfig:
         """Builds the agent, wrapped in normalisation. The actions must be discrete."""
         require_actions(spec.action, Discrete, "PQN")
         require_minibatches(spec.num_envs, self.rollout_length, self.num_minibatches)
-        return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
+        return wrap(self, spec)
 
     def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:
-        """Builds the agent that the normaliser wraps. Override it to use a subclass of `PQN`."""
+        """Builds the inner agent. Override it to use a subclass of `PQN`."""
         return PQN(self, spec, prepare)
 
 
@@ -111,6 +105,8 @@ class Sample(NamedTuple):
 class PQN(QLearner):
     """The PQN agent."""
 
+    WEIGHTS = ("policy.params.",)
+
     config: PQNConfig
 
     @property
@@ -123,9 +119,9 @@ class PQN(QLearner):
         )
 
     @property
-    def optimiser(self) -> optax.GradientTransformation:
-        """Adam with gradient clipping."""
-        return adam(self.config.max_gradient_norm, self.config.adam_epsilon)
+    def optimiser(self) -> Optimiser:
+        """The config's, with gradient clipping."""
+        return Optimiser(self.config, self.config.max_gradient_norm, self.config.adam_epsilon)
 
     def init(self, key: Array) -> State:
         """Initialises the Q-network and the optimiser."""
@@ -176,8 +172,8 @@ class PQN(QLearner):
             params, optimiser = carry
             sample = jax.tree.map(lambda x: x[rows], samples)
             gradient, metrics = mean_gradient(self.loss, params, sample, sample.valid)
-            direction, optimiser = self.optimiser.update(gradient, optimiser)
-            return (descend(params, direction, rate), optimiser), metrics | gradient_norm(gradient)
+            carry = self.optimiser.step(params, gradient, optimiser, rate)
+            return carry, metrics | gradient_norm(gradient)
 
         minibatches = shuffled_epochs(
             key, len(samples.valid), config.num_minibatches, config.epochs

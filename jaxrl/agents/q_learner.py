@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.agents.forks import Forkable
-from jaxrl.core import Array, PyTree, Spec, State, TimeStep
+from jaxrl.core import Array, PyTree, Spec, State, TimeStep, Trajectory
 from jaxrl.maths.distributions import Categorical
-from jaxrl.networks.inputs import Prepare
+from jaxrl.networks.inputs import Prepare, acted_on
+from jaxrl.networks.layers import with_activations
 from jaxrl.networks.q_network import QHead, QNetwork
 from jaxrl.spaces.choices import masked
 
@@ -42,6 +43,10 @@ class QLearner(Forkable):
     def outputs(self, network: PyTree, obs: PyTree) -> Array:
         """The head's outputs for raw observations, under the variables `network`."""
         return self.network.apply(network, self.prepare(obs))  # type: ignore[return-value]
+
+    def activations(self, state: State, batch: Trajectory) -> dict[str, Array]:
+        """Each hidden layer's output for the steps that were acted on, by the layer's path."""
+        return with_activations(self.network, state.policy[0], self.prepare(acted_on(batch)))[1]
 
     def expected(self, outputs: Array) -> Array:
         """The Q-values [B, actions] that outputs stand for: the mean over any further axes."""

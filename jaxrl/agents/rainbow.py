@@ -4,7 +4,7 @@ It is DQN with six extensions turned on, so the mathematics is in dqn.py. Unlike
 dueling streams share their hidden layer, and the evaluator plays the mean weights.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from jaxrl.agents.dqn import DQNConfig
 from jaxrl.agents.epsilon import EpsilonConfig
@@ -12,13 +12,13 @@ from jaxrl.core import ReplayConfig
 from jaxrl.errors import require
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RainbowConfig(DQNConfig):
     """DQN with a categorical head, noisy layers and prioritised replay."""
 
-    categorical: bool = field(default=True, kw_only=True)
+    categorical: bool = True
     """Learn each return's distribution over the support, by cross-entropy instead of `loss`."""
-    noisy: bool = field(default=True, kw_only=True)
+    noisy: bool = True
     """The dense layers have noisy weights, which explore."""
     epsilon: EpsilonConfig = EpsilonConfig(start=0.0, end=0.0)
     replay: ReplayConfig = ReplayConfig(

@@ -6,7 +6,6 @@ and an n-step target holds the entropy of its last step only.
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -15,11 +14,11 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl.agents.critics import CriticConfig, Critics, CriticState, Policy, lowest
-from jaxrl.agents.normalise import Normalised
+from jaxrl.agents.wrapper import wrap
 from jaxrl.core import Agent, Array, Box, Metrics, PyTree, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require_range
 from jaxrl.maths.distributions import SquashedGaussian
-from jaxrl.maths.optimisation import descend
+from jaxrl.maths.optimisers import Optimiser, OptimiserConfig
 from jaxrl.maths.returns import Lookahead
 from jaxrl.networks.continuous import Features, Head
 from jaxrl.networks.inputs import Prepare
@@ -28,7 +27,7 @@ from jaxrl.spaces.choices import require_actions
 LOG_STDS = -10.0, 2.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SACConfig(CriticConfig):
     """Soft actor-critic."""
 
@@ -47,10 +46,10 @@ class SACConfig(CriticConfig):
     def build(self, spec: Spec) -> Agent:
         """Builds the agent, wrapped in normalisation. The actions must be continuous."""
         require_actions(spec.action, Box, "SAC")
-        return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
+        return wrap(self, spec)
 
     def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:
-        """Builds the agent that the normaliser wraps. Override it to use a subclass of `SAC`."""
+        """Builds the inner agent. Override it to use a subclass of `SAC`."""
         return SAC(self, spec, prepare)
 
 
@@ -78,12 +77,19 @@ class SAC(Critics):
         """Initialises the actor, the critics, the temperature and their optimisers."""
         critic_key, actor_key = jax.random.split(key)
         encoder, critics, features = self.initial_critics(critic_key)
-        actor, optimiser = self.actor.init(actor_key, features.actor), self.config.optimiser
-        log_temperature = jnp.log(jnp.float32(self.config.temperature))
-        learner = Learner(
-            critics, optimiser.init(actor), log_temperature, optimiser.init(log_temperature)
-        )
+        actor = self.actor.init(actor_key, features.actor)
+        learner = Learner(critics, self.optimiser.init(actor), *self.initial_temperature())
         return State(Policy(encoder, actor), learner)
+
+    @property
+    def temperature_optimiser(self) -> Optimiser:
+        """Always Adam, without weight decay: the temperature is no weight."""
+        return Optimiser(OptimiserConfig(), self.config.max_gradient_norm)
+
+    def initial_temperature(self) -> tuple[Array, optax.OptState]:
+        """Returns log alpha, and its optimiser's state."""
+        log_temperature = jnp.log(jnp.float32(self.config.temperature))
+        return log_temperature, self.temperature_optimiser.init(log_temperature)
 
     def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> PyTree:
         """Returns an empty carry."""
@@ -128,8 +134,9 @@ class SAC(Critics):
         if not config.learn_temperature:  # --init-from may have brought another
             return learner._replace(log_temperature=jnp.log(jnp.float32(config.temperature)))
         surplus = entropy - config.target_entropy * self.spec.action.size
-        direction, optimiser = config.optimiser.update(surplus, learner.temperature_optimiser)
-        log_temperature = descend(learner.log_temperature, direction, rate)
+        log_temperature, optimiser = self.temperature_optimiser.step(
+            learner.log_temperature, surplus, learner.temperature_optimiser, rate
+        )
         return learner._replace(log_temperature=log_temperature, temperature_optimiser=optimiser)
 
     def learn(
@@ -148,9 +155,8 @@ class SAC(Critics):
             return jnp.mean(self.actor_loss(outputs, log_prob, temperature)), -jnp.mean(log_prob)
 
         (actor_loss, entropy), gradient = jax.value_and_grad(loss, has_aux=True)(actor)
-        direction, optimiser = config.optimiser.update(gradient, learner.optimiser)
-        policy = Policy(fit.encoder, descend(actor, direction, actor_rate))
+        actor, optimiser = self.optimiser.step(actor, gradient, learner.optimiser, actor_rate)
         learner = learner._replace(critics=self.track(fit.critics), optimiser=optimiser)
         learner = self.steer_temperature(learner, entropy, rate)
         metrics = {"actor_loss": actor_loss, "entropy": entropy, "temperature": temperature}
-        return State(policy, learner), fit.metrics | metrics, fit.error
+        return State(Policy(fit.encoder, actor), learner), fit.metrics | metrics, fit.error

@@ -4,7 +4,6 @@ Noise is in the agent's units, where -1 and 1 are the bounds. Targets bootstrap 
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal, NamedTuple
 
 import flax.linen as nn
@@ -13,11 +12,10 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl.agents.critics import CriticConfig, Critics, CriticState, Policy
-from jaxrl.agents.normalise import Normalised
+from jaxrl.agents.wrapper import wrap
 from jaxrl.core import Agent, Array, Box, Metrics, PyTree, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require_range
 from jaxrl.maths.distributions import Gaussian
-from jaxrl.maths.optimisation import descend
 from jaxrl.maths.returns import Lookahead
 from jaxrl.networks.continuous import Features, Head
 from jaxrl.networks.inputs import Prepare
@@ -25,7 +23,7 @@ from jaxrl.ops.loops import update_if
 from jaxrl.spaces.choices import require_actions
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TD3Config(CriticConfig):
     """Twin delayed deep deterministic policy gradients."""
 
@@ -51,10 +49,10 @@ class TD3Config(CriticConfig):
     def build(self, spec: Spec) -> Agent:
         """Builds the agent, wrapped in normalisation. The actions must be continuous."""
         require_actions(spec.action, Box, type(self).__name__.removesuffix("Config"))
-        return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
+        return wrap(self, spec)
 
     def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:
-        """Builds the agent that the normaliser wraps. Override it to use a subclass of `TD3`."""
+        """Builds the inner agent. Override it to use a subclass of `TD3`."""
         return TD3(self, spec, prepare)
 
 
@@ -83,7 +81,7 @@ class TD3(Critics):
         critic_key, actor_key = jax.random.split(key)
         encoder, critics, features = self.initial_critics(critic_key)
         actor = self.actor.init(actor_key, features.actor)
-        learner = Learner(critics, actor, self.config.optimiser.init(actor), jnp.int32(0))
+        learner = Learner(critics, actor, self.optimiser.init(actor), jnp.int32(0))
         return State(Policy(encoder, actor), learner)
 
     def init_carry(self, policy: Policy, env_ids: Array, key: Array) -> Array:
@@ -121,10 +119,9 @@ class TD3(Critics):
         q = self.q_values(state.learner.critics.target, features, action, key)
         return ahead.reward + ahead.discount * q.min(axis=0)
 
-    def actor_loss(self, actor: PyTree, critics: PyTree, features: Features, key: Array) -> Array:
-        """The deterministic policy gradient loss: -mean Q(s, pi(s)), under the first critic."""
-        first_critic = jax.tree.map(lambda x: x[:1], critics)
-        return -jnp.mean(self.q_values(first_critic, features, self.pi(actor, features), key))
+    def actor_loss(self, q: Array, action: Array, batch: Trajectory) -> Array:
+        """Each sample's loss [B], from the first critic's value `q` of the actor's `action`."""
+        return -q
 
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
@@ -137,13 +134,15 @@ class TD3(Critics):
             critics=fit.critics, phase=(learner.phase + 1) % config.policy_delay
         )
 
+        def mean_loss(actor: PyTree, critics: PyTree) -> Array:
+            action, first = self.pi(actor, fit.features), jax.tree.map(lambda x: x[:1], critics)
+            [q] = self.q_values(first, fit.features, action, key)
+            return jnp.mean(self.actor_loss(q, action, batch))
+
         def improve(before: tuple[PyTree, Learner, Array]) -> tuple[PyTree, Learner, Array]:
             actor, learner, _ = before
-            loss, gradient = jax.value_and_grad(self.actor_loss)(
-                actor, learner.critics.params, fit.features, key
-            )
-            direction, optimiser = config.optimiser.update(gradient, learner.optimiser)
-            actor = descend(actor, direction, actor_rate)
+            loss, gradient = jax.value_and_grad(mean_loss)(actor, learner.critics.params)
+            actor, optimiser = self.optimiser.step(actor, gradient, learner.optimiser, actor_rate)
             target = optax.incremental_update(actor, learner.target_actor, config.target_rate)
             critics = self.track(learner.critics)
             return actor, Learner(critics, target, optimiser, learner.phase), loss

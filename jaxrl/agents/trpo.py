@@ -1,7 +1,7 @@
 """Trust region policy optimisation (Schulman et al. 2015, arXiv:1502.05477).
 
 Beyond the paper: generalised advantages, standardised over the rollout, and returns that
-bootstrap at time limits. The neural critic is fitted by Adam, without a trust region of its own.
+bootstrap at time limits. The neural critic has no trust region of its own.
 """
 
 from dataclasses import dataclass
@@ -11,22 +11,16 @@ from typing import Literal, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
-import optax
 from jax.flatten_util import ravel_pytree
 
-from jaxrl.agents.normalise import Normalised
 from jaxrl.agents.on_policy import OnPolicy, OnPolicyConfig, Policy, explained_variance
+from jaxrl.agents.wrapper import wrap
 from jaxrl.core import Agent, Array, Metrics, Plan, PyTree, Spec, State, Trajectory
 from jaxrl.errors import require, require_range
 from jaxrl.maths import schedules, trust_region
 from jaxrl.maths.distributions import Distribution
-from jaxrl.maths.optimisation import (
-    adam,
-    descend,
-    mean_gradient,
-    require_minibatches,
-    shuffled_epochs,
-)
+from jaxrl.maths.optimisation import mean_gradient, require_minibatches, shuffled_epochs
+from jaxrl.maths.optimisers import Optimiser
 from jaxrl.maths.returns import generalised_advantages, transitions
 from jaxrl.maths.statistics import masked_mean, standardise
 from jaxrl.networks.actor_critic import Critic, Output, Sequences, as_samples
@@ -60,7 +54,7 @@ class TRPOConfig(OnPolicyConfig):
     baseline: Literal["neural", "linear"] = "neural"
     """A second network, or a least-squares fit to the observations and their squares."""
     learning_rate: float = 1e-3
-    """Adam's rate, for the neural baseline."""
+    """The learning rate, for the neural baseline."""
     epochs: int = 5
     """Its passes over each rollout."""
     num_minibatches: int = 8
@@ -87,10 +81,10 @@ class TRPOConfig(OnPolicyConfig):
                 f"The linear baseline takes observations of up to {MAX_LINEAR_INPUTS:,} numbers, "
                 f"not {size:,}. Use --agent.baseline neural.",
             )
-        return Normalised(partial(self.make_agent, spec), self.normalise, spec, self.discount)
+        return wrap(self, spec)
 
     def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:
-        """Builds the agent that the normaliser wraps. Override it to use a subclass of `TRPO`."""
+        """Builds the inner agent. Override it to use a subclass of `TRPO`."""
         return TRPO(spec, prepare, self)
 
 
@@ -130,9 +124,9 @@ class TRPO(OnPolicy):
         return "none" if self.config.baseline == "linear" else "separate"
 
     @property
-    def optimiser(self) -> optax.GradientTransformation:
-        """Adam, for the neural baseline."""
-        return adam(None, 1e-8)
+    def optimiser(self) -> Optimiser:
+        """The config's, for the neural baseline."""
+        return Optimiser(self.config)
 
     def init(self, key: Array) -> State:
         """Initialises the policy and the baseline."""
@@ -217,8 +211,7 @@ class TRPO(OnPolicy):
         def gradient_step(carry: PyTree, rows: Array) -> tuple[PyTree, None]:
             critic, optimiser = carry
             gradient, _ = mean_gradient(loss, critic, *jax.tree.map(lambda x: x[rows], samples))
-            direction, optimiser = self.optimiser.update(gradient, optimiser)
-            return (descend(critic, direction, config.learning_rate), optimiser), None
+            return self.optimiser.step(critic, gradient, optimiser, config.learning_rate), None
 
         minibatches = shuffled_epochs(key, len(target), config.num_minibatches, config.epochs)
         (critic, optimiser), _ = jax.lax.scan(gradient_step, (critic, state.learner), minibatches)

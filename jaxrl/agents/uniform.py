@@ -7,7 +7,7 @@ from jaxrl.errors import require_range
 from jaxrl.spaces.choices import random_actions
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RandomConfig:
     """Uniformly random actions."""
 

@@ -4,7 +4,7 @@ It is SAC with batch-normalised networks, weights of unit length and categorical
 the paper's, the rewards' divisor has FlashSAC's floor, and comes from replayed steps.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -29,9 +29,8 @@ from jaxrl.core import (
 from jaxrl.errors import require, require_range
 from jaxrl.maths.categorical import Support
 from jaxrl.maths.distributions import SquashedGaussian
-from jaxrl.maths.optimisation import descend, gradient_norm
 from jaxrl.maths.returns import Lookahead, n_step_lookahead
-from jaxrl.networks.continuous import QEnsemble
+from jaxrl.networks.continuous import Features, QEnsemble
 from jaxrl.networks.inputs import Prepare, example_inputs
 from jaxrl.networks.q_network import chosen
 from jaxrl.networks.torsos import NetworkConfig
@@ -39,7 +38,7 @@ from jaxrl.networks.unit_norm import BatchNormHead, unit_length
 from jaxrl.ops.loops import update_if
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class XQCConfig(sac.SACConfig):
     """XQC. `network` has the critics' sizes, and its `norm` is for convolutions only."""
 
@@ -49,7 +48,7 @@ class XQCConfig(sac.SACConfig):
     """Alpha, the weight of the entropy, at the start."""
     target_entropy: float = -0.5
     """For each dimension of the action."""
-    final_fraction: float = field(default=0.1, kw_only=True)
+    final_fraction: float = 0.1
     """All rates fall linearly to this fraction of their start."""
     policy_delay: int = 3
     """Critic updates for each update of the actor and the temperature."""
@@ -84,7 +83,7 @@ class XQCConfig(sac.SACConfig):
         return replace(self.network, hidden_sizes=self.actor_sizes)
 
     def make_agent(self, spec: Spec, prepare: Prepare) -> Agent:
-        """Builds the agent that the normaliser wraps. Override it to use a subclass of `XQC`."""
+        """Builds the inner agent. Override it to use a subclass of `XQC`."""
         return XQC(self, spec, prepare)
 
 
@@ -124,7 +123,7 @@ class XQC(sac.SAC):
 
     def init(self, key: Array) -> State:
         """Initialises the networks with weights of unit length, and the optimisers."""
-        config, optimiser = self.config, self.config.optimiser
+        config, optimiser = self.config, self.optimiser
         encoder_key, critic_key, actor_key = jax.random.split(key, 3)
         features, encoder = self.encoder.init_with_output(encoder_key, example_inputs(self.spec))
         action = jnp.zeros((1, self.spec.action.size))
@@ -133,12 +132,10 @@ class XQC(sac.SAC):
         )
         actor = self.actor.init(actor_key, features.actor)
         critics, actor = (self.variables(x["params"], x) for x in (critics, actor))
-        log_temperature = jnp.log(jnp.float32(config.temperature))
         learner = Learner(
             CriticState(critics, critics["params"], optimiser.init((encoder, critics["params"]))),
             optimiser.init(actor["params"]),
-            log_temperature,
-            optimiser.init(log_temperature),
+            *self.initial_temperature(),
             jnp.int32(0),
         )
         return State(Policy(encoder, actor), learner)
@@ -207,32 +204,26 @@ class XQC(sac.SAC):
         (encoder, actor), critics = state.policy, state.learner.critics
         action_key, shift_key, next_shift_key = jax.random.split(key, 3)
         ahead = n_step_lookahead(batch.steps, self.config.discount)
-        obs = jax.tree.map(lambda x: x[0], batch.steps.obs)
         following = self.encode(encoder, ahead.obs, next_shift_key)
         next_action, log_prob = self.pi(actor, following).sample_with_log_prob(action_key)
         bonus = -jnp.exp(state.learner.log_temperature) * log_prob
 
-        def loss(params: tuple[PyTree, PyTree]) -> tuple[Array, PyTree]:
-            features = self.encode(params[0], obs, shift_key)
+        def predict(weights: PyTree, features: Features) -> tuple[Array, Array, PyTree]:
             inputs = (features.critic, following.critic), (batch.action[0], next_action)
-            online, target = (critics.params | {"params": x} for x in (params[1], critics.target))
+            online, target = (critics.params | {"params": x} for x in (weights, critics.target))
             next_logits = self.joined_outputs(target, *jax.lax.stop_gradient(inputs))[1]
             logits, _, statistics = self.joined_outputs(online, *inputs)
             wanted = self.target_probabilities(ahead, next_logits, bonus)
-            losses, error = self.critic_loss(logits, wanted)
-            aux = features, self.expected(logits), error, statistics
-            return jnp.mean(batch.weight * losses), aux
+            return logits, wanted, online | jax.lax.stop_gradient(statistics)
 
-        params = encoder, critics.params["params"]
-        (q_loss, aux), gradient = jax.value_and_grad(loss, has_aux=True)(params)
-        features, q, error, statistics = aux
-        direction, optimiser = self.config.optimiser.update(gradient, critics.optimiser)
-        encoder, weights = descend(params, direction, rate)
-        online = self.variables(weights, statistics)
+        weights = critics.params["params"]
+        fit, variables = self.regress(state, weights, predict, batch, rate, shift_key)
+        online = self.variables(fit.critics.params, variables)
         target = optax.incremental_update(online["params"], critics.target, self.config.target_rate)
-        metrics = {"q_loss": q_loss, "q": jnp.mean(q), "entropy": -jnp.mean(log_prob)}
-        metrics |= gradient_norm(gradient)
-        return Fit(encoder, CriticState(online, target, optimiser), features, error, metrics)
+        metrics = fit.metrics | {"entropy": -jnp.mean(log_prob)}
+        return fit._replace(
+            critics=CriticState(online, target, fit.critics.optimiser), metrics=metrics
+        )
 
     def learn(
         self, state: State, batch: Trajectory, progress: Array, key: Array
@@ -258,8 +249,9 @@ class XQC(sac.SAC):
             (value, (entropy, statistics)), gradient = jax.value_and_grad(loss, has_aux=True)(
                 actor["params"], actor
             )
-            direction, optimiser = config.optimiser.update(gradient, learner.optimiser)
-            weights = descend(actor["params"], direction, actor_rate)
+            weights, optimiser = self.optimiser.step(
+                actor["params"], gradient, learner.optimiser, actor_rate
+            )
             learner = self.steer_temperature(learner._replace(optimiser=optimiser), entropy, rate)
             return self.variables(weights, statistics), learner, value
 
@@ -269,6 +261,6 @@ class XQC(sac.SAC):
         actor, learner, value = update_if(due, improve, before)
         phase = (learner.phase + 1) % config.policy_delay
         learner = learner._replace(critics=fit.critics, phase=phase)
-        metrics = fit.metrics | {"temperature": temperature, "learning_rate": rate}
+        metrics = fit.metrics | {"temperature": temperature}
         metrics["actor_loss"] = config.policy_delay * value  # 0 between turns; logs hold the mean
         return State(Policy(fit.encoder, actor), learner), metrics, fit.error

@@ -79,7 +79,7 @@ class ReplayBuffer(ABC):
         With `goals`, windows are relabelled in hindsight.
         """
         self.config, self.num_envs, self.window = config, example.weight.shape[0], window
-        self._example, self._depths, self.goals = example, depths, goals
+        self.example, self._depths, self.goals = example, depths, goals
         self._history = max(jax.tree.leaves(depths)) - 1
         self.length = -(-config.capacity // self.num_envs) + self._history + window
 
@@ -99,7 +99,8 @@ class ReplayBuffer(ABC):
     @property
     def window_bytes(self) -> int:
         """The memory that one gathered window takes."""
-        return _row_bytes(self._example[:3]) * (self.window + 1)
+        example = self.example
+        return _row_bytes((example.steps, example.action, example.extras)) * (self.window + 1)
 
     def empty_columns(self) -> Row:
         """NumPy arrays of zeros, which take memory only as they are written."""
@@ -174,11 +175,12 @@ class ReplayBuffer(ABC):
     ) -> Sample:
         """Picks windows that start with a transition: any alike, or by priority (Schaul 2016).
 
-        `random` is a NumPy generator on the host, and a key on a device.
+        `random` is a NumPy generator on the host, and a key on a device. A state without its
+        priorities is sampled uniformly.
         """
         if self.goals:
             random, for_goals = self._split(random)
-        if self.config.prioritised:
+        if state.priorities is not None:
             sample = self._sample_by_priority(state, cursor, shape, random, progress)
         else:
             rows, envs = self._sample_uniformly(state, cursor, shape, random)
@@ -223,13 +225,13 @@ class ReplayBuffer(ABC):
                 wanted = self.slots(rows[..., None] - back, envs[..., None])
             return take(column, wanted).reshape(slots.shape + example.shape[2:])
 
-        obs = jax.tree.map(stacks, step.obs, self._depths, self._example.steps.obs)
+        obs = jax.tree.map(stacks, step.obs, self._depths, self.example.steps.obs)
         steps = jax.tree.map(lambda x: take(x, slots), step._replace(obs=None))._replace(obs=obs)
         action, extras = jax.tree.map(lambda x: take(x, slots[..., :-1, :]), (action, extras))
         if self.goals:
             to_goal, key = sample.to_goal[..., None, :], "achieved_goal"
             goal = take(step.obs[key], self.slots(rows[..., :1, :] + to_goal, envs))
-            goal = goal.reshape(to_goal.shape + self._example.steps.obs[key].shape[2:])
+            goal = goal.reshape(to_goal.shape + self.example.steps.obs[key].shape[2:])
             steps = hindsight.relabel(xp, self.goals, steps, goal, to_goal > 0)
         return Trajectory(steps, action, extras, None, sample.weight)
 

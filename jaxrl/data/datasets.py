@@ -1,21 +1,17 @@
-"""A folder of demonstrations, checked and loaded as batches to learn from."""
+"""A data set: a replay buffer that is full from the start."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl.config import Config
-from jaxrl.core import Agent, PyTree, ReplayConfig, Spec, TimeStep, Trajectory
-from jaxrl.data.buffer import Cursor, ReplayState, example_rollout, require_rebuilt
-from jaxrl.data.host import HostReplay
-from jaxrl.envs.make import find_spec, interface_of, stack_depths
+from jaxrl.core import Spec, TimeStep, Trajectory
+from jaxrl.data.buffer import Cursor, ReplayBuffer, require_rebuilt
+from jaxrl.envs.make import find_spec, interface_of
 from jaxrl.envs.task import Task
-from jaxrl.errors import InputError
-from jaxrl.process.machine import require_fits
 from jaxrl.runs import demonstrations, stored
 from jaxrl.runs.trees import by_path
 from jaxrl.spaces.kinds import in_range, split
@@ -41,53 +37,35 @@ def about_demonstrations(task: Task) -> demonstrations.About:
     )
 
 
-class Split(NamedTuple):
-    """The training or the held-out episodes, in a replay buffer that holds them all."""
-
-    buffer: HostReplay
-    state: ReplayState
-    cursor: Cursor
-
-    def sample(self, shape: tuple[int, int], generator: np.random.Generator) -> Trajectory:
-        """Samples transitions uniformly, in the shape [batches, batch size]."""
-        sample = self.buffer.sample(self.state, self.cursor, shape, generator, 0.0)
-        return self.buffer.gather(self.state, sample)
-
-
 class Dataset:
-    """The demonstrations of a cloning run in two splits: to learn from, and held out."""
+    """Recorded episodes as the rows of a replay buffer: first those held out, then the others."""
 
-    def __init__(self, config: Config[Any], agent: Agent, policy: PyTree, spec: Spec) -> None:
-        cloning = agent.plan.cloning
-        if cloning is None or config.demonstrations is None:
-            raise InputError(
-                "Cloning needs --demonstrations DIR, and nothing else takes that flag."
-            )
-        self.cloning, root = cloning, Path(config.demonstrations).expanduser()
+    def __init__(self, config: Config[Any], spec: Spec, held_out: float) -> None:
+        """Checks the folder and counts its rows. `fill` reads them."""
+        root = Path(config.demonstrations or "").expanduser()
         demonstrations.require_same(root, about_demonstrations(config))
-        files = demonstrations.episode_files(root)
-        self._spec, self._depths = spec, stack_depths(config, spec)
-        self._example = example_rollout(agent, policy, replace(spec, num_envs=1, info_keys=()))
-        self._bounded = interface_of(config).actions.bounded
-        held = min(int(np.ceil(cloning.held_out * len(files))), len(files) - 1)
-        self.training = self._load(files[held:])
-        self.held_out = self._load(files[:held]) if held else None
-        self.nbytes = sum(x.buffer.nbytes for x in (self.training, self.held_out) if x)
+        self.files = files = demonstrations.episode_files(root)
+        self._spec, self._bounded = spec, interface_of(config).actions.bounded
+        rows = [demonstrations.read_episode(path, ["rewards"])[0].size + 1 for path in files]
+        held = sum(rows[: min(int(np.ceil(held_out * len(files))), len(files) - 1)])
+        self.rows = sum(rows)
+        self.training = _between(held, self.rows - 1)
+        self.held_out = _between(0, held - 1) if held else None
 
-    def _load(self, files: Sequence[Path]) -> Split:
-        rows = sum(demonstrations.read_episode(path, ["rewards"])[0].size + 1 for path in files)
-        buffer = HostReplay(self._example, self._depths, ReplayConfig(rows), window=1)
-        require_fits(buffer.nbytes, f"{len(files):,} demonstrations need", "their number")
+    def fill(self, buffer: ReplayBuffer) -> None:
+        """Reads and checks every episode, and keeps them as `columns` of this host's buffer."""
         state, newest = buffer.init(), -1
-        for episode in map(self._read, files):
+        for episode in (self._read(path, buffer.example) for path in self.files):
             reset = np.zeros(episode.action.shape[:2], bool)
             require_rebuilt(buffer.can_rebuild(episode, reset))
             cursor, newest = buffer.cursor(newest, False, len(reset)), newest + len(reset) + 1
             state = buffer.add(state, cursor, episode, reset)
-        return Split(buffer, state, cursor)
+        self.columns = state.columns
+        # Every window to learn from starts with the same priority.
+        self.priorities = ~self.columns.step.last[: self.rows] * 1.0
+        self.priorities[: self.training.first] = 0
 
-    def _read(self, path: Path) -> Trajectory:
-        example = self._example
+    def _read(self, path: Path, example: Trajectory) -> Trajectory:
         names = ["rewards", "terminated", "actions", *by_path({"observations": example.steps.obs})]
         reward, terminated, *arrays = demonstrations.read_episode(path, names)
         likes, length = [example.action, *jax.tree.leaves(example.steps.obs)], reward.size
@@ -112,7 +90,7 @@ class Dataset:
         time = np.arange(length + 1)[:, None]
         steps = TimeStep(
             jax.tree.unflatten(jax.tree.structure(example.steps.obs), obs),
-            np.append(0, reward).astype(np.float32)[:, None],  # type: ignore[arg-type]
+            np.insert(reward.astype(np.float32), 0, 0)[:, None],  # type: ignore[arg-type]
             time == 0,
             time == length,
             (time == length) & bool(terminated.any()),
@@ -136,3 +114,7 @@ class Dataset:
         places = split(space, actions)[0].astype(int) + np.cumsum(space.sizes) - space.sizes
         np.put_along_axis(masks[:-1], places, True, axis=1)
         return masks[:, None]
+
+
+def _between(first: int, stop: int) -> Cursor:
+    return Cursor(np.int32(stop), np.False_, np.int32(first), np.int32(stop))

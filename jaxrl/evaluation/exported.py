@@ -24,7 +24,7 @@ from jaxrl.process.console import say
 from jaxrl.runs import folder, own_code, stored
 from jaxrl.runs.contents import EXPORTED_PROGRAM
 from jaxrl.runs.files import as_json, decode_versioned, write_output
-from jaxrl.runs.migrations import pin_earlier_defaults, upgrade_task
+from jaxrl.runs.migrations import upgrade_export
 from jaxrl.runs.sharing import shareable
 from jaxrl.spaces.shapes import placeholders, select
 
@@ -87,10 +87,7 @@ def read_export(path: Path, trust: bool) -> InferencePolicy:
     """Loads an exported file as an inference policy that runs on the CPU."""
     try:
         with zipfile.ZipFile(path) as archive:
-            values = json.loads(archive.read(ABOUT))
-            if values.get("format_version") == 1:
-                upgrade_task(values.get("task", {}), values.get("spec", {}))
-            pin_earlier_defaults(values.get("task", {}), values.get("spec", {}))
+            values = upgrade_export(json.loads(archive.read(ABOUT)))
             about = decode_versioned(json.dumps(values), About, FORMAT_VERSION, path)
             content = archive.read(PROGRAM)
     except InputError:

@@ -25,6 +25,7 @@ from jaxrl.spaces.choices import sometimes_random
 from jaxrl.spaces.shapes import image_axes, placeholders
 
 ActionChoice: TypeAlias = Literal["auto", "deterministic", "sampled"]
+Function: TypeAlias = Callable[[PyTree, PyTree, Any, Any], tuple[Array, Array, dict[str, Array]]]
 
 # The first columns of the memory, which is uint32. A row of zeros starts an episode.
 KEY, STATUS, REWARD, HEADER = slice(0, 2), 2, 3, 4
@@ -41,14 +42,11 @@ class InferencePolicy:
     interface: Interface
     needed_keys: tuple[str, ...] | None  # the entries of an observation that actions depend on
     memory_size: int
-    function: Callable[[PyTree, PyTree, Any, Any], tuple[Array, Array, dict[str, Array]]]
+    function: Function
     policy: PyTree  # the function's first argument
-    # Of the same arguments: the carry and the step that the agent would be given. Not in a file.
-    agent_inputs: Callable[[PyTree, PyTree, Any, Any], tuple[PyTree, TimeStep]] | None = None
+    single: "SingleEnvPolicy | None" = None  # what `function` maps over its rows. Not in a file
     # `function` with sampled actions, if auto has chosen the most likely of discrete ones.
-    sampling: Callable[[PyTree, PyTree, Any, Any], tuple[Array, Array, dict[str, Array]]] | None = (
-        None
-    )
+    sampling: Function | None = None
 
 
 def make_inference_policy(
@@ -64,52 +62,19 @@ def make_inference_policy(
     )
     explore = actions == "sampled" or (may_stick and sees_pictures)
     transform, shapes = Transform.for_training(task), placeholders(interface.observations.space)
-    single = _SingleEnvPolicy(agent, transform, interface.actions, explore, epsilon or 0.0)
-    blank = jax.eval_shape(single.start, policy, shapes, np.zeros(2, np.uint32))
-
-    def for_each_row(method: Any, policy: PyTree, obs: PyTree, memory: Array, mask: Any) -> PyTree:
-        def whole(obs: PyTree) -> PyTree:
-            return jax.tree.map(jnp.zeros_like, shapes) | obs if isinstance(obs, dict) else obs
-
-        def started(obs: PyTree, row: Array, place: Array) -> Array:
-            key = jnp.where(
-                row[KEY].any(), row[KEY], place * np.arange(2, dtype=np.uint32)
-            )  # of a blank row
-            fresh = _pack(single.start(policy, whole(obs), key), NEW_EPISODE)
-            return jnp.where(row[STATUS] == NEW_EPISODE, fresh, row)
-
-        def call(obs: PyTree, row: Array, mask: Any) -> PyTree:
-            reward = jax.lax.bitcast_convert_type(row[REWARD], jnp.float32)
-            state = _unpack(row, blank)
-            return method(policy, state, single.step(state, whole(obs), row[STATUS], reward, mask))
-
-        starting = jnp.any(memory[:, STATUS] == NEW_EPISODE)
-        places = jnp.arange(memory.shape[0], dtype=jnp.uint32)
-        memory = update_if(starting, lambda rows: jax.vmap(started)(obs, rows, places), memory)
-        return jax.vmap(call)(obs, memory, mask)
-
-    def function(act: Any, policy: PyTree, obs: PyTree, memory: Array, mask: Any) -> PyTree:
-        action, memory, extras = for_each_row(act, policy, obs, memory, mask)
-        if isinstance(obs, dict) and len(obs) < len(shapes):  # the critic lacked its entries
-            extras.pop("value", None)
-        return action, memory, extras
-
-    def inputs(_: PyTree, state: _State, step: TimeStep) -> PyTree:
-        return jax.tree.map(lambda x: x[0], (state.carry, step))
-
+    single = SingleEnvPolicy(agent, transform, interface.actions, shapes, explore, epsilon or 0.0)
+    sampling = jax.jit(replace(single, explore=True).for_each_row)
     return InferencePolicy(
         task,
         step,
         "sampled" if explore else "epsilon-greedy" if epsilon else "deterministic",
         interface,
-        getattr(agent, "needed_keys", None),
-        jax.eval_shape(lambda state: _pack(state, NEW_EPISODE), blank).size,
-        jax.jit(partial(function, single.act)),
+        agent.plan.needed_keys,
+        jax.eval_shape(lambda state: _pack(state, NEW_EPISODE), single.blank(policy)).size,
+        jax.jit(single.for_each_row),
         policy,
-        jax.jit(partial(for_each_row, inputs)),
-        jax.jit(partial(function, replace(single, explore=True).act))
-        if may_stick and not explore
-        else None,
+        single,
+        sampling if may_stick and not explore else None,
     )
 
 
@@ -117,40 +82,49 @@ def _is_picture(space: Space) -> bool:
     return len(space.shape) > 2 or (space.dtype == "uint8" and bool(image_axes(space.shape)))
 
 
-class _State(NamedTuple):
-    key: Array  # raw
+class Recall(NamedTuple):
+    """What a policy keeps from one step of an episode to the next."""
+
+    key: Any  # raw
     stack: PyTree  # the last observation, if frames are stacked
     carry: PyTree
 
 
-@dataclass(frozen=True)
-class _SingleEnvPolicy:
+@dataclass(frozen=True, eq=False)
+class SingleEnvPolicy:
     """Runs the policy for one environment, which the agent sees as a batch of one."""
 
     agent: Player
     transform: Transform
     actions: Actions
+    shapes: PyTree  # of one raw observation
     explore: bool
     epsilon: float  # the share of uniformly random actions
 
-    def start(self, policy: PyTree, obs: PyTree, key: Array) -> _State:
+    def blank(self, policy: PyTree) -> Recall:
+        """The shapes and types of what it recalls."""
+        return jax.eval_shape(self.start, policy, self.shapes, np.zeros(2, np.uint32))
+
+    def start(self, policy: PyTree, obs: PyTree, key: Array) -> Recall:
+        """What it recalls as an episode starts with `obs`."""
         carry_key, key = jax.random.split(jax.random.wrap_key_data(key))
         carry = self.agent.init_carry(policy, jnp.zeros(1, jnp.int32), carry_key)
-        seen = self.transform.first_observation(jax.tree.map(lambda x: x[None], obs))
-        return self._state(key, seen, carry)
+        return self._recall(key, self.transform.first_observation(self._batch_of(obs)), carry)
 
-    def step(self, state: _State, obs: PyTree, status: Array, reward: Array, mask: Any) -> TimeStep:
-        obs, status, reward, mask = jax.tree.map(lambda x: x[None], (obs, status, reward, mask))
+    def step(self, recall: Recall, obs: PyTree, status: Any, reward: Any, mask: Any) -> TimeStep:
+        """The time step that the agent is shown."""
+        status, reward, mask = jax.tree.map(lambda x: jnp.asarray(x)[None], (status, reward, mask))
         new_episode, no = status == NEW_EPISODE, jnp.zeros(1, bool)
-        seen = self.transform.next_observation(state.stack, obs, new_episode)
+        seen = self.transform.next_observation(recall.stack, self._batch_of(obs), new_episode)
         mask = None if mask is None else self.actions.read_masks(mask)
         reward = self.transform.reward(reward, new_episode)
         return TimeStep(seen, reward, status != PLAYING, no, no, mask)
 
-    def act(self, policy: PyTree, state: _State, step: TimeStep) -> PyTree:
-        key, act_key = jax.random.split(jax.random.wrap_key_data(state.key))
+    def act(self, policy: PyTree, recall: Recall, step: TimeStep) -> tuple[Array, Recall, PyTree]:
+        """The legal action for that step, what it recalls after it, and the agent's extras."""
+        key, act_key = jax.random.split(jax.random.wrap_key_data(recall.key))
         action, carry, extras = self.agent.act(
-            policy, state.carry, step, act_key, explore=self.explore
+            policy, recall.carry, step, act_key, explore=self.explore
         )
         if self.epsilon:
             key, random_key = jax.random.split(key)
@@ -160,11 +134,44 @@ class _SingleEnvPolicy:
         legal = self.actions.legalise(action, step.action_mask)
         if jnp.issubdtype(legal.dtype, jnp.floating):  # NaN is a fault to report, not to hide
             legal = jnp.where(jnp.isfinite(action).all(), legal, jnp.nan)
-        return legal[0], _pack(self._state(key, step.obs, carry), PLAYING), _named(extras)
+        return legal[0], self._recall(key, step.obs, carry), _named(extras)
 
-    def _state(self, key: Array, seen: PyTree, carry: PyTree) -> _State:
+    def read_rows(
+        self, policy: PyTree, obs: PyTree, memory: Array, mask: Any
+    ) -> tuple[Recall, TimeStep]:
+        """What each row of a memory array recalls, and its next step."""
+
+        def started(obs: PyTree, row: Array, place: Array) -> Array:
+            key = jnp.where(row[KEY].any(), row[KEY], place * np.arange(2, dtype=np.uint32))
+            fresh = _pack(self.start(policy, obs, key), NEW_EPISODE)
+            return jnp.where(row[STATUS] == NEW_EPISODE, fresh, row)
+
+        def read(obs: PyTree, row: Array, mask: Any) -> tuple[Recall, TimeStep]:
+            recall = _unpack(row, self.blank(policy))
+            reward = jax.lax.bitcast_convert_type(row[REWARD], jnp.float32)
+            return recall, self.step(recall, obs, row[STATUS], reward, mask)
+
+        starting = jnp.any(memory[:, STATUS] == NEW_EPISODE)
+        places = jnp.arange(memory.shape[0], dtype=jnp.uint32)  # the keys of blank rows
+        memory = update_if(starting, lambda rows: jax.vmap(started)(obs, rows, places), memory)
+        return jax.vmap(read)(obs, memory, mask)
+
+    def for_each_row(self, policy: PyTree, obs: PyTree, memory: Array, mask: Any) -> PyTree:
+        """`act` for a batch, as the function of an `InferencePolicy`."""
+        act = jax.vmap(self.act, (None, 0, 0))
+        action, recall, extras = act(policy, *self.read_rows(policy, obs, memory, mask))
+        if isinstance(obs, dict) and len(obs) < len(self.shapes):  # the critic lacked its entries
+            extras.pop("value", None)
+        return action, jax.vmap(partial(_pack, status=PLAYING))(recall), extras
+
+    def _batch_of(self, obs: PyTree) -> PyTree:
+        """A batch of one, with zeros for any entries that are left out."""
+        obs = jax.tree.map(jnp.zeros_like, self.shapes) | obs if isinstance(obs, dict) else obs
+        return jax.tree.map(lambda x: x[None], obs)
+
+    def _recall(self, key: Array, seen: PyTree, carry: PyTree) -> Recall:
         stack = seen if self.transform.config.frame_stack > 1 else None
-        return _State(jax.random.key_data(key), stack, carry)
+        return Recall(jax.random.key_data(key), stack, carry)
 
 
 def _named(extras: PyTree) -> dict[str, Array]:
@@ -177,7 +184,7 @@ def _named(extras: PyTree) -> dict[str, Array]:
     return named
 
 
-def _pack(state: _State, status: int) -> Array:
+def _pack(state: Recall, status: int) -> Array:
     """One row of the memory: the header, and then the bits of every leaf as 32-bit words."""
 
     def words(x: Array) -> Array:
@@ -190,7 +197,7 @@ def _pack(state: _State, status: int) -> Array:
     return jnp.concatenate([state.key, header, *map(words, jax.tree.leaves(state[1:]))])
 
 
-def _unpack(row: Array, blank: _State) -> _State:
+def _unpack(row: Array, blank: Recall) -> Recall:
     """Undoes `_pack`. `blank` gives the shapes and types."""
     rest = row[HEADER:]
 
@@ -202,4 +209,4 @@ def _unpack(row: Array, blank: _State) -> _State:
         stored = like.dtype if like.dtype.itemsize == 4 else jnp.float32
         return jax.lax.bitcast_convert_type(words, stored).astype(like.dtype).reshape(like.shape)
 
-    return _State(row[KEY], *jax.tree.map(take, blank[1:]))
+    return Recall(row[KEY], *jax.tree.map(take, blank[1:]))

@@ -1,50 +1,62 @@
 """`jaxrl.load`: a saved policy to call from the user's own loop."""
 
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import PyTree, State
+from jaxrl.core import Inspectable, PyTree, State
 from jaxrl.envs.batches import take
 from jaxrl.envs.convert import masks
 from jaxrl.envs.jax.pool import forget_environments
-from jaxrl.errors import InputError, require
-from jaxrl.evaluation.inference import ActionChoice, InferencePolicy, make_inference_policy
+from jaxrl.errors import InputError, near_matches, require
+from jaxrl.evaluation import pure
+from jaxrl.evaluation.inference import (
+    ActionChoice,
+    InferencePolicy,
+    SingleEnvPolicy,
+    make_inference_policy,
+)
 from jaxrl.evaluation.options import PolicyOptions
 from jaxrl.evaluation.players import PolicyPlayer
-from jaxrl.evaluation.saved import SavedPolicy, load_policy, open_inference_policy
+from jaxrl.evaluation.saved import load_critics, load_policy, open_inference_policy
 from jaxrl.evaluation.transfer import changed_task, moved
 from jaxrl.parallel.runtime import find_device
 from jaxrl.process.jax_settings import own_settings
 from jaxrl.runs import stored
-from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
-from jaxrl.runs.trees import flatten
+from jaxrl.runs.checkpoints import CheckpointName
+from jaxrl.runs.trees import by_path, flatten
 from jaxrl.spaces.kinds import in_range
 from jaxrl.spaces.shapes import placeholders, select
 from jaxrl.user_code.names import name_of
+
+_ZERO = np.float32(0)
+_REMEMBERS = "This policy remembers earlier steps, which a traced call cannot."
+_SAMPLES = 'This policy samples its actions, unless it is loaded with actions="deterministic".'
 
 
 class Policy:
     """A trained policy, called with raw observations to get actions in the environment's units.
 
-    It takes one observation or a batch.
-
-    It stacks frames, repeats actions and remembers as it did in training.
+    It takes one observation or a batch. It stacks frames, repeats actions and remembers as it did
+    in training. `act` is the same policy as a pure function.
     """
 
     def __init__(
-        self, inference: InferencePolicy, seed: int, source: Path, saved: SavedPolicy | None
+        self, inference: InferencePolicy, seed: int, source: Path, learner: Callable[[], PyTree]
     ) -> None:
-        """`saved` is None for an exported file."""
+        """`learner` gives the state that holds any critics which are not in the policy."""
         self.inference, self.step, self.env = inference, inference.step, inference.task.env
         self.extras: dict[str, np.ndarray] = {}  # of the latest decisions, such as "value"
         self._player, self._episodes = PolicyPlayer(inference, seed), 0
         self._observations, self._actions, *_ = inference.interface
-        self._source, self._saved_if_any = source, saved
+        self._seed, self._source, self._learner = seed, source, cache(learner)
+        self._has_traced_weights = _is_traced(inference.policy)
         self.reset()
 
     def reset(self) -> None:
@@ -63,6 +75,8 @@ class Policy:
     ) -> Any:
         """Returns the action for `obs`. `first` marks the observations that start an episode."""
         obs, mask, single = self._as_batch(obs, action_mask)
+        if self._has_traced_weights or _is_traced((obs, mask, first)) or _is_compiled():
+            return self._call_traced(obs, first, mask, single)
         count = len(jax.tree.leaves(obs)[0])
         if fresh := count != len(self._age):
             self._player.resize(count)
@@ -93,12 +107,52 @@ class Policy:
         action, self.extras = _unbatched((self._held, self._extras), single)
         return self._actions.as_native(action)
 
+    @own_settings()
+    def act(
+        self,
+        obs: Any,
+        memory: pure.Memory | None = None,
+        key: Any = None,
+        *,
+        first: Any = False,
+        reward: Any = 0.0,
+        action_mask: Any = None,
+    ) -> tuple[Any, pure.Memory]:
+        """Returns the action for one observation and the next memory, and changes nothing.
+
+        With no `memory`, an episode starts. A policy that samples needs a `key`.
+        """
+        obs, mask, single = self._as_batch(obs, action_mask)
+        require(single, "act takes one observation. For a batch, use jax.vmap(policy.act).")
+        require(key is not None or not self._needs[1], f"{_SAMPLES} Give act a key.")
+        seen = take(obs, 0), jnp.asarray(first, bool), jnp.float32(reward), take(mask, 0)
+        action, memory = self._play(
+            self.inference.policy, memory or self.initial_memory(), key, seen
+        )
+        return self._actions.as_native(action), memory
+
+    @own_settings()
+    def initial_memory(self) -> pure.Memory:
+        """The memory with which `act` starts an episode."""
+        return pure.blank_memory(self._single, self.inference.policy)
+
+    def with_params(self, params: Mapping[str, Any]) -> "Policy":
+        """A new policy, with these arrays in place of those of the same names in `params`."""
+        own, weights = by_path(self._weights), jax.tree.structure(self._weights)
+        for name, x in params.items():
+            require(name in own, f"The policy has no array {name}.{near_matches(name, own)}")
+            shape = own[name].shape
+            require(np.shape(x) == shape, f"{name} has the shape {shape}, and not {np.shape(x)}.")
+            own[name] = jnp.asarray(x, own[name].dtype)
+        inference = replace(self.inference, policy=jax.tree.unflatten(weights, own.values()))
+        return Policy(inference, self._seed, self._source, self._learner)
+
     @property
     def params(self) -> Mapping[str, np.ndarray]:
         """The policy's weights and statistics, by their dotted paths. They cannot be changed."""
         from flax.core import FrozenDict
 
-        arrays = flatten(self._saved.policy)
+        arrays = flatten(self._weights)
         for array in arrays.values():
             array.flags.writeable = False
         return FrozenDict(arrays)
@@ -107,8 +161,8 @@ class Policy:
     def distribution(self, obs: Any, first: Any = False, *, action_mask: Any = None) -> Any:
         """The distribution of the action for `obs`, in the agent's units. No memory changes."""
         obs, mask, single = self._as_batch(obs, action_mask)
-        method, policy, *inputs = self._of_agent("action_distribution", obs, first, mask)
-        return _unbatched(method(policy, *inputs), single)
+        agent, carry, step = self._shown(obs, first, mask)
+        return _unbatched(agent.action_distribution(self._weights, carry, step), single)
 
     @own_settings()
     def values(
@@ -116,56 +170,74 @@ class Policy:
     ) -> np.ndarray:
         """The critic's values: of `obs`, of each discrete action, or of a continuous `action`."""
         obs, mask, single = self._as_batch(obs, action_mask, whole=True)
-        method, policy, carry, step = self._of_agent("estimate", obs, first, mask)
+        (agent, carry, step), policy = self._shown(obs, first, mask), self._weights
         if action is None:
-            chosen = method.__self__.act(policy, carry, step, jax.random.key(0), explore=False)[0]
+            chosen = agent.act(policy, carry, step, jax.random.key(0), explore=False)[0]
         else:
-            count = len(step.first)
+            count, xp = len(step.first), jnp if _is_traced(action) else np
             try:
-                chosen = self._actions.as_agent(self._actions.from_native(action, count))
+                chosen = self._actions.as_agent(self._actions.from_native(action, count, xp=xp))
             except (LookupError, TypeError, ValueError) as error:
                 raise InputError(
                     f"values needs an action of {self._actions.native} for each of the {count} "
                     f"observations: {error}."
                 ) from error
-        values = method(State(policy, self._learner), carry, step, chosen)
-        values = np.where(mask, values, -np.inf) if values.ndim > 1 and mask is not None else values
+        values = agent.estimate(State(policy, self._learner()), carry, step, chosen)
+        values = (
+            jnp.where(mask, values, -np.inf) if values.ndim > 1 and mask is not None else values
+        )
         return _unbatched(values, single)
 
     @property
-    def _saved(self) -> SavedPolicy:
-        if not self._saved_if_any:
-            raise InputError(f"{self._source} only acts. For this, load the run's folder.")
-        return self._saved_if_any
+    def _single(self) -> SingleEnvPolicy:
+        if not self.inference.single:
+            raise InputError(
+                f"{self._source} only acts, on arrays. For this, load the run's folder."
+            )
+        return self.inference.single
+
+    @property
+    def _weights(self) -> PyTree:
+        return self._single and self.inference.policy
 
     @cached_property
-    def _learner(self) -> PyTree:
-        """The learner's state, if the critics are there and not in the policy."""
-        agent, checkpoints = self._saved.agent, Checkpoints(self._source)
-        if not (agent.plan.replay and self._actions.space.continuous):
-            return None
-        require(
-            self.step in checkpoints.steps() and checkpoints.names(self.step, "learner"),
-            f"Step {self.step} of {self._source} no longer holds its critics. Load the latest.",
-        )
-        template = jax.eval_shape(agent.init, jax.random.key(0))
-        return checkpoints.load(self.step, "learner", template.learner)
+    def _play(self) -> Callable[..., PyTree]:
+        return jax.jit(partial(pure.play, self._single))
 
-    def _of_agent(self, name: str, obs: PyTree, first: Any, mask: Any) -> tuple[Any, ...]:
-        """A method of the agent, with the policy, the carry and the step that it would get."""
-        (config, agent, policy, _), count = self._saved, len(jax.tree.leaves(obs)[0])
-        memory = np.zeros((count, self.inference.memory_size), np.uint32)
-        if count == len(self._age):
-            memory = self._player.memory * ~np.broadcast_to(first, count).astype(bool)[:, None]
-        assert self.inference.agent_inputs
-        carry, step = self.inference.agent_inputs(policy, obs, memory, mask)
-        if unwrapped := getattr(agent, "unwrapped", None):
-            agent, policy, carry = unwrapped(policy, carry)
+    @cached_property
+    def _needs(self) -> tuple[bool, bool]:
+        return pure.needs(self._single, self.inference.policy)
+
+    def _call_traced(self, obs: PyTree, first: Any, mask: Any, single: bool) -> Any:
+        """A call under a transformation of JAX's, where it can keep nothing for the next."""
+        remembers, samples = self._needs
+        remembers |= self.inference.task.transform.action_repeat > 1
+        require(first is True or not remembers, f"{_REMEMBERS} Use policy.act(obs, memory).")
+        require(not samples, f"{_SAMPLES} Under jit, vmap or grad, use policy.act(obs, key=key).")
+        play = partial(self._play, self._weights, self.initial_memory(), None)
+        action = jax.vmap(lambda obs, mask: play((obs, True, 0.0, mask))[0])(obs, mask)
+        return self._actions.as_native(action[0] if single else action)
+
+    def _shown(self, obs: PyTree, first: Any, mask: Any) -> tuple[Any, PyTree, PyTree]:
+        """The agent, with the carry and the step that the next call would give it."""
+        agent, count = self._single.agent, len(jax.tree.leaves(obs)[0])
         require(
-            hasattr(agent, name),
-            f"The agent of {type(config.agent).__name__} has no method {name}, which this needs.",
+            isinstance(agent, Inspectable), f"{type(agent).__name__} has no distribution or values."
         )
-        return getattr(agent, name), policy, carry, step
+        require(
+            first is True or not (_is_compiled() and self._needs[0]),
+            f"{_REMEMBERS} Call this outside jit, or with first=True.",
+        )
+        memory: Any = np.zeros((count, self.inference.memory_size), np.uint32)
+        if count == len(self._age):
+            memory = self._player.memory * ~jnp.broadcast_to(first, count).astype(bool)[:, None]
+        recall, step = self._read_rows(self._weights, obs, memory, mask)
+        carry, step = jax.tree.map(lambda x: x[:, 0], (recall.carry, step))
+        return agent, carry, step
+
+    @cached_property
+    def _read_rows(self) -> Callable[..., PyTree]:
+        return jax.jit(self._single.read_rows)
 
     def _as_batch(self, given: Any, mask: Any, whole: bool = False) -> tuple[Any, Any, bool]:
         """Checked observations and masks as batches, and whether they were one environment's."""
@@ -173,7 +245,8 @@ class Policy:
         shapes = jax.tree.map(lambda x: x.shape, placeholders(select(spaces, needed)))
         wanted = f"This policy takes observations of {self.env}, of shape {shapes}, or a batch."
         try:
-            obs = jax.tree.map(np.asarray, self._observations.convert(given, needed))
+            obs = self._observations.convert(given, needed)
+            obs = obs if _is_traced(obs) else jax.tree.map(np.asarray, obs)
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise InputError(f"{wanted} It cannot read this one: {error!r}.") from error
         spaces = select(spaces, obs if needed else None)
@@ -190,8 +263,10 @@ class Policy:
             and len({len(x) for x in leaves}) == 1,
             f"{wanted} It got {found}.",
         )
-        require(all(np.isfinite(x).all() for x in leaves), "The observation holds NaN or infinity.")
-        for space, x in zip(jax.tree.leaves(spaces), leaves, strict=True):
+        for space, x in (
+            () if _is_traced(obs) else zip(jax.tree.leaves(spaces), leaves, strict=True)
+        ):
+            require(np.isfinite(x).all(), "The observation holds NaN or infinity.")
             require(
                 not space.sizes or in_range(space, x),
                 f"{wanted} It got a discrete value outside the {space.size} that there are.",
@@ -204,13 +279,25 @@ class Policy:
             return None
         given = mask.read(obs, {}, lambda _: None) if given is None else given
         require(given is not None, f"This policy needs the mask of {mask}, as action_mask.")
+        if _is_traced(given):
+            return self._actions.read_masks(given.reshape(count, -1))
         rows = [masks.as_array(self._actions.native, x) for x in ([given] if single else given)]
         require(len(rows) == count, f"{count} observations need {count} masks, not {len(rows)}.")
         return self._actions.read_masks(np.stack(rows))
 
 
 def _unbatched(tree: PyTree, single: bool) -> PyTree:
-    return jax.tree.map(lambda x: np.array(x[0] if single else x)[()], tree)
+    tree = take(tree, 0) if single else tree
+    return tree if _is_traced(tree) else jax.tree.map(lambda x: np.array(x)[()], tree)
+
+
+def _is_traced(tree: PyTree) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+
+
+def _is_compiled() -> bool:
+    """Whether this call is being traced for `jit` or a loop, where Python's state would freeze."""
+    return _is_traced(jnp.negative(_ZERO))
 
 
 @own_settings()
@@ -237,4 +324,4 @@ def load(
         inference = make_inference_policy(*saved, actions)
     if env:
         inference = moved(inference, changed_task(inference.task, env))
-    return Policy(inference, options.seed, source, saved)
+    return Policy(inference, options.seed, source, partial(load_critics, source, saved))

@@ -60,6 +60,22 @@ def load_policy(run_dir: Path, checkpoint: CheckpointName, trust: bool) -> Saved
             return SavedPolicy(config, agent, _load(checkpoints, step, template), step)
 
 
+def load_critics(run_dir: Path, saved: SavedPolicy | None) -> PyTree:
+    """The learner's state at a policy's step, if the critics are there and not in the policy."""
+    assert saved
+    agent, step, checkpoints = saved.agent, saved.step, Checkpoints(run_dir)
+    if not agent.plan.replay or agent.plan.offline or agent.plan.evaluation_epsilon is not None:
+        return None
+    require(
+        step in checkpoints.steps() and checkpoints.names(step, "learner"),
+        f"Step {step} of {run_dir} no longer holds its critics. Load the latest.",
+    )
+    with jax.ensure_compile_time_eval():  # `values` may first be called under jit
+        return checkpoints.load(
+            step, "learner", jax.eval_shape(agent.init, jax.random.key(0)).learner
+        )
+
+
 def open_inference_policy(
     source: Path, checkpoint: CheckpointName, actions: ActionChoice, trust: bool
 ) -> InferencePolicy:

@@ -10,7 +10,7 @@ from jaxrl.errors import require, require_range
 from jaxrl.ops.sums import linear_histogram
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Support:
     """The returns to which a categorical critic gives probabilities."""
 

@@ -1,4 +1,4 @@
-"""Minibatches, gradients and optimiser steps."""
+"""Shuffled minibatches, and the gradient of a masked mean."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,62 +6,14 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from jaxrl.core import Array, Metrics, PyTree
 from jaxrl.errors import require
-from jaxrl.ops.fusion import computed_once
-from jaxrl.ops.packing import pack_if_small, unpack
 from jaxrl.ops.sharding import spread
 from jaxrl.ops.shuffle import permutation
 
 # (params, samples) -> the loss and the metrics of each step, [N] or in sequences [N, L].
 SampleLoss: TypeAlias = Callable[[PyTree, PyTree], tuple[Array, Metrics]]
-
-
-def adam(max_gradient_norm: float | None, epsilon: float) -> optax.GradientTransformation:
-    """Adam (Kingma and Ba 2015), after clipping gradients to a global norm if one is given.
-
-    It gives a direction for `descend`, which applies the learning rate.
-    """
-    return _after_clipping(max_gradient_norm, optax.scale_by_adam(eps=epsilon))
-
-
-def rmsprop(
-    max_gradient_norm: float | None, epsilon: float, decay: float, centred: bool
-) -> optax.GradientTransformation:
-    """RMSProp, after clipping gradients to a global norm if one is given.
-
-    The direction for `descend` is g / sqrt(v + epsilon). v is the running mean of g^2, or with
-    `centred` the running variance of g.
-    """
-    scale = optax.scale_by_stddev if centred else optax.scale_by_rms
-    return _after_clipping(max_gradient_norm, scale(decay, epsilon))
-
-
-def _after_clipping(
-    max_norm: float | None, scale: optax.GradientTransformation
-) -> optax.GradientTransformation:
-    """Chains gradient clipping and `scale` into an optimiser that gives a direction to descend."""
-    clip = optax.clip_by_global_norm(max_norm) if max_norm is not None else optax.identity()
-    chain = optax.chain(clip, scale)
-
-    def update(gradient: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState]:
-        direction, state = chain.update(pack_if_small(computed_once(gradient)), state)
-        return unpack(direction), state
-
-    return optax.GradientTransformation(lambda params: chain.init(pack_if_small(params)), update)
-
-
-def gradient_norm(gradient: PyTree) -> Metrics:
-    """The metric of a gradient's global norm, before any clipping."""
-    # In the optimiser's own form, so that XLA computes it once for both.
-    return {"gradient_norm": optax.tree.norm(pack_if_small(computed_once(gradient)))}
-
-
-def descend(params: PyTree, direction: PyTree, rate: Array | float) -> PyTree:
-    """Takes one step of gradient descent: params - rate * direction."""
-    return jax.tree.map(lambda param, step: param - rate * step, params, direction)
 
 
 def require_minibatches(

@@ -74,7 +74,7 @@ class QEnsemble(nn.Module):
     def __call__(self, features: Array, action: Array) -> Array:
         """Maps features [B, F] and actions [B, A] to outputs [critics, B, K]."""
         apart: Any = {"params": True, "dropout": True}
-        stacked: Any = {"params": 0, "batch_stats": 0}
+        stacked: Any = {"params": 0, "batch_stats": 0, "intermediates": 0}
         each: Any = nn.vmap(lambda q, x: q(x), variable_axes=stacked, split_rngs=apart)
         # With one input for all, the first layer's result would have to be transposed.
         return each(self.q, jnp.stack([jnp.hstack([features, action])] * self.size))

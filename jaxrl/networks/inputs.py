@@ -7,7 +7,7 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array, PyTree, Spec
+from jaxrl.core import Array, PyTree, Spec, Trajectory
 from jaxrl.spaces.shapes import image_axes, is_under, placeholders
 
 # Raw observations -> float32 arrays in the same tree. Agents call it on each minibatch, so
@@ -27,6 +27,11 @@ def mask_keys(spec: Spec) -> list[str]:
     """The entries of the observation that hold its action mask."""
     keys = spec.obs if spec.masked and isinstance(spec.obs, dict) else ()
     return [key for key in keys if is_under(key, "action_mask")]
+
+
+def acted_on(batch: Trajectory) -> PyTree:
+    """The observations that a batch's actions answered, as [T B, ...]."""
+    return jax.tree.map(lambda x: jax.lax.collapse(x[:-1], 0, 2), batch.steps.obs)
 
 
 def example_inputs(spec: Spec) -> PyTree:

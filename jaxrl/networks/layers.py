@@ -3,9 +3,10 @@
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Array
+from jaxrl.core import Array, PyTree
 from jaxrl.ops import layers, linalg
 
 
@@ -57,3 +58,20 @@ class Convolution(nn.Module):
         if self.padding:
             x = jnp.pad(x, ((0, 0), *[(self.padding, self.padding)] * 2, (0, 0)))
         return layers.convolution(x, kernel, bias, self.stride, activation, self.planar)
+
+
+def hidden(module: nn.Module, x: Array) -> Array:
+    """Marks `x` as a hidden layer's output, for `with_activations`, and returns it."""
+    module.sow("intermediates", "hidden", x)
+    return x
+
+
+def with_activations(
+    module: nn.Module, variables: PyTree, *inputs: Any, prefix: str = "", **options: Any
+) -> tuple[Any, dict[str, Array]]:
+    """Applies a module, and also returns what its layers sowed, by paths like torso/hidden/0."""
+    output, sown = module.apply(variables, *inputs, mutable="intermediates", **options)
+    return output, {
+        prefix + jax.tree_util.keystr(path[1:], simple=True, separator="/"): x
+        for path, x in jax.tree.leaves_with_path(sown)
+    }

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxrl.core import Array, PyTree
 from jaxrl.errors import require, require_range
-from jaxrl.networks.layers import Convolution, Dense
+from jaxrl.networks.layers import Convolution, Dense, hidden
 from jaxrl.networks.user_modules import user_features
 from jaxrl.ops.layers import ACTIVATIONS
 from jaxrl.ops.pooling import max_pool
@@ -24,7 +24,7 @@ MAX_WIDTH = 16_384  # orthogonal weights for a wider layer take a CPU hours to d
 MEMORIES = "none", "lstm", "layer-norm-lstm", "gru"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NetworkConfig:
     """The shape of the network."""
 
@@ -92,13 +92,13 @@ def _activate(module: nn.Module, config: NetworkConfig, x: Array) -> Array:
         x = nn.LayerNorm(dtype=config.dtype)(x)
     elif config.norm == "batch":
         x = nn.BatchNorm(not module.is_mutable_collection("batch_stats"), dtype=config.dtype)(x)
-    return ACTIVATIONS[config.activation](x)
+    return hidden(module, ACTIVATIONS[config.activation](x))
 
 
 def _activated(module: nn.Module, config: NetworkConfig, layer: nn.Module, x: Array) -> Array:
     """A layer and what follows it. With no normalisation in between, it is one operation."""
     if config.norm == "none":
-        return layer(x, config.activation)
+        return hidden(module, layer(x, config.activation))
     return _activate(module, config, layer(x))
 
 
@@ -172,7 +172,7 @@ class Torso(nn.Module):
         config, inputs = self.config, spread(inputs)
         parts = jax.tree.leaves(inputs)
         if config.has_own_torso:
-            parts = [user_features(config.torso, config.torso_option, inputs)]
+            parts = [hidden(self, user_features(config.torso, config.torso_option, inputs))]
         elif config.torso != "mlp":
             images = [as_image(part) for part in parts]
             require(

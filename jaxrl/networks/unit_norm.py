@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxrl.core import Array, PyTree
-from jaxrl.networks.layers import Dense
+from jaxrl.networks.layers import Dense, hidden
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.ops.layers import ACTIVATIONS
 
@@ -31,7 +31,7 @@ class BatchNormHead(nn.Module):
         dense = partial(Dense, dtype=config.dtype, use_bias=False)
 
         def layer(size: int, x: Array) -> Array:
-            return ACTIVATIONS[config.activation](norm()(dense(size)(x)))
+            return hidden(self, ACTIVATIONS[config.activation](norm()(dense(size)(x))))
 
         # The next normalisation would cancel a bias, and Adam would move it by rounding errors.
         x = norm(use_bias=self.residual)(x)

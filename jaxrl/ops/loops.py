@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxrl.core import PyTree, nbytes
 from jaxrl.ops import bundles, switch
@@ -41,13 +42,13 @@ def scan_while_due(
     return bundles.scan(lambda carry, x: step(x[0], carry, x[1]), carry, (due, inputs))
 
 
-def where(flag: Any, new: PyTree, old: PyTree) -> PyTree:
-    """One of two trees, by a scalar."""
-    return new if flag is True else jax.tree.map(partial(jnp.where, flag), new, old)
-
-
 def update_if(due: Any, update: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
     """`update(tree)` if it is due, or else `tree`. A GPU always computes it, unless it is large."""
     if due is True or (switch.on_gpu() and nbytes(tree) <= BRANCH_BYTES):
-        return where(due, update(tree), tree)
+        return optax.tree.where(due, update(tree), tree)
     return jax.lax.cond(due, update, lambda same: same, tree)
+
+
+def update_seldom(due: Any, update: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
+    """`update_if` for a costly update. Under `vmap` a branch always runs, and a loop does not."""
+    return jax.lax.while_loop(lambda x: x[0], lambda x: (False, update(x[1])), (due, tree))[1]

@@ -80,15 +80,13 @@ class DeviceMesh:
         """The context within which traced networks spread their inputs over the devices."""
         return jax.set_mesh(self.mesh) if self.mesh else nullcontext()
 
-    def compile(
-        self, function: Callable[..., Any], consumes: bool = True, out: PyTree = None
-    ) -> Callable[..., Any]:
+    def compile(self, function: Callable[..., Any], out: PyTree = None) -> Callable[..., Any]:
         """`jax.jit` on these devices, with results that are replicated unless `out` places them.
 
-        If it `consumes` its first argument, the results reuse it.
+        It consumes its first argument, whose memory the results reuse.
         """
         out = self.mesh and (out or self.replicated)
-        jitted = jax.jit(function, out_shardings=out, donate_argnums=[0] if consumes else [])
+        jitted = jax.jit(function, out_shardings=out, donate_argnums=0)
 
         @wraps(jitted)
         def call(*arguments: PyTree) -> PyTree:
@@ -133,7 +131,7 @@ class DeviceMesh:
             return batch
         if batch.weight.shape[leading] * self.hosts.count % self.size:
             return self.replicate(batch)  # the networks may still split what they get
-        return Trajectory(*self._place(batch[:3], leading + 1), *self._place(batch[3:], leading))
+        return batch.along_envs(lambda axis, x: self._place(x, leading + axis))
 
     def local(self, tree: PyTree, device: Any = None) -> PyTree:
         """A replicated tree, or one on another device, on one device of this host."""

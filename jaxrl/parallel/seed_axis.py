@@ -44,7 +44,7 @@ class SeedAxis:
 
     def split_rollout(self, rollout: Trajectory) -> Trajectory:
         """`split` for a trajectory, whose fields have B at different places."""
-        return Trajectory(*self.split(rollout[:3], 1), *self.split(rollout[3:]))
+        return rollout.along_envs(lambda axis, x: self.split(x, axis))
 
     def merge(self, tree: PyTree) -> PyTree:
         """[seeds, B, ...] -> [seeds * B, ...]"""

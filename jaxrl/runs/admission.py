@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxrl.config import Config
 from jaxrl.core import Spec
-from jaxrl.envs import ids, task_defaults
+from jaxrl.envs import ids
 from jaxrl.errors import require
 from jaxrl.runs import agent_names, stored
 from jaxrl.runs.checkpoints import Checkpoints, Record, latest_record
@@ -24,6 +24,7 @@ from jaxrl.runs.identity import (
     stored_identity,
 )
 from jaxrl.runs.logs import has_rows
+from jaxrl.runs.migrations import keep_earlier_task
 from jaxrl.user_code.names import ANONYMOUS
 
 
@@ -46,14 +47,9 @@ def as_it_began(
     """Resolves a config on the defaults with which the folder's run began."""
     manifest = read_manifest(run_dir)
     command = command and command.as_it_began(run_dir)
-    config, before = command.config if command else config, manifest.config
-    if not manifest.starts[0].code:  # then these values may be an earlier release's defaults
-        config = replace(
-            config,
-            action_masks="off" if before.get("action_masks") == "off" else config.action_masks,
-            actor_keys=config.actor_keys or before.get("actor_keys", ()),
-            env_option=task_defaults.kept(before.get("env_option", ()), config) + config.env_option,
-        )
+    config = command.config if command else config
+    if not manifest.starts[0].code:
+        config = keep_earlier_task(config, manifest.config)
     return ids.resolve(config), command
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config import Config, config_type
-from jaxrl.runs import agent_names, own_code, stored
+from jaxrl.runs import agent_names, migrations, own_code, stored
 from jaxrl.runs.folder import Defaults, read_manifest
-from jaxrl.runs.identity import changed_settings
+from jaxrl.runs.identity import settings_of
 
 # Never taken from a folder: they say which run is meant, differ by seed, or name code to import.
 _OWN = "env", "backend", "seed", "schedule_steps", "wrapper"
@@ -44,28 +44,19 @@ class Command:
         if not manifest.defaults or manifest.agent != agent_names.name_of(agent):
             return self
         now = asdict(_plain(self.defaults))
-        then = stored.learning_fields(manifest.defaults.config) | {x: now[x] for x in _OWN}
+        then = migrations.with_implied(manifest.defaults.config, Config, agent)
+        then = stored.learning_fields(then) | {x: now[x] for x in _OWN}
         earlier = stored.config_from(run_dir, now | then, agent)
         if own_code.program_options(earlier.env_option):
             earlier = replace(earlier, env_option=self.defaults.env_option)
-        if not set(own_code.network_modules(asdict(earlier))) <= set(own_code.network_modules(now)):
+        if not set(own_code.agent_code(asdict(earlier))) <= set(own_code.agent_code(now)):
             return self  # only the user names code to import
-        name = manifest.defaults.name
-        same = name == self.name if name else self._is_nearest_to(earlier)
+        if name := manifest.defaults.name:
+            return replace(self, defaults=earlier) if name == self.name else self
+        presets = (x for x in (self.defaults, *self.alternatives) if type(x.agent) is agent)
+        own, *rivals = (settings_of(_plain(x)) for x in presets)
+        same = migrations.is_its_preset(settings_of(earlier), own, rivals, settings_of(self.config))
         return replace(self, defaults=earlier) if same else self
-
-    def _is_nearest_to(self, config: Config[Any]) -> bool:
-        """Whether this command's preset is the one most similar to `config`.
-
-        A run of format 1 does not name its preset, so the most similar one is assumed.
-        """
-        ignored = {x.name for x in changed_settings(_plain(self.defaults), self.config)} | {"env"}
-        rivals = [x for x in self.alternatives if type(x.agent) is type(config.agent)]
-        own, *others = (
-            len({change.name for change in changed_settings(config, _plain(x))} - ignored)
-            for x in (self.defaults, *rivals)
-        )
-        return own <= min(others, default=own)
 
 
 def _plain(config: Config[Any]) -> Config[Any]:

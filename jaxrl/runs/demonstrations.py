@@ -11,8 +11,7 @@ import numpy as np
 
 from jaxrl.errors import InputError, require
 from jaxrl.runs.files import as_json, damaged, read_versioned, write_output
-from jaxrl.runs.migrations import earlier_option
-from jaxrl.user_code.values import read_options
+from jaxrl.runs.migrations import upgrade_demonstrations
 
 FORMAT_VERSION = 1
 ABOUT = "demonstrations.json"
@@ -34,9 +33,7 @@ def read_about(root: Path) -> About:
         f"{root} has no {ABOUT}. Record demonstrations with jaxrl play or jaxrl evaluate --record.",
     )
     about = read_versioned(root / ABOUT, About, FORMAT_VERSION, "Restore it from a copy.")
-    if (option := earlier_option(str(about.task.get("env")))) and "env-option" in about.task:
-        options = read_options([option]) | dict(about.task["env-option"])
-        about.task["env-option"] = sorted(map(list, options.items()))
+    upgrade_demonstrations(about.task)
     return about
 
 

@@ -6,17 +6,19 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import msgspec
+
 from jaxrl.config import ReplayPlace
 from jaxrl.errors import InputError, require
 from jaxrl.runs.code import Code
 from jaxrl.runs.files import as_json, read_versioned, write_atomically
-from jaxrl.runs.migrations import pin_earlier_defaults, upgrade_task
+from jaxrl.runs.migrations import upgrade_manifest
 
 FORMAT_VERSION = 2
 RESULT_VERSION = 1  # of what an evaluation writes
@@ -84,15 +86,9 @@ def read_manifest(run_dir: Path) -> Manifest:
         "Runs are at runs/<experiment>/<env>/seed<N> by default.",
     )
     manifest = read_versioned(path, Manifest, FORMAT_VERSION)
-    if manifest.format_version == 1:
-        upgrade_task(manifest.config, manifest.spec)
-        defaults = Defaults(None, manifest.config)  # it names no preset
-        manifest = replace(manifest, defaults=defaults, starts=())
-    if not manifest.starts:
-        pin_earlier_defaults(manifest.config, manifest.spec)
-        latest: Any = {x: getattr(manifest, x) for x in ("device", "versions", "git_commit")}
-        manifest = replace(manifest, starts=(Start(**latest),))
-    return manifest
+    if manifest.starts and manifest.format_version == FORMAT_VERSION:
+        return manifest
+    return msgspec.convert(upgrade_manifest(msgspec.to_builtins(manifest)), Manifest)
 
 
 def write_manifest(run_dir: Path, manifest: Manifest) -> None:

@@ -1,13 +1,52 @@
-"""Converts what earlier format versions stored to the current format."""
+"""All that is known of earlier formats: how what they stored is read as today's.
+
+Nothing else looks at a format's version. A stored config never takes a class's default, so
+defaults are free to change, and a new field of a config needs an entry in `IMPLIED`.
+"""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from jaxrl.config import Config
+from jaxrl.core import State
+from jaxrl.envs import ids, task_defaults
+from jaxrl.envs.make import interface_of
+from jaxrl.envs.task import Task
 from jaxrl.spaces.shapes import image_axes, is_under
+from jaxrl.user_code.values import read_options
 
+# What a run trained with if it was stored without a field, by the field's class. No entry changes.
+IMPLIED: dict[str, dict[str, Any]] = {
+    # Format 1 lacks these.
+    "Task": {
+        "env_param": (),
+        "action_masks": "auto",
+        "actor_keys": (),
+        "critic_keys": (),
+        "log_info": (),
+    },
+    "Config": {"half_pools": False},
+    "TransformConfig": {"tables_as_images": False},
+    "NetworkConfig": {"torso_option": ()},
+    "NormaliseConfig": {"min_std": 0.0, "max_return": None},
+    "ReplayConfig": {"hindsight": "off", "hindsight_share": 0.8},
+    "CriticConfig": {"final_fraction": 1.0},
+    "DQNConfig": {
+        "categorical": False,
+        "support": {"atoms": 51, "low": -10.0, "high": 10.0},
+        "noisy": False,
+        "noisy_std": 0.5,
+        "munchausen": False,
+        "munchausen_weight": 0.9,
+        "munchausen_temperature": 0.03,
+    },
+    # Release 0.1 lacks these in both formats.
+    "OptimiserConfig": {"optimiser": "adam", "weight_decay": None},
+}
 _VIZDOOM = re.compile(
     "(D1Basic|D2Navigation|D3Battle|D4Battle2|Basic(Audio|Notifications)?|Cig|DeadlyCorridor"
     "|Deathmatch|DefendThe(Center|Line)|HealthGathering(Supreme)?|MultiDuel|MyWayHome"
@@ -16,7 +55,81 @@ _VIZDOOM = re.compile(
 _MOMENTS = {"mu", "nu"}  # the fields of optax's states that have the parameters' shape
 
 
-def upgrade_task(task: dict[str, Any], spec: Mapping[str, Any]) -> None:
+def with_implied(values: Any, kind: type, agent: type = dict) -> Any:
+    """Fills in what a stored config of class `kind` lacks. An unknown `agent` is dict."""
+    if not isinstance(values, dict):
+        return values
+    owners = [x.__name__ for x in kind.__mro__ if x.__module__.startswith("jaxrl.")]
+    for owner in ["OptimiserConfig"] if kind is dict else owners:
+        values = IMPLIED.get(owner, {}) | values
+    parts = {x.name: type(x.default) for x in fields(kind)} if is_dataclass(kind) else {}
+    parts = {k: x for k, x in parts.items() if is_dataclass(x)} | {"agent": agent}
+    return {k: with_implied(x, parts[k]) if k in parts else x for k, x in values.items()}
+
+
+def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Converts the config.json of release 0.1, which has no `starts`."""
+    config, spec = manifest["config"], manifest["spec"]
+    _upgrade_task(config, spec, manifest["format_version"])
+    if manifest["format_version"] == 1:  # it names no preset
+        manifest["defaults"] = {"name": None, "config": config}
+    return manifest | {"starts": [{x: manifest[x] for x in ("device", "versions", "git_commit")}]}
+
+
+def upgrade_export(about: dict[str, Any]) -> dict[str, Any]:
+    """Converts an export's about.json."""
+    _upgrade_task(task := about.get("task", {}), about.get("spec", {}), about.get("format_version"))
+    return about | {"task": with_implied(task, Task)}
+
+
+def upgrade_demonstrations(task: dict[str, Any]) -> None:
+    """Makes the task of a demonstrations.json say which option it was recorded with."""
+    if (option := _earlier_option(str(task.get("env")))) and "env-option" in task:
+        options = read_options([option]) | dict(task["env-option"])
+        task["env-option"] = sorted(map(list, options.items()))
+
+
+def keep_earlier_task(config: Config[Any], stored: Mapping[str, Any]) -> Config[Any]:
+    """Gives a resume of release 0.1 the stored values that may have been its defaults."""
+    return replace(
+        config,
+        action_masks="off" if stored.get("action_masks") == "off" else config.action_masks,
+        actor_keys=config.actor_keys or stored.get("actor_keys", ()),
+        env_option=task_defaults.kept(stored.get("env_option", ()), config) + config.env_option,
+    )
+
+
+def is_its_preset(
+    stored: Mapping[str, Any], preset: Mapping[str, Any], rivals: Iterable[Any], typed: Any
+) -> bool:
+    """Whether a run of format 1, which names no preset, is closer to `preset` than to its rivals.
+
+    All are settings by flag. Those in which the `typed` command departs from `preset` do not count.
+    """
+    flags = [x for x in preset if x != "env" and typed[x] == preset[x]]
+    own, *others = (sum(stored[x] != one[x] for x in flags) for one in (preset, *rivals))
+    return own <= min(others, default=own)
+
+
+def earlier_interface(task: Task, is_trusted: bool) -> dict[str, str]:
+    """Release 0.1 stored no interface, so the environment is opened, if its code is trusted."""
+    return interface_of(ids.resolve(task)).describe() if is_trusted else {}
+
+
+def upgrade_source(agent: str, state: State) -> State:
+    """Empties the statistics of returns in a clone, where release 0.1 counted each return as 0."""
+    if agent != "bc":
+        return state
+    return state._replace(policy=state.policy._replace(returns=state.policy.returns.empty()))
+
+
+def _upgrade_task(task: dict[str, Any], spec: Mapping[str, Any], version: int | None) -> None:
+    if version == 1:
+        _upgrade_version_1(task, spec)
+    _pin_earlier_defaults(task, spec)
+
+
+def _upgrade_version_1(task: dict[str, Any], spec: Mapping[str, Any]) -> None:
     """Sets the fields that a version 1 task needs to behave as it did."""
     entries = {key: x for key, x in spec.get("obs", {}).items() if isinstance(x, dict)}
     # It took each entry of a Dict for an image if it had the shape of one.
@@ -30,10 +143,10 @@ def upgrade_task(task: dict[str, Any], spec: Mapping[str, Any]) -> None:
         task.setdefault("actor_keys", sorted(entries))
 
 
-def pin_earlier_defaults(task: dict[str, Any], spec: Mapping[str, Any]) -> None:
+def _pin_earlier_defaults(task: dict[str, Any], spec: Mapping[str, Any]) -> None:
     """Makes a stored task say what it trained with, where release 0.2 has another default."""
     env, options = str(task.get("env")), task.get("env_option", [])
-    if (option := earlier_option(env)) and isinstance(options, list):
+    if (option := _earlier_option(env)) and isinstance(options, list):
         key = option.partition("=")[0]
         if not any(str(x).partition("=")[0].strip() == key for x in options):
             task["env_option"] = [option, *options]
@@ -43,7 +156,7 @@ def pin_earlier_defaults(task: dict[str, Any], spec: Mapping[str, Any]) -> None:
         task["action_masks"] = "off"
 
 
-def earlier_option(env: str) -> str | None:
+def _earlier_option(env: str) -> str | None:
     """The value that an environment's option had before `task_defaults` gave it another."""
     if env.startswith("MetaWorld/"):
         return "partially_observable=true"

@@ -13,10 +13,12 @@ _PROGRAM_OPTIONS = "vzd_path", "game_args", "cfg_path", "lmp_save_dir"  # VizDoo
 
 
 def load_config(run_dir: Path, trust: bool) -> Config[Any]:
-    """Reads a run's config. Raises if it names code from outside jaxrl, unless `trust` is set."""
+    """Reads a run's config, to play its policy. Code from outside jaxrl needs `trust`."""
     manifest = folder.read_manifest(run_dir)
     require_trust(run_dir, trust, *_named_code(manifest))
-    return config_from(run_dir, manifest.config, agent_names.class_named(manifest.agent))
+    return config_from(
+        run_dir, _for_playing(manifest.config), agent_names.class_named(manifest.agent)
+    )
 
 
 def needs_trust(run_dir: Path) -> bool:
@@ -27,7 +29,7 @@ def needs_trust(run_dir: Path) -> bool:
 def _named_code(manifest: folder.Manifest) -> tuple[object, ...]:
     fork = manifest.agent if manifest.agent not in agent_names.BUILT_IN else None
     programs = program_options(manifest.config.get("env_option"))
-    modules = network_modules(manifest.config)
+    modules = agent_code(_for_playing(manifest.config))
     return manifest.config.get("env"), manifest.config.get("wrapper"), fork, *programs, *modules
 
 
@@ -36,9 +38,18 @@ def of_task(task: Task) -> set[str]:
     return set(_outside(task.env, task.wrapper, *program_options(task.env_option)))
 
 
-def network_modules(config: dict[str, Any]) -> list[str]:
-    """Returns the users' torsos and cells that a config names, in any of its networks."""
-    named = (x for flag, x in by_flag(config).items() if flag.endswith(("torso", "memory")))
+def _for_playing(config: dict[str, Any]) -> dict[str, Any]:
+    """Playing needs no optimiser, so one that is named as code gives way to one without state."""
+    agent = config.get("agent")
+    if not (isinstance(agent, dict) and ":" in str(agent.get("optimiser"))):
+        return config
+    return config | {"agent": agent | {"optimiser": "sgd"}} if "weight_decay" in agent else config
+
+
+def agent_code(config: dict[str, Any]) -> list[str]:
+    """Returns the users' torsos, cells and optimisers that a config names."""
+    kinds = "torso", "memory", "optimiser"
+    named = (x for flag, x in by_flag(config).items() if flag.endswith(kinds))
     return [x for x in named if isinstance(x, str) and ":" in x]
 
 

@@ -15,6 +15,7 @@ from jaxrl.core import Spec
 from jaxrl.errors import InputError, require
 from jaxrl.runs import folder
 from jaxrl.runs.files import damaged
+from jaxrl.runs.migrations import with_implied
 
 T = TypeVar("T")
 
@@ -82,7 +83,7 @@ def spaces_alone(spec: dict[str, Any]) -> dict[str, Any]:
 def config_from(run_dir: Path, values: dict[str, Any], agent_class: type) -> Config[Any]:
     """Builds a config from the values in the folder's config.json."""
     try:
-        return msgspec.convert(values, config_type(agent_class))
+        return msgspec.convert(with_implied(values, Config, agent_class), config_type(agent_class))
     except (msgspec.ValidationError, InputError) as error:
         raise damaged(run_dir / folder.CONFIG_FILE, error) from error
 

@@ -1,18 +1,16 @@
 """--init-from: starts a run from the latest checkpoint of another run."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxrl.config import Config
 from jaxrl.core import Plan, Spec, State
-from jaxrl.envs import ids
-from jaxrl.envs.make import Interface, interface_of, require_same_interface
+from jaxrl.envs.make import Interface, require_same_interface
 from jaxrl.errors import require
 from jaxrl.ops.packing import unpack
-from jaxrl.runs import folder, own_code, stored
+from jaxrl.runs import folder, migrations, own_code, stored
 from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.runs.identity import source_of
 from jaxrl.runs.trees import by_path
@@ -52,17 +50,19 @@ def initial_state(
         f"{source} played {manifest.config.get('env')}, whose spaces differ from this run's. "
         "Give its --env, --transform, --actor-keys and --critic-keys flags.",
     )
-    before, now = manifest.interface or _interface_of(source, config), interface.describe()
+    task, now = stored.config_from(source, manifest.config, dict), interface.describe()
+    is_trusted = own_code.of_task(task) <= own_code.of_task(config)
+    before = manifest.interface or migrations.earlier_interface(task, is_trusted)
     if not manifest.spec.get("masked") or config.action_masks == "off":  # none is relied on
         del now["action masks"]
     require_same_interface(before, now, str(manifest.config.get("env")), config.env)
-    theirs, ours = stored.by_flag(manifest.config), stored.by_flag(asdict(config))
-    theirs.setdefault("agent.categorical", False)  # which earlier runs lack
+    theirs = stored.by_flag(migrations.with_implied(manifest.config, Config, type(config.agent)))
     # A replay agent's critics come along, in the units of their normalised rewards.
-    free = "reward-scale", "reward-shift", *(() if plan.replay else ("rewards", "max-return"))
+    has_critics = plan.replay and not plan.offline
+    free = "reward-scale", "reward-shift", *(() if has_critics else ("rewards", "max-return"))
     changes = [
         f"\n  --{flag}: {theirs[flag]} there, {value} here"
-        for flag, value in ours.items()
+        for flag, value in stored.by_flag(asdict(config)).items()
         if any(part in flag for part in _MUST_MATCH)
         and not flag.endswith(free)
         and theirs.get(flag, value) != value
@@ -70,23 +70,12 @@ def initial_state(
     require(not changes, f"{source} has other settings:{''.join(changes)}\nGive both the same.")
     step = checkpoints.choose("latest")
     require(step, f"--init-from {source} is at step 0, so it has learned nothing. Train it first.")
-    for item in ["policy", "learner"] if plan.replay else ["policy"]:
+    for item in ["policy", "learner"] if has_critics else ["policy"]:
         needed = by_path(jax.eval_shape(unpack, getattr(template, item))).keys()
         require(
             needed and needed == checkpoints.names(step, item),
             f"The {item} of {source} ({manifest.agent}) is not of this agent's kind. Start from a "
             "run of this agent with the same options, or for PPO from one of experiments.bc.",
         )
-    wanted = template if plan.replay else template._replace(learner=None)
-    state = checkpoints.load_state(step, wanted)
-    if manifest.agent == "bc":  # a clone of an earlier release counted every return as 0
-        state = state._replace(policy=state.policy._replace(returns=state.policy.returns.empty()))
-    return state, step
-
-
-def _interface_of(source: Path, config: Config[Any]) -> dict[str, str]:
-    """That of a run which did not store it, unless it needs code that `config` does not name."""
-    theirs = stored.config_from(source, folder.read_manifest(source).config, dict)
-    if own_code.of_task(theirs) - own_code.of_task(config):
-        return {}
-    return interface_of(ids.resolve(theirs)).describe()
+    wanted = template if has_critics else template._replace(learner=None)
+    return migrations.upgrade_source(manifest.agent, checkpoints.load_state(step, wanted)), step

@@ -24,7 +24,7 @@ def kind_of(command: Sequence[str], config: Config[Any], spec: Spec, plan: Plan)
     """A text that is equal for runs that can share a pack, or None if this one trains alone."""
     large = sum(space.size for space in jax.tree.leaves(spec.obs)) > LARGEST_OBSERVATION
     # Gymnasium's environments would still step one after another.
-    if large or config.backend == "gymnasium" or obstacles_to_sharing(config, plan):
+    if large or config.backend == "gymnasium" or obstacles_to_sharing(config):
         return None
     # An experiment may read flags of its own, and would take one run's value for all.
     others, of_agent = list[str](), False

@@ -28,10 +28,9 @@ from jaxrl.parallel.seed_axis import ONE_SEED, SeedAxis
 from jaxrl.parallel.worker import Worker
 from jaxrl.runs.trees import StateDict
 from jaxrl.training import rollout
+from jaxrl.training.group import Group
 from jaxrl.training.pipeline import PythonRollout, compiled_halves
 from jaxrl.training.rollout import Acting, ActorState, RolloutInfo
-from jaxrl.training.run import Run
-from jaxrl.training.setup import Setup
 
 T = TypeVar("T")
 Collected: TypeAlias = tuple[Trajectory, RolloutInfo]
@@ -72,7 +71,7 @@ class Actor:
             return jax.jit(partial(function, self.acting), **options)
 
         self._start, self._decide = jit(rollout.start), jit(rollout.decide)
-        self._advance = jax.jit(transform.advance)
+        self._follow = jit(rollout.follow)
         self._replay_actions: Any = None  # compiled at its first use
         self.state = self._reset(policy, jax.random.key_data(key))
         if env:
@@ -102,11 +101,10 @@ class Actor:
                 self._replay_actions = compile_checked(replay, self.state, actions)
             self.state, rows = self._replay_actions(self.state, actions)
         else:
-            position, steps = self.state.position, []
+            steps = []
             for legal in actions:
-                position = self._advance(position, env_step := self.pool.step(legal))
-                steps.append((np.array(env_step.score), position.game_over))
-            self.state = self.state._replace(position=position)
+                self.state, row = self._follow(self.state, None, self.pool.step(legal))
+                steps.append(jax.device_get(row))
             rows = [*map(np.stack, zip(*steps, strict=True))]
         self._add_to_checksum(*self._fetch(rows))
 
@@ -169,13 +167,11 @@ class Actor:
 class ActorGroup:
     """A host's actors. If they can overlap with each other or the learner, each has a thread."""
 
-    def __init__(
-        self, setup: Setup, runs: Sequence[Run], policy: PyTree, step: int, stack: ExitStack
-    ) -> None:
-        """Starts new episodes for runs at `step`. Threads and pools close with `stack`."""
-        self._setup, self._config, self._mesh = setup, setup.config, setup.mesh
-        self._seeds, self._axis = [run.config.seed for run in runs], SeedAxis(len(runs))
-        self._started_trained, self._next_step = runs[0].started_trained, step
+    def __init__(self, group: Group, policy: PyTree, step: int, stack: ExitStack) -> None:
+        """Starts new episodes on the seeds of `step`. Threads and pools close with `stack`."""
+        self._setup = setup = group.setup
+        self._config, self._mesh, self._seeds = setup.config, setup.mesh, group.seeds
+        self._axis, self._started_trained, self._next_step = group.axis, group.started_trained, step
         self._first_policy = policy  # for shapes and new carries, until the first update
         self._in_flight: deque[list[Future[Collected]]] = deque()
         self.threads: list[Worker] = []
@@ -357,7 +353,7 @@ def _copy(policy: PyTree) -> PyTree:
 
 @jax.jit
 def _join(rollouts: tuple[Trajectory, ...]) -> Trajectory:
-    def along(axis: int, trees: list[PyTree]) -> PyTree:
+    def joined(axis: int, *trees: PyTree) -> PyTree:
         return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis), *trees)
 
-    return Trajectory(*along(1, [x[:3] for x in rollouts]), *along(0, [x[3:] for x in rollouts]))
+    return rollouts[0].along_envs(joined, *rollouts[1:])

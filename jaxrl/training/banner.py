@@ -8,10 +8,12 @@ import jax
 from jaxrl.config import Config
 from jaxrl.core import Box, PyTree, Spec
 from jaxrl.envs import ids
+from jaxrl.ops import switch
 from jaxrl.spaces.shapes import image_axes, select
 from jaxrl.training.setup import Setup
 
 SMALLEST_IMAGE = 32 * 32  # pixels. An MLP copes with a small grid
+FEWEST_ROWS = 512  # of a gradient step on each accelerator, for sharing to be worth an all-reduce
 
 
 def banner(setup: Setup, config: Config[Any]) -> list[str]:
@@ -19,12 +21,12 @@ def banner(setup: Setup, config: Config[Any]) -> list[str]:
     spec, network = setup.spec, getattr(config.agent, "network", None)
     lines = [
         f"Device: {setup.mesh}",
-        *setup.advice(),
+        *advice(setup),
         f"Environment: {config.num_envs} x {ids.describe(config)}",
         f"Observations: {_described(spec.obs)}. Actions: {_described(spec.action)}",
     ]
-    if setup.source_step:
-        lines.append(f"It starts from step {setup.source_step:,} of {config.init_from}.")
+    if config.init_from:
+        lines.append(f"It starts from step {setup.given[1]:,} of {config.init_from}.")
     if spec.actor_keys:
         lines.append(f"The actor reads only: {', '.join(spec.actor_keys)}")
     if count := _parameters(setup.template.policy):
@@ -40,6 +42,24 @@ def banner(setup: Setup, config: Config[Any]) -> list[str]:
             "A learning rate that falls to 0 learns nothing after that."
         )
     return lines
+
+
+def advice(setup: Setup) -> list[str]:
+    """What a user should know about the use of accelerators."""
+    mesh, plan = setup.mesh, setup.plan
+    if switch.on_cpu() or setup.seeds > 1 or plan.restarts:
+        return []
+    rows = plan.replay.batch_size if plan.replay else setup.rollout_steps // plan.minibatches
+    if mesh.size > 1 and rows < mesh.size * FEWEST_ROWS:
+        return [
+            f"Warning: {mesh.size} devices share gradient steps of {rows:,} rows. With under "
+            f"{FEWEST_ROWS} rows each, one alone is likely faster. Use larger batches, or "
+            "give each device a run of its own with jaxrl sweep."
+        ]
+    here = mesh.size + mesh.idle
+    if mesh.idle and not setup.config.devices and rows >= here * FEWEST_ROWS:
+        return [f"The batches are large enough for all devices here. Try --devices {here}."]
+    return []
 
 
 def _described(space: Any) -> str:

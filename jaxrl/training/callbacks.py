@@ -5,29 +5,31 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import numpy as np
 
-from jaxrl.config import Config
-from jaxrl.core import PyTree
-from jaxrl.errors import RunError
+from jaxrl.core import Agent, PyTree
+from jaxrl.errors import RunError, require
 from jaxrl.evaluation import video
 from jaxrl.evaluation.episodes import EpisodeRunner
 from jaxrl.evaluation.frames import frame_rate, replay
 from jaxrl.evaluation.inference import InferencePolicy, make_inference_policy
+from jaxrl.evaluation.loaded import Policy
 from jaxrl.evaluation.options import VideoOptions
 from jaxrl.evaluation.players import PolicyPlayer
 from jaxrl.evaluation.result import summarise
 from jaxrl.evaluation.stuck import play_unstuck
 from jaxrl.process.console import say
 from jaxrl.process.signals import StopRequest
-from jaxrl.training.metrics import Logger, crossed, is_finished
-from jaxrl.training.run import folder_for
+from jaxrl.training.group import Group, Member
+from jaxrl.training.metrics import crossed
 from jaxrl.training.setup import Setup
+from jaxrl.training.update import TrainState
 
 SEED = 1  # not the evaluator's default, so that a later score of the best is not flattered
 PREVIEW_FRAMES, PREVIEW_SIDE = 300, 256  # of the GIF that TensorBoard keeps
@@ -44,105 +46,107 @@ class Progress:
     mean_return: float | None  # of the last 100 training episodes
     metrics: dict[str, float]  # of the latest update
     evaluation: float | None  # the mean return of a periodic evaluation at this very step
-    logger: Logger = field(repr=False)
-    stop: StopRequest = field(repr=False)
-    fetch_policy: Callable[[], PyTree] = field(repr=False)
+    _make_policy: Callable[[], Policy] = field(repr=False)
 
-    @property
-    def policy(self) -> PyTree:
-        """The run's policy, until the next update consumes it."""
-        return self.fetch_policy()
+    @cached_property
+    def policy(self) -> Policy:
+        """A copy of the current policy, as `jaxrl.load` gives one. Take it during the callback."""
+        return self._make_policy()
 
 
 Callback: TypeAlias = Callable[[Progress], bool | None]  # True stops the run, which is then saved
 
 
-def call_back(
-    callbacks: Sequence[Callback],
-    run_dir: Path,
-    logger: Logger,
-    stop: StopRequest,
-    policy: Callable[[], PyTree],
-) -> bool:
-    """Calls the callbacks in order, and says whether any stops the run."""
-    asked = False
-    for callback in callbacks:
-        record = logger.record
-        counts = record.step, record.episodes, record.score, logger.latest_metrics
-        asked |= bool(callback(Progress(run_dir, *counts, record.evaluation, logger, stop, policy)))
-    return asked
+class Watchers:
+    """All that looks at a policy between iterations. None of it uses a random stream of a run."""
 
-
-class Periodic:
-    """The callback for scores and videos during training. It uses no random stream of a run.
-
-    One serves all the runs of a `Setup`, so that they share a compiled policy.
-    """
-
-    def __init__(self, setup: Setup, configs: Sequence[Config[Any]]) -> None:
-        self._setup, config = setup, setup.config
-        self._configs = {folder_for(x): x for x in configs}
-        self._inference: InferencePolicy | None = None
+    def __init__(self, setup: Setup, callbacks: Sequence[Callback]) -> None:
+        self._setup, self.callbacks, config = setup, callbacks, setup.config
+        self._inferences: dict[int, InferencePolicy] = {}  # so that runs share what is compiled
         self._episodes: dict[Path, int] = {}  # of each run, at the call before
         records = config.video_every or config.video_every_episodes
         self._fps = frame_rate(config, "fast") if records else 0.0
 
-    def __call__(self, progress: Progress) -> None:
-        """Scores the policy and records a video of it, if either is due."""
-        config, step, episodes = self._setup.config, progress.step, progress.episodes
-        episodes_before = self._episodes.get(progress.run_dir)
-        self._episodes[progress.run_dir] = episodes
-        # A score that a signal cut short is made up for at the resume.
-        step_before = step - self._setup.rollout_steps
-        if config.evaluate_every and (
-            (crossed(step_before, step, config.evaluate_every) and progress.evaluation is None)
-            or is_finished(config, progress.logger.record)
-            or step == 0
-        ):
-            self._aside(self._score, progress)
-        if self._fps and (
-            step == 0
-            if episodes_before is None
-            else crossed(step_before, step, config.video_every)
-            or crossed(episodes_before, episodes, config.video_every_episodes)
-        ):
-            try:
-                self._aside(self._record, progress)
-            except RunError as error:  # without ffmpeg, the run still goes on
-                say(f"Warning: {error}")
+    def call_back(self, group: Group, state: TrainState) -> bool:
+        """Calls the user's callbacks for each run, and says whether any stops the group."""
+        asked = False
+        for seed, member in enumerate(group.members):
+            run, record = member.run, member.record
+            counts = record.step, record.episodes, record.score, member.metrics, record.evaluation
+            progress = Progress(run.folder, *counts, partial(self._copy, group, state, seed))
+            for callback in self.callbacks:
+                asked |= bool(callback(progress))
+        return asked
 
-    def _aside(self, work: Callable[[Progress], None], progress: Progress) -> None:
-        with progress.logger.off_the_clock():
-            progress.stop.unless_asked(lambda: work(progress))
+    def score_and_film(self, group: Group, state: TrainState, stop: StopRequest) -> None:
+        """Scores each run's policy and records a video of it, if either is due."""
+        config, step = group.config, group.step
+        before = step - self._setup.rollout_steps
+        for seed, member in enumerate(group.members):
+            episodes, earlier = member.record.episodes, self._episodes.get(member.run.folder)
+            self._episodes[member.run.folder] = episodes
+            # A score that a signal cut short is made up for at the resume.
+            is_due = (
+                crossed(before, step, config.evaluate_every) and member.record.evaluation is None
+            )
+            if config.evaluate_every and (is_due or group.is_finished or step == 0):
+                stop.unless_asked(partial(self._aside, self._score, group, state, seed))
+            if self._fps and (
+                step == 0
+                if earlier is None
+                else crossed(before, step, config.video_every)
+                or crossed(earlier, episodes, config.video_every_episodes)
+            ):
+                try:
+                    stop.unless_asked(partial(self._aside, self._record, group, state, seed))
+                except RunError as error:  # without ffmpeg, the run still goes on
+                    say(f"Warning: {error}")
 
-    def _current(self, progress: Progress) -> tuple[InferencePolicy, EpisodeRunner]:
-        setup = self._setup
-        policy = setup.as_trained(self._configs[progress.run_dir], progress.policy)
-        if not self._inference:
-            self._inference = make_inference_policy(setup.config, setup.agent, policy, 0, "auto")
-        inference = replace(self._inference, policy=policy, step=progress.step)
-        return inference, EpisodeRunner.of(inference.task, None, seed=SEED)
+    def _aside(self, work: Callable[..., None], group: Group, state: TrainState, seed: int) -> None:
+        with group.off_the_clock():
+            policy = group.axis.pick(self._setup.mesh.local(state.agent.policy), seed)
+            inference = self._inference(0, lambda: self._setup.agent, policy, group.step)
+            runner = EpisodeRunner.of(inference.task, None, seed=SEED)
+            work(group.members[seed], inference, runner)
 
-    def _score(self, progress: Progress) -> None:
-        inference, runner = self._current(progress)
+    def _copy(self, group: Group, state: TrainState, seed: int) -> Policy:
+        setup, run = self._setup, group.runs[seed]
+        require(
+            not any(x.is_deleted() for x in jax.tree.leaves(state.agent)),
+            "The run has moved on. Take progress.policy within the callback, and keep that.",
+        )
+        own = jax.tree.map(jax.numpy.copy, group.axis.pick(setup.mesh.local(state.agent), seed))
+        build, policy = partial(run.config.agent.build, setup.spec), setup.as_stored(own.policy)
+        inference = self._inference(id(run), build, policy, group.step)
+        return Policy(inference, 0, run.folder, lambda: own.learner)
+
+    def _inference(
+        self, owner: int, build: Callable[[], Agent], policy: PyTree, step: int
+    ) -> InferencePolicy:
+        if owner not in self._inferences:
+            self._inferences[owner] = make_inference_policy(
+                self._setup.config, build(), policy, step, "auto"
+            )
+        return replace(self._inferences[owner], policy=policy, step=step)
+
+    def _score(self, member: Member, inference: InferencePolicy, runner: EpisodeRunner) -> None:
         numbers = range(self._setup.config.evaluate_episodes)
         inference, episodes = play_unstuck(
             inference,
             lambda x: [*runner.play(PolicyPlayer(x, SEED), numbers)],
-            progress.mean_return,
+            member.record.score,
         )
         result = summarise(inference, runner, episodes)
         names = "mean_return", "median_return", "std_return", "success_rate"
-        progress.logger.add_evaluation(
+        member.add_evaluation(
             {name: value for name in names if (value := getattr(result, name)) is not None}
         )
 
-    def _record(self, progress: Progress) -> None:
-        inference, runner = self._current(progress)
-        [episode] = runner.play(PolicyPlayer(inference, SEED), [0])
-        stem = (progress.logger.folder or progress.run_dir) / "videos" / f"step-{progress.step}"
+    def _record(self, member: Member, inference: InferencePolicy, runner: EpisodeRunner) -> None:
+        [episode], step = runner.play(PolicyPlayer(inference, SEED), [0]), inference.step
+        stem = member.run.home / "videos" / f"step-{step}"
         stem.parent.mkdir(exist_ok=True)
-        clip = video.Clip(runner, episode, progress.step)
+        clip = video.Clip(runner, episode, step)
         path = video.write_video([clip], stem, self._fps, VideoOptions(overlay=True))
         with (
             TemporaryDirectory() as scratch,
@@ -150,7 +154,7 @@ class Periodic:
         ):
             preview = Path(scratch, "preview.gif")
             video.encode(map(_shrunk, itertools.islice(frames, PREVIEW_FRAMES)), preview, self._fps)
-            progress.logger.add_video(path, preview)
+            member.logger.write_video(step, path, preview)
 
 
 def _shrunk(frame: np.ndarray) -> np.ndarray:

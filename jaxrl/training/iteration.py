@@ -17,6 +17,7 @@ from jaxrl.ops.sharding import spread
 from jaxrl.parallel.seed_axis import ONE_SEED, SeedAxis
 from jaxrl.training.actors import ActorGroup
 from jaxrl.training.checks import Summary, read_summary, require_finite_scores
+from jaxrl.training.group import Group
 from jaxrl.training.metrics import Result, crossed
 from jaxrl.training.rollout import Acting, ActorState, RolloutInfo, rollout
 from jaxrl.training.setup import Setup
@@ -43,13 +44,17 @@ def iterate(
 
 
 def make_iterations(
-    setup: Setup, actors: ActorGroup, source: Source, axis: SeedAxis, horizon: int
+    group: Group, actors: ActorGroup, source: Source, has_callbacks: bool
 ) -> "Stepwise | Fused":
     """What runs the iterations: `Fused` wherever nothing needs the host during an iteration."""
-    alone = setup.hosts.count == 1 and not actors.threads and not setup.config.debug
-    if setup.has_pure_env and alone and isinstance(source, DeviceSource):
-        return Fused(setup, actors, source, axis, horizon)
-    return Stepwise(setup, actors, source, axis, horizon)
+    setup, config = group.setup, group.config
+    alone = setup.hosts.count == 1 and not actors.threads and not config.debug
+    if not (setup.has_pure_env and alone and isinstance(source, DeviceSource)):
+        return Stepwise(setup, actors, source, group.axis, group.horizon)
+    # Callbacks are promised a call after every rollout, and any rollout may reach an episode count.
+    per_call = config.iterations_per_call or (1 if has_callbacks else None)
+    counts_episodes = config.total_episodes or config.video_every_episodes
+    return Fused(group, actors, source, 1 if counts_episodes else per_call)
 
 
 class Stepwise(NamedTuple):
@@ -90,15 +95,11 @@ class Fused:
     """Runs `iterate` many times in a call. How many is data, and does not change the result."""
 
     def __init__(
-        self,
-        setup: Setup,
-        actors: ActorGroup,
-        source: DeviceSource,
-        axis: SeedAxis,
-        horizon: int,
+        self, group: Group, actors: ActorGroup, source: DeviceSource, per_call: int | None
     ) -> None:
-        self._setup, self._source, self._axis, self._horizon = setup, source, axis, horizon
-        [self._actor], per_call = actors.actors, setup.iterations_per_call
+        """Without `per_call`, the number of iterations in a call follows the clock."""
+        setup, axis, [self._actor] = group.setup, group.axis, actors.actors
+        self._setup, self._source, self._axis, self._horizon = setup, source, axis, group.horizon
         self._acts_at_random = actors.acts_at_random
         fitting = max(CALL_STEPS // (setup.rollout_steps * axis.size), 1)
         self._longest = min(fitting, CALL_ITERATIONS, per_call or fitting)

@@ -1,108 +1,82 @@
-"""The one training loop: save, call back or stop, iterate, log."""
+"""The one training loop: score, save, call back or stop, iterate, log."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 
-from jaxrl.core import PyTree
 from jaxrl.errors import RunError
-from jaxrl.parallel.seed_axis import SeedAxis
 from jaxrl.process.console import Display
 from jaxrl.process.signals import StopRequest
-from jaxrl.training.callbacks import Callback, Profile, call_back
+from jaxrl.training.callbacks import Profile, Watchers
 from jaxrl.training.checks import NotFiniteError, warn_of_rounding
+from jaxrl.training.group import Group
 from jaxrl.training.iteration import make_iterations
-from jaxrl.training.metrics import Logger, is_finished, spent
+from jaxrl.training.metrics import spent
 from jaxrl.training.resume import Parts, save
-from jaxrl.training.run import Run
-from jaxrl.training.setup import Setup
 from jaxrl.training.update import TrainState
 
 
 def loop(
-    setup: Setup,
-    runs: Sequence[Run],
+    group: Group,
     state: TrainState,
     parts: Parts,
-    periodic: Callback,
-    callbacks: Sequence[Callback],
+    watchers: Watchers,
     stop: StopRequest,
     stack: ExitStack,
 ) -> None:
-    """Trains runs that are at the same step, one for each seed, until they end or are stopped."""
-    config, hosts, axis = runs[0].config, setup.hosts, SeedAxis(len(runs))
-    horizon, first_step = config.schedule_steps or 1, runs[0].record.step
-    iterations = make_iterations(setup, parts.actors, parts.source, axis, horizon)
+    """Trains a group of runs until they end or are stopped."""
+    setup, config, hosts = group.setup, group.config, group.setup.hosts
+    iterations = make_iterations(group, parts.actors, parts.source, bool(watchers.callbacks))
     for line in f"Rollout: {iterations.describe()}", *parts.actors.remarks():
-        runs[0].say(line)
-    actions = parts.actors.actors[0].pool.actions
-    loggers = [Logger(run.log_folder, run.config, actions, run.record, stack) for run in runs]
-    display = stack.enter_context(closing(Display(*spent(config, runs[0].record), hosts.is_chief)))
+        setup.say(line)
+    group.begin(stack)
+    display = stack.enter_context(closing(Display(*spent(config, group.record), hosts.is_chief)))
     profiles = config.profile and hosts.is_chief
-    profile = stack.enter_context(closing(Profile(runs[0].folder if profiles else None)))
+    profile = stack.enter_context(closing(Profile(group.runs[0].folder if profiles else None)))
 
-    def policy_of(seed: int) -> PyTree:
-        return setup.as_stored(axis.pick(setup.mesh.local(state.agent.policy), seed))
-
-    def call(callbacks: Sequence[Callback]) -> bool:
+    def watch(watcher: Callable[[Group, TrainState], bool | None]) -> bool:
         try:
-            asked = [
-                call_back(callbacks, run.folder, logger, stop, partial(policy_of, seed))
-                for seed, (run, logger) in enumerate(zip(runs, loggers, strict=True))
-            ]
+            return hosts.is_chief and bool(watcher(group, state))
         except Exception:  # the training itself is sound
             if hosts.count == 1:
-                save(setup, runs, loggers, state, parts, hurry=True)
+                save(group, state, parts, hurry=True)
             raise
-        return any(asked)
 
     def save_if_due(asked_to_stop: bool) -> bool:
         """Returns whether the runs end. Hosts decide together, or they would wait forever."""
         signal, ending, saving = hosts.highest(
-            stop.signal,
-            asked_to_stop or is_finished(config, loggers[0].record),
-            any(logger.checkpoint_is_due() for logger in loggers),
+            stop.signal, asked_to_stop or group.is_finished, group.checkpoint_is_due()
         )
         stop.signal = stop.signal or signal
-        for logger in loggers if signal or ending else ():
-            logger.log()
+        for member in group.members if signal or ending else ():
+            member.logger.write_metrics(member.record)
         if signal or ending or saving:
-            save(setup, runs, loggers, state, parts, hurry=bool(signal))
+            save(group, state, parts, hurry=bool(signal))
         return bool(signal or ending)
 
     while True:
-        call([periodic] if hosts.is_chief else [])
+        watch(partial(watchers.score_and_film, stop=stop))
         ends = save_if_due(False)
-        if setup.has_callbacks:  # after the save, so that they can load this step's checkpoint
-            asked = call(callbacks if hosts.is_chief else [])
+        if watchers.callbacks:  # after the save, so that they can load this step's checkpoint
+            asked = watch(watchers.call_back)
             ends = ends or save_if_due(asked)
         if ends:
             return
 
-        step = loggers[0].record.step
+        step = group.step
         try:
-            state, results = iterations.run(
-                state, step, loggers[0].rollouts_to_next_stop(setup.rollout_steps)
-            )
+            state, results = iterations.run(state, step, group.rollouts_to_next_stop())
         except NotFiniteError as cause:
-            run, step = runs[cause.seed], step + cause.iteration * setup.rollout_steps
+            run, step = group.runs[cause.seed], step + cause.iteration * setup.rollout_steps
             raise RunError(
                 f"NaN or infinity in {cause}, between steps {step:,} and "
                 f"{step + setup.rollout_steps:,}. The last good checkpoint, at step "
                 f"{run.record.step:,}, is kept in {run.folder}. --debug finds the operation."
             ) from None
 
-        for seed, (run, logger) in enumerate(zip(runs, loggers, strict=True)):
-            if step == first_step:
-                run.settle()
-                logger.follow_to(run.home)
-            for result in results[seed]:
-                run.log_actions(result.info.action)
-                logger.add(result, parts.episodes.add(result.info, logger.record.step, seed))
-        if step == first_step and hosts.is_chief:
+        group.add(results)
+        if step == group.first_step and hosts.is_chief:
             warn_of_rounding(parts.actors.latest_observations())
-        scores = [logger.score for logger in loggers if logger.score is not None]
-        mean = sum(scores) / len(scores) if scores else None
-        display.update(spent(config, loggers[0].record)[1], mean, loggers[0].record.step)
+        display.update(spent(config, group.record)[1], group.score, group.step)
         if any(result.metrics for result in results[0]):  # not while replay only fills
             profile.after_update()

@@ -1,12 +1,8 @@
-"""From what iterations return to a run's counts and logs, and when a checkpoint is due."""
+"""What iterations return, and the tallies that make episodes and mean metrics of it."""
 
 import math
-import time
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,16 +11,12 @@ from jaxrl.config import Config
 from jaxrl.core import PyTree
 from jaxrl.envs.convert.actions import Actions
 from jaxrl.envs.pool import NO_GOAL
-from jaxrl.process.console import as_score, say
 from jaxrl.runs.checkpoints import Record
-from jaxrl.runs.logs import Episodes, Logs
-from jaxrl.runs.trackers import TensorBoard, Tracker, Wandb
+from jaxrl.runs.logs import Episodes
 from jaxrl.runs.trees import StateDict
 from jaxrl.training.rollout import RolloutInfo
 
 MAX_ACTION_ROWS = 32  # larger action spaces log their first entries only
-RECENT_EPISODES = 100
-SLOW_SECONDS = 20  # a signal may not get to wait for such a rollout and update, so each is saved
 
 
 class Result(NamedTuple):
@@ -142,148 +134,3 @@ class MetricTally:
             for name, column in columns.items()
             for index, value in enumerate(column)
         }
-
-
-class Logger:
-    """Keeps one run's counts, and writes its episodes and metrics to the logs and trackers."""
-
-    def __init__(
-        self,
-        run_dir: Path | None,
-        config: Config[Any],
-        actions: Actions,
-        record: Record,
-        stack: ExitStack,
-    ) -> None:
-        """What it opens is closed with `stack`. With no folder, it only counts."""
-        self.record = self._logged = self._timed = self._saved = record
-        self._config, self._evaluation = config, record.evaluation
-        self._checkpoint_interval = config.checkpoint_every or max(config.total_steps // 10, 1)
-        self._totals: dict[str, float] = {}
-        self._recent = deque(record.recent_returns, maxlen=RECENT_EPISODES)
-        self.latest_metrics: dict[str, float] = {}
-        self._metrics = MetricTally(actions)
-        self._logs = run_dir and Logs(run_dir, record.step, config.log_info)
-        if self._logs and (lost := record.episodes - self._logs.episodes_kept) > 0:
-            say(f"Warning: {run_dir}/episodes.csv has lost {lost:,} rows. Restore it from a copy.")
-        self._board = run_dir and config.tensorboard and TensorBoard(run_dir, record.step)
-        self._trackers: list[Tracker] = [self._board] if self._board else []
-        if run_dir and config.wandb.project:
-            self._trackers.append(stack.enter_context(closing(Wandb(run_dir, config))))
-        self._origin = time.monotonic() - record.seconds
-        self._start, self._slow = record.step, False
-        self._waits: list[float] = []
-        self._speed = 0.0  # steps per second since the last row of metrics, or the first iteration
-
-    @property
-    def score(self) -> float | None:
-        """The score of the latest periodic evaluation, or else of the recent episodes."""
-        return self.record.score if self._evaluation is None else self._evaluation
-
-    @property
-    def folder(self) -> Path | None:
-        """Where it writes."""
-        return self._logs.run_dir if self._logs else None
-
-    def follow_to(self, run_dir: Path) -> None:
-        """Goes on writing in the folder to which its files were moved."""
-        for writer in self._logs, self._board:
-            if writer:
-                writer.run_dir = run_dir
-
-    def add(self, result: Result, episodes: Episodes) -> None:
-        """Counts and logs an iteration's result, and the episodes that ended in it."""
-        if result.waited is not None:
-            self._waits.append(result.waited)
-        self._totals, seconds = result.totals, result.ended - self._origin
-        if result.metrics:
-            self.latest_metrics = result.metrics[-1]
-        if self._logs:
-            self._logs.write_episodes(episodes, seconds)
-        # The first one compiles.
-        self._slow = self.record.step > self._start and seconds - self.record.seconds > SLOW_SECONDS
-        self._recent.extend(episodes.score[-RECENT_EPISODES:].tolist())
-        self._metrics.add(result.metrics, result.info, episodes)
-        self.record = Record(
-            step=self.record.step + result.info.score.size,
-            episodes=self.record.episodes + len(episodes.score),
-            seconds=seconds,
-            recent_returns=tuple(self._recent),
-        )
-        self._speed = (self.record.step - self._timed.step) / (seconds - self._timed.seconds)
-        if self._timed.step == self._start:
-            self._timed = self.record
-        if crossed(self._logged.step, self.record.step, self._config.log_every):
-            self.log()
-
-    def log(self) -> None:
-        """Writes a row of metrics, unless this step has one."""
-        record = self.record
-        if record.step == self._logged.step:
-            return
-        row = {
-            "seconds": record.seconds,
-            "steps_per_second": self._speed,
-            "episodes": record.episodes,
-        }
-        if self._waits:
-            row["collect_share"] = sum(self._waits) / (record.seconds - self._logged.seconds)
-        if record.score is not None:
-            row["mean_return"] = record.score
-        row |= self._totals | self._metrics.take()
-        if self._logs:
-            self._logs.write_metrics(record.step, row)
-        for tracker in self._trackers:
-            tracker.write_metrics(record.step, row)
-        self._logged, self._timed, self._waits = record, record, []
-
-    def add_evaluation(self, scores: dict[str, float]) -> None:
-        """Logs a periodic evaluation. A checkpoint is then due, as this policy may be the best."""
-        step = self.record.step
-        self._evaluation = scores["mean_return"]
-        self.record = replace(self.record, evaluation=self._evaluation)
-        if self._logs:
-            self._logs.write_evaluation(step, scores)
-        for tracker in self._trackers:
-            tracker.write_metrics(step, {f"evaluation/{name}": x for name, x in scores.items()})
-        say(f"Evaluation at step {step:,}: mean return {as_score(scores['mean_return'], 2)}")
-
-    def add_video(self, mp4: Path, preview_gif: Path) -> None:
-        """Hands a video to the trackers."""
-        for tracker in self._trackers:
-            tracker.write_video(self.record.step, mp4, preview_gif)
-
-    @contextmanager
-    def off_the_clock(self) -> Iterator[None]:
-        """Leaves the time within it out of the training time."""
-        began = time.monotonic()
-        try:
-            yield
-        finally:
-            self._origin += time.monotonic() - began
-
-    def checkpoint_is_due(self) -> bool:
-        """Whether the steps or the seconds since the last checkpoint call for another."""
-        config, interval = self._config, self._checkpoint_interval
-        return self.record is not self._saved and (
-            self._slow
-            or self.record.evaluation is not None
-            or crossed(self._saved.step, self.record.step, interval)
-            or self.record.seconds - self._saved.seconds >= config.checkpoint_seconds
-        )
-
-    def rollouts_to_next_stop(self, rollout_steps: int) -> int:
-        """How many rollouts can pass before a checkpoint, a score, a video or the end is due."""
-        config, step = self._config, self.record.step
-        intervals = filter(
-            None, (self._checkpoint_interval, config.evaluate_every, config.video_every)
-        )
-        steps = min(config.total_steps - step, *(x - step % x for x in intervals))
-        return max(-(-steps // rollout_steps), 1)  # a budget in episodes runs past total-steps
-
-    def take_checkpoint(self) -> Record:
-        """The record to save. The intervals start again."""
-        if self._logs:
-            self._logs.flush_to_disk()
-        self._saved = self.record
-        return self.record

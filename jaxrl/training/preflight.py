@@ -1,15 +1,32 @@
-"""Refuses a new run whose environment would give a wrong score, or warns that it cannot repeat."""
+"""Refuses a run that cannot work or would give a wrong score, before it trains."""
 
 from contextlib import closing
 
 import jax
 import numpy as np
 
-from jaxrl.envs.make import make_pool
+from jaxrl.envs.make import backend_of, make_pool
 from jaxrl.envs.task import Task
 from jaxrl.errors import require
 from jaxrl.process.console import say
+from jaxrl.training import varied
+from jaxrl.training.memory import Memory
 from jaxrl.training.setup import Setup
+
+
+def check(setup: Setup) -> Memory:
+    """Builds all of a setup, and refuses it at the first fault. No folder is touched."""
+    _require_actors_suit(setup)
+    if setup.seeds > 1:
+        _require_seeds_suit(setup)
+    if setup.hosts.count > 1:
+        _require_hosts_suit(setup)
+    _require_data_suits(setup)
+    memory = Memory(setup)
+    if setup.dataset:
+        setup.dataset.fill(setup.replay_buffer("host"))
+    _ = setup.given, setup.code
+    return memory
 
 
 def check_environment(setup: Setup) -> None:
@@ -21,8 +38,9 @@ def check_environment(setup: Setup) -> None:
         "scores would be wrong. Remove that wrapper, and use --agent.normalise.observations or "
         "--agent.normalise.rewards.",
     )
+    ends_in_tanh = (plan.replay and not plan.offline) or plan.restarts
     require(
-        interface.actions.bounded or not (plan.replay or plan.restarts),  # these end in a tanh
+        interface.actions.bounded or not ends_in_tanh,
         f"An action of {config.env} has no bounds, and this agent would reach only -1 to 1 in it. "
         "Set bounds with --transform.action-low and --transform.action-high.",
     )
@@ -39,3 +57,74 @@ def _first_state(task: Task, is_first: bool = False) -> object:
     with closing(make_pool(task, [0], is_first=is_first)) as pool:
         obs = [np.asarray(x).tobytes() for x in jax.tree.leaves(pool.reset().obs)]
         return obs, getattr(pool, "generator_states", list)()
+
+
+def _require_actors_suit(setup: Setup) -> None:
+    config, plan = setup.config, setup.plan
+    require(
+        plan.tolerates_lag or config.lag == 0,
+        "This agent learns only from its latest policy's rollouts. Use --lag 0.",
+    )
+    require(
+        not plan.restarts or config.actors == setup.hosts.count == 1,
+        "This agent's population plays in one rollout. Use one host, --actors 1, and "
+        "--env-threads.",
+    )
+    require(
+        not config.env_workers or config.backend == "gymnasium",
+        f"--env-workers is for the Gymnasium back end, and {config.env} runs on "
+        f"{backend_of(config).title}, which steps its environments together. Leave it out.",
+    )
+    pools = setup.hosts.count * config.actors * 2
+    require(
+        setup.pools_per_actor == 1 or config.num_envs % pools == 0,
+        f"{pools} half-pools cannot share {config.num_envs} environments equally. Change "
+        "--num-envs, or use --no-half-pools.",
+    )
+    short = plan.restarts and plan.rollout_length < (setup.spec.time_limit or 0)
+    require(
+        not (short and config.total_episodes),
+        "Generations shorter than the time limit may finish no episode. Use --total-steps.",
+    )
+    require(
+        config.actor_devices <= config.actors,
+        f"{config.actors} actors cannot use {config.actor_devices} devices. Raise --actors.",
+    )
+
+
+def _require_seeds_suit(setup: Setup) -> None:
+    found = varied.obstacles_to_sharing(setup.config, setup.hosts.count)
+    require(
+        not found,
+        f"Several seeds in one process do not go with {' or '.join(found)}. Give one --seed, "
+        "or use jaxrl sweep.",
+    )
+
+
+def _require_hosts_suit(setup: Setup) -> None:
+    config, count, drawn = setup.config, setup.hosts.count, setup.plan.replay
+    require(
+        config.num_envs % (count * config.actors) == 0,
+        f"{count} hosts x {config.actors} actors cannot share {config.num_envs} environments "
+        "equally. Change --num-envs.",
+    )
+    size, flag = (drawn.batch_size, "the batch size") if drawn else (config.num_envs, "--num-envs")
+    require(
+        size % setup.mesh.size == 0,
+        f"{setup.mesh.size} devices cannot share a batch of {size} equally. Change {flag}.",
+    )
+
+
+def _require_data_suits(setup: Setup) -> None:
+    config, plan = setup.config, setup.plan
+    require(
+        bool(plan.offline) == bool(config.demonstrations),
+        "Cloning needs --demonstrations DIR, and nothing else takes that flag.",
+    )
+    if plan.replay and not plan.offline:
+        least = max(plan.rollout_length, 4) * config.num_envs
+        require(
+            plan.replay.capacity >= least,
+            f"Replay for {config.num_envs} environments x {plan.rollout_length} steps needs an "
+            f"--agent.replay.capacity of at least {least}, not {plan.replay.capacity}.",
+        )

@@ -1,32 +1,36 @@
 """`save` writes all of a run into a checkpoint, and `restore` brings all of it back.
 
 A checkpoint has three layers. The agent's state and any replay come back at every resume. The
-state dicts of the `Parts` make it exact. A JAX environment's state is among them; any other
-simulator is led back to its state by the same seeds and the logged actions.
+state dicts of the `Parts` and of the open episodes make it exact.
+A JAX environment's state is among them; any other simulator is led back to its state by the same
+seeds and the logged actions.
 """
 
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from enum import IntEnum, auto
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxrl.core import PyTree
+from jaxrl.core import PyTree, State
 from jaxrl.envs.seeds import Stream, derive_key
-from jaxrl.parallel.seed_axis import SeedAxis
+from jaxrl.errors import InputError, require
 from jaxrl.process.console import Display
 from jaxrl.process.signals import StopRequest
 from jaxrl.runs import action_log
 from jaxrl.runs.action_log import Mark
 from jaxrl.runs.admission import describe_edits
 from jaxrl.runs.folder import Start, git_commit, package_versions
+from jaxrl.runs.replay_files import SavedReplay
 from jaxrl.runs.source_files import digest_of
 from jaxrl.runs.trees import StateDict, flatten
 from jaxrl.training.actors import ActorGroup, NotRestoredError
-from jaxrl.training.metrics import EpisodeTally, Logger
+from jaxrl.training.group import Group
 from jaxrl.training.run import Run
 from jaxrl.training.setup import Setup
 from jaxrl.training.sources import Source, make_source
@@ -36,11 +40,10 @@ ESTIMATE_SECONDS = 3  # of replaying actions, after which the time that is left 
 
 
 class Parts(NamedTuple):
-    """All of a run that lives on the host. Each has `state_dict` and `load_state_dict`."""
+    """What feeds the updates, on the host's side. Each has `state_dict` and `load_state_dict`."""
 
     actors: ActorGroup
     source: Source
-    episodes: EpisodeTally
 
 
 class Obstacle(IntEnum):
@@ -66,58 +69,57 @@ _REASONS = {
 }
 
 
-def save(
-    setup: Setup,
-    runs: Sequence[Run],
-    loggers: Sequence[Logger],
-    state: TrainState,
-    parts: Parts,
-    hurry: bool,
-) -> None:
+def save(group: Group, state: TrainState, parts: Parts, hurry: bool) -> None:
     """Saves a checkpoint of each run. In a `hurry`, a stuck actor costs it its exactness."""
-    at_rest = parts.actors.come_to_rest(hurry)
+    setup, at_rest = group.setup, parts.actors.come_to_rest(hurry)
     # Fetched whole, since picking on the device takes a call for each array of each seed.
     local = jax.device_get(setup.mesh.local((state.agent, state.key)))
-    for seed, (run, logger) in enumerate(zip(runs, loggers, strict=True)):
-        agent, key = SeedAxis(len(runs)).pick(local, seed)
-        state_dict = None
-        if at_rest:
-            trees = {name: x for part in parts for name, x in part.state_dict(seed).items()}
-            state_dict = StateDict(flatten({"learning_key": key} | trees))
-        replay = parts.source.saved_replay(state, seed)
-        agent = agent._replace(policy=setup.as_stored(agent.policy))
-        run.save(logger.take_checkpoint(), agent, replay, state_dict)
-    for run in runs:  # only now, so that a kill leaves them a step in common
-        run.prune()
+    for seed, member in enumerate(group.members):
+        run, record = member.run, member.record
+        member.logger.flush_to_disk()
+        if record.step != run.record.step:
+            agent, key = group.axis.pick(local, seed)
+            trees, replay = {"learning_key": key}, parts.source.saved_replay(state, seed)
+            if replay and setup.dataset:  # its rows stay in their own folder
+                trees["dataset"], replay = replay.other, None
+            for part in (*parts, group.episodes) if at_rest else ():
+                trees |= part.state_dict(seed)
+            record = replace(record, actions=run.actions.mark() if run.actions else None)
+            agent = agent._replace(policy=setup.as_stored(agent.policy))
+            run.checkpoints.save(
+                record, agent, replay, StateDict(flatten(trees)) if at_rest else None
+            )
+        elif setup.hosts.is_chief:  # only its evaluation is new
+            run.checkpoints.add_evaluation(record.step, record.evaluation)
+        run.record = record
+    for run in group.runs if setup.hosts.is_chief else ():
+        run.checkpoints.prune(run.config.keep_checkpoints)  # last, so a kill leaves a common step
 
 
-def restore(
-    setup: Setup, runs: Sequence[Run], stop: StopRequest, stack: ExitStack
-) -> tuple[TrainState, Parts] | None:
-    """Starts runs, or restores runs that stopped at the same step. None if a signal comes first.
+def restore(group: Group, stop: StopRequest, stack: ExitStack) -> tuple[TrainState, Parts] | None:
+    """Starts a group's runs, or restores them. It gives None if a signal comes first.
 
     If the environments of one cannot be restored, all start new episodes.
     """
-    step, axis = runs[0].record.step, SeedAxis(len(runs))
-    agents = [run.load_state() for run in runs]
-    source, replay = make_source(setup, runs)
-    start = _start_of(setup, runs)
+    setup, runs, step, axis = group.setup, group.runs, group.step, group.axis
+    agents = [_load_agent(setup, run) for run in runs]
+    source, replay = make_source(group, [partial(_load_replay, setup, run) for run in runs])
+    start = _start_of(group)
     for seed, (run, own) in enumerate(zip(runs, agents, strict=True)):
-        run.begin(own, "device" if replay else "host", start)
+        run.begin(group.replay_on, start)
+        if not run.earlier:
+            run.checkpoints.save(run.record, own)
         agents[seed] = own._replace(policy=setup.as_trained(run.config, own.policy))
     agent = setup.mesh.replicate(axis.stack(agents))
-    episodes = EpisodeTally(
-        setup.config.num_envs, setup.plan.restarts, len(runs), setup.spec.info_keys
-    )
-    keys = [jax.random.key_data(derive_key(x.config.seed, Stream.LEARNING, step)) for x in runs]
+    keys = [jax.random.key_data(derive_key(x, Stream.LEARNING, step)) for x in group.seeds]
 
-    actors, saved, obstacle = _restore_actors(setup, runs, agent.policy, stop, stack)
+    actors, saved, obstacle = _restore_actors(group, agent.policy, stop, stack)
     if actors:
         source.load_state_dict(saved)
-        episodes.load_state_dict(saved)
+        group.episodes.load_state_dict(saved)
         keys = [jax.numpy.array(x["learning_key"]) for x in saved]
     elif obstacle:
-        actors = ActorGroup(setup, runs, agent.policy, step, stack)
+        actors = ActorGroup(group, agent.policy, step, stack)
     else:
         return None
     for run in runs:
@@ -125,20 +127,45 @@ def restore(
         if not setup.has_pure_env:
             run.open_action_log(Mark(step) if obstacle else run.record.actions)
     state = TrainState(agent, setup.mesh.replicate(axis.stack(keys)), replay)
-    return state, Parts(actors, source, episodes)
+    return state, Parts(actors, source)
 
 
-def _start_of(setup: Setup, runs: Sequence[Run]) -> Start:
-    step, members = runs[0].record.step, [(run.config.seed, run.config.agent) for run in runs]
+def _load_agent(setup: Setup, run: Run) -> State:
+    """The agent's state at the latest checkpoint, or a new one."""
+    if not run.earlier:
+        return setup.initial_state(run.config)
+    try:
+        return run.checkpoints.load_state(run.record.step, setup.template)
+    except InputError:
+        require(
+            not run.edits,
+            f"{describe_edits(run.edits)}, and the checkpoint of {run.folder} no longer fits the "
+            "agent. Undo the edit, or choose another --run-dir.",
+        )
+        raise
+
+
+def _load_replay(setup: Setup, run: Run, columns: dict[str, np.ndarray]) -> SavedReplay:
+    """Reads the latest checkpoint's rows into `columns`. Of a data set, it has only the counts."""
+    checkpoints, step = run.checkpoints, run.record.step
+    if step and not setup.dataset:
+        return checkpoints.load_replay(step, columns)
+    saved = checkpoints.load_state_dict(step) if checkpoints.has_state_dict(step) else {}
+    other = {k.removeprefix("dataset."): x for k, x in saved.items() if k.startswith("dataset.")}
+    return SavedReplay(columns, -1, other)
+
+
+def _start_of(group: Group) -> Start:
+    members = [(run.config.seed, run.config.agent) for run in group.runs]
     return Start(
-        step=step,
-        total_steps=setup.config.total_steps,
-        device=str(setup.mesh),
+        step=group.step,
+        total_steps=group.config.total_steps,
+        device=str(group.setup.mesh),
         versions=package_versions(),
         git_commit=git_commit(),
-        code=setup.code,
-        together=len(runs),
-        group=digest_of((step, members)) if len(runs) > 1 else None,
+        code=group.setup.code,
+        together=len(members),
+        group=digest_of((group.step, members)) if len(members) > 1 else None,
     )
 
 
@@ -158,17 +185,17 @@ def obstacle_for(setup: Setup, run: Run) -> Obstacle:
 
 
 def _restore_actors(
-    setup: Setup, runs: Sequence[Run], policy: PyTree, stop: StopRequest, stack: ExitStack
+    group: Group, policy: PyTree, stop: StopRequest, stack: ExitStack
 ) -> tuple[ActorGroup | None, list[StateDict], Obstacle]:
     """The actors as they were, with each run's state dict. Or none, by an obstacle or a signal."""
-    record = runs[0].record
+    setup, runs, record = group.setup, group.runs, group.record
     [obstacle] = setup.hosts.highest(max(obstacle_for(setup, run) for run in runs))
     if obstacle:
         return None, [], Obstacle(obstacle)
     saved = [run.checkpoints.load_state_dict(record.step) for run in runs]
     with ExitStack() as attempt:
         origin = record.actions.origin if record.actions else record.step
-        actors = ActorGroup(setup, runs, policy, origin, attempt)
+        actors = ActorGroup(group, policy, origin, attempt)
         try:
             obstacle = _replay_action_logs(setup, runs, actors, stop) if record.actions else 0
             if not (obstacle or stop.signal):

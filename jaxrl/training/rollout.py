@@ -159,11 +159,12 @@ def replay_actions(acting: Acting, actor: ActorState, actions: Array) -> tuple[A
     """Plays an earlier rollout's legal actions again. Gives their scores and game ends too."""
     env = acting.env
     assert env is not None
+    return jax.lax.scan(lambda x, legal: follow(acting, x, *env.step(x.env, legal)), actor, actions)
 
-    def step(actor: ActorState, legal: Array) -> tuple[ActorState, PyTree]:
-        env_state, env_step = env.step(actor.env, legal)
-        position = acting.transform.advance(actor.position, env_step)
-        actor = actor._replace(env=env_state, position=position)
-        return actor, (env_step.score, position.game_over)
 
-    return jax.lax.scan(step, actor, actions)
+def follow(
+    acting: Acting, actor: ActorState, env: PyTree, env_step: EnvStep
+) -> tuple[ActorState, PyTree]:
+    """Takes in one step of such a replay, and gives its scores and game ends."""
+    position = acting.transform.advance(actor.position, env_step)
+    return actor._replace(env=env, position=position), (env_step.score, position.game_over)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config import Config, ReplayPlace
-from jaxrl.core import State
 from jaxrl.envs import ids
 from jaxrl.errors import InputError, require
 from jaxrl.ops import switch
@@ -19,8 +18,6 @@ from jaxrl.runs.checkpoints import Checkpoints, Record
 from jaxrl.runs.events import Event, EventKind, add_event
 from jaxrl.runs.folder import CONFIG_FILE, LOCK_FILE, STAGE, Defaults, Manifest, Start
 from jaxrl.runs.identity import SOURCE, Identity, inputs_of
-from jaxrl.runs.replay_files import SavedReplay
-from jaxrl.runs.trees import StateDict
 from jaxrl.training.metrics import is_finished
 from jaxrl.training.setup import Setup
 
@@ -72,8 +69,8 @@ class Run:
         self, setup: Setup, config: Config[Any], defaults: Defaults | None, stack: ExitStack
     ) -> None:
         self._setup, self._defaults, hosts = setup, defaults, setup.hosts
-        self._actions: ActionLog | None = None
-        self._earlier: Manifest | None = None  # of the run that is resumed
+        self.actions: ActionLog | None = None
+        self.earlier: Manifest | None = None  # of the run that is resumed
         self._damage, self._has_trained = "", False
         self.folder = self.home = folder_for(config)  # it writes in `home`
         self.record = Record()  # of the latest checkpoint
@@ -97,15 +94,15 @@ class Run:
         elif has_progress:
             found = admission.continued(self.folder, config, setup.spec, setup.code)
             self.config, self.so_far, self.edits = found
-            self._earlier = folder.read_manifest(self.folder)
-            self._defaults, self.had_replay_on = self._earlier.defaults, self._earlier.replay_on
+            self.earlier = folder.read_manifest(self.folder)
+            self._defaults, self.had_replay_on = self.earlier.defaults, self.earlier.replay_on
         self.checkpoints = Checkpoints(self.home, hosts)
         hosts.require_agreement(
             (has_progress, config.fresh, stored.shared_flags(self.config)),
             "The hosts' flags or run folders differ. Give each the same command, on one shared "
             "--run-dir.",
         )
-        if self._earlier:
+        if self.earlier:
             [step] = hosts.highest(self._step_to_resume() if hosts.is_chief else 0)
             self.record = self.checkpoints.record(step)
 
@@ -136,20 +133,6 @@ class Run:
         """Whether the action log matches the latest checkpoint's checksum."""
         return self.record.actions is not None and is_intact(self.folder, self.record.actions)
 
-    def load_state(self) -> State:
-        """The agent's state at the latest checkpoint, or a new one."""
-        if not self._earlier:
-            return self._setup.initial_state(self.config)
-        try:
-            return self.checkpoints.load_state(self.record.step, self._setup.template)
-        except InputError as error:
-            require(
-                not self.edits,
-                f"{admission.describe_edits(self.edits)}, and the checkpoint of {self.folder} no "
-                "longer fits the agent. Undo the edit, or choose another --run-dir.",
-            )
-            raise error
-
     def go_back_to(self, step: int) -> None:
         """Resumes from an earlier checkpoint, if it is still whole."""
         with suppress(InputError):
@@ -157,10 +140,10 @@ class Run:
             self.record = self.checkpoints.record(step)
             self.had_replay_on = self.had_replay_on if step else "auto"
 
-    def begin(self, state: State, replay_on: ReplayPlace, start: Start) -> None:
-        """Writes the record of this start, and for a new run the checkpoint of step 0."""
-        setup, earlier = self._setup, self._earlier
-        self.say(f"Run folder: {self.folder}")
+    def begin(self, replay_on: ReplayPlace, start: Start) -> None:
+        """Writes the record of this start into config.json."""
+        setup, earlier = self._setup, self.earlier
+        self._setup.say(f"Run folder: {self.folder}")
         manifest = Manifest(
             agent=agent_names.name_of(type(self.config.agent)),
             config=asdict(stored.portable(self.config)),
@@ -189,8 +172,6 @@ class Run:
         if setup.hosts.is_chief:
             self._make_way()
             folder.write_manifest(self.home, manifest)
-        if not earlier:
-            self.checkpoints.save(self.record, state)
 
     def settle(self) -> None:
         """Notes that an iteration is trained. With --fresh, the old run now goes."""
@@ -200,44 +181,23 @@ class Run:
                 say(replacement.take_over(self.folder))
             self._setup.hosts.wait()
             self.home, self.checkpoints = self.folder, Checkpoints(self.folder, self._setup.hosts)
-            if self._actions:
-                self._actions.run_dir = self.folder
+            if self.actions:
+                self.actions.run_dir = self.folder
 
     def open_action_log(self, mark: Mark | None) -> None:
         """Logs actions from `mark` on."""
         if mark and self._setup.hosts.is_chief:
-            self._actions = ActionLog(self.home, mark)
+            self.actions = ActionLog(self.home, mark)
 
     def log_actions(self, actions: Any) -> None:
         """Appends a rollout's actions to the log, if one is open."""
-        if self._actions:
-            self._actions.add(actions)
-
-    def save(
-        self, record: Record, state: State, replay: SavedReplay | None, state_dict: StateDict | None
-    ) -> None:
-        """Writes a checkpoint."""
-        if record.step != self.record.step:
-            record = replace(record, actions=self._actions.mark() if self._actions else None)
-            self.checkpoints.save(record, state, replay, state_dict)
-        elif self._setup.hosts.is_chief:  # only its evaluation is new
-            self.checkpoints.add_evaluation(record.step, record.evaluation)
-        self.record = record
-
-    def prune(self) -> None:
-        """Deletes the checkpoints that are no longer kept."""
-        if self._setup.hosts.is_chief:
-            self.checkpoints.prune(self.config.keep_checkpoints)
-
-    def say(self, message: str) -> None:
-        """Prints a line, on the chief only."""
-        if self._setup.hosts.is_chief:
-            say(message)
+        if self.actions:
+            self.actions.add(actions)
 
     def note(self, kind: EventKind, message: str = "") -> None:
         """Notes an event on screen and in the folder."""
         if message:
-            self.say(message)
+            self._setup.say(message)
         if self._setup.hosts.is_chief:
             add_event(self.home, Event(kind, self.record.step, message))
 

@@ -1,7 +1,7 @@
 """Where an agent's batches come from. A source takes each rollout and runs the updates after it.
 
 `DeviceSource` learns from the rollout itself or from replay on the device, in one call.
-`HostReplaySource` and `DatasetSource` gather batches on the host, and send them over.
+`HostSource` gathers batches from replay on the host, and sends them over.
 """
 
 import json
@@ -15,17 +15,17 @@ from typing import Any, Protocol, TypeAlias
 import jax
 import numpy as np
 
-from jaxrl.core import Metrics, PyTree, Trajectory
+from jaxrl.core import PyTree, Trajectory
 from jaxrl.data.buffer import ReplayBuffer, ReplayState, Sample
 from jaxrl.data.device import DeviceReplay
-from jaxrl.envs.batches import take
+from jaxrl.envs.batches import concatenate, take
 from jaxrl.envs.seeds import Stream, derive_seed
-from jaxrl.parallel.seed_axis import ONE_SEED, SeedAxis
+from jaxrl.parallel.seed_axis import SeedAxis
 from jaxrl.runs.replay_files import SavedReplay
 from jaxrl.runs.trees import StateDict, by_path
 from jaxrl.training.checks import Summary, first_fault, read_summary, require_sound
+from jaxrl.training.group import Group
 from jaxrl.training.rollout import RolloutInfo
-from jaxrl.training.run import Run
 from jaxrl.training.setup import Setup
 from jaxrl.training.update import Learning, Schedule, TrainState, update, update_on_batches
 
@@ -33,6 +33,7 @@ DISPATCH_BYTES = 16_000_000  # of a seed's batches from the host in one call, un
 SCAN_SAMPLES = 2**22  # that one scan of gradient steps draws from a device's replay
 
 SeedMetrics: TypeAlias = list[dict[str, float]]  # of one call, for each seed
+ReadReplay: TypeAlias = Callable[[dict[str, np.ndarray]], SavedReplay]  # fills these columns
 
 
 class ReplayClock:
@@ -41,13 +42,16 @@ class ReplayClock:
     def __init__(self, setup: Setup, buffer: ReplayBuffer) -> None:
         self._setup, self._buffer = setup, buffer
         self._steps_per_update = Fraction(str(buffer.config.steps_per_update))  # 0.1 exactly
+        if offline := setup.plan.offline:
+            self._steps_per_update = Fraction(setup.rollout_steps, offline.updates)
         self.steps = self.updates = 0
         self.newest, self.continues = -1, False
 
     @property
     def totals(self) -> dict[str, float]:
         """The counts for the logs."""
-        size = len(self._buffer.starts(self.newest)) * self._setup.config.num_envs
+        size = len(self._buffer.starts(self.newest)) * self._buffer.num_envs
+        size *= 1 if self._setup.dataset else self._setup.hosts.count
         return {"updates": self.updates, "replay_size": size}
 
     def steps_per_group(self, most: int) -> int:
@@ -57,9 +61,12 @@ class ReplayClock:
 
     def tick(self, progress: float) -> Schedule:
         """Counts the next rollout, and the gradient steps that are due after it."""
-        length = self._setup.plan.rollout_length
-        cursor = self._buffer.cursor(self.newest, self.continues, length)
-        self.newest, self.continues = self.newest + length + (not self.continues), True
+        if self._setup.dataset:
+            cursor = self._setup.dataset.training
+        else:
+            length = self._setup.plan.rollout_length
+            cursor = self._buffer.cursor(self.newest, self.continues, length)
+            self.newest, self.continues = self.newest + length + (not self.continues), True
         self.steps += self._setup.rollout_steps
         due = (self.steps - self._buffer.config.warm_up_steps) // self._steps_per_update
         count = max(due - self.updates, 0) if cursor.stop > cursor.first else 0
@@ -73,15 +80,16 @@ class ReplayClock:
             length, width = self._buffer.length, self._buffer.num_envs
             rows = priorities[: length * width].reshape(length, width)[: self.newest + 1]
             other |= {"priorities": rows, "highest_priority": np.array(highest)}
-        return SavedReplay(by_path(columns), self.newest, other)
+        return SavedReplay({} if self._setup.dataset else by_path(columns), self.newest, other)
 
-    def load(self, run: Run) -> ReplayState:
-        """The replay of the run's latest checkpoint, on the host. It also sets the counts."""
-        columns = self._buffer.empty_columns()
-        if not run.record.step:
-            return self._buffer.init(columns)
-        _, self.newest, other = run.checkpoints.load_replay(run.record.step, by_path(columns))
-        self.steps, self.updates = int(other["steps"]), int(other["updates"])
+    def start(self, read: ReadReplay) -> ReplayState:
+        """One seed's replay on the host, as it was saved. It also sets the counts."""
+        if dataset := self._setup.dataset:
+            columns, other = dataset.columns, {"priorities": dataset.priorities} | read({}).other
+            self.newest = dataset.rows - 1
+        else:
+            _, self.newest, other = read(by_path(columns := self._buffer.empty_columns()))
+        self.steps, self.updates = (int(other.get(name, 0)) for name in ("steps", "updates"))
         highest = float(other.get("highest_priority", 1))
         return self._buffer.init(columns, other.get("priorities"), highest)
 
@@ -108,21 +116,20 @@ class Source(Protocol):
         """Restores each seed's `state_dict`."""
 
 
-def make_source(setup: Setup, runs: Sequence[Run]) -> tuple[Source, ReplayState | None]:
-    """The source for runs at one step, with their saved replay, and any that `TrainState` holds."""
-    step, rank, axis = runs[0].record.step, setup.hosts.rank, SeedAxis(len(runs))
-    indices = (step, rank) if rank else (step,)
-    seeds = [derive_seed(run.config.seed, Stream.REPLAY, *indices) for run in runs]
-    if setup.dataset:
-        return DatasetSource(setup, seeds[0]), None
-    if not (buffer := setup.replay_buffer(runs[0].had_replay_on)):
+def make_source(group: Group, readers: Sequence[ReadReplay]) -> tuple[Source, ReplayState | None]:
+    """A group's source, with each seed's saved replay, and any replay that `TrainState` holds."""
+    setup, axis = group.setup, group.axis
+    if not setup.plan.replay:
         return DeviceSource(setup, axis), None
+    buffer = setup.replay_buffer(group.replay_on)
     clock = ReplayClock(setup, buffer)
-    replays = [clock.load(run) for run in runs]
+    replays = [*map(clock.start, readers)]
     if isinstance(buffer, DeviceReplay):
         replay = jax.device_put(axis.stack(replays), setup.mesh.by_seed(axis))
         return DeviceSource(setup, axis, buffer, clock), replay
-    return HostReplaySource(setup, buffer, clock, replays, seeds), None
+    indices = (group.step, rank) if (rank := setup.hosts.rank) else (group.step,)
+    seeds = [derive_seed(seed, Stream.REPLAY, *indices) for seed in group.seeds]
+    return HostSource(setup, buffer, clock, replays, seeds), None
 
 
 class DeviceSource:
@@ -143,6 +150,7 @@ class DeviceSource:
             buffer,
             clock.steps_per_group(longest) if clock else 1,
             setup.checked_spaces,
+            setup.dataset.held_out if setup.dataset else None,
         )
         each = setup.mesh.for_each_seed(partial(update, self.learning), axis, (0, 0, 0, None))
 
@@ -191,7 +199,7 @@ class DeviceSource:
             self._clock.continues = True
 
 
-class HostReplaySource:
+class HostSource:
     """Keeps each seed's replay on the host, and gathers batches while the device learns."""
 
     def __init__(
@@ -202,11 +210,13 @@ class HostReplaySource:
         replays: list[ReplayState],
         seeds: Sequence[int],
     ) -> None:
-        self._checked_spaces = setup.checked_spaces
+        held_out = setup.dataset.held_out if setup.dataset else None
+        self._learning = Learning(setup.agent, None, 1, setup.checked_spaces, held_out)
         self._buffer, self._clock, self._replays = buffer, clock, replays
         self._mesh, self._axis = setup.mesh, SeedAxis(len(seeds))
         self._generators = [np.random.default_rng(seed) for seed in seeds]
-        self._learn = _compile_update_on_batches(setup, self._axis)
+        learn = partial(update_on_batches, self._learning)
+        self._learn = setup.mesh.compile(setup.mesh.for_each_seed(learn, self._axis, (0, 0, None)))
         size = buffer.config.batch_size
         most = max(DISPATCH_BYTES // (size * buffer.window_bytes), 1)
         self._shape = clock.steps_per_group(most), size // setup.hosts.count
@@ -225,18 +235,26 @@ class HostReplaySource:
         """Stores a rollout, and sends over batches for the gradient steps that are due."""
         buffer, axis, (fraction, due, cursor) = self._buffer, self._axis, self._clock.tick(progress)
         assert cursor
-        prioritised = buffer.config.prioritised
+        prioritised, offline = buffer.config.prioritised, self._learning.agent.plan.offline
         trajectory = jax.device_get(trajectory._replace(carry=None))
         arrived = axis.split_rollout(trajectory), axis.split(info.reset, 1)
         for seed, replay in enumerate(self._replays):
             own, reset = axis.pick(arrived, seed)
-            fault = first_fault(own, np, self._checked_spaces)
-            require_sound(fault, buffer.can_rebuild(own, reset), buffer.num_envs, seed)
-            self._replays[seed] = buffer.add(replay, cursor, own, reset)
+            fault = first_fault(own, np, self._learning.checked_spaces)
+            require_sound(
+                fault, bool(offline) or buffer.can_rebuild(own, reset), len(own.weight), seed
+            )
+            self._replays[seed] = replay if offline else buffer.add(replay, cursor, own, reset)
+
+        def draw(replay: ReplayState, rng: np.random.Generator) -> Sample:
+            sample = buffer.sample(replay, cursor, self._shape, rng, progress)
+            if not (rows := self._learning.held_out):
+                return sample
+            uniform, shape = replay._replace(priorities=None), (1, self._shape[1])
+            return concatenate([sample, buffer.sample(uniform, rows, shape, rng, progress)])
 
         def sample_ahead() -> None:
-            pairs = list(zip(self._replays, self._generators, strict=True))
-            samples = [buffer.sample(x, cursor, self._shape, rng, progress) for x, rng in pairs]
+            samples = [*map(draw, self._replays, self._generators)]
             self._send(list(zip(samples, map(buffer.gather, self._replays, samples), strict=True)))
 
         def read_results(
@@ -288,57 +306,6 @@ class HostReplaySource:
         batches, alone = self._axis.stack([batch for _, batch in ahead]), self._axis.size == 1
         self._ahead = ahead
         self._sent = self._mesh.send(batches) if alone else self._mesh.replicate(batches)
-
-
-class DatasetSource:
-    """Learns from recorded episodes. The agent's own rollouts only show how well it plays."""
-
-    def __init__(self, setup: Setup, seed: int) -> None:
-        assert setup.dataset and setup.plan.cloning
-        self._dataset, self._mesh, self._config = setup.dataset, setup.mesh, setup.plan.cloning
-        self._generator = np.random.default_rng(seed)
-        self._size = self._config.batch_size // setup.hosts.count
-        self._learn = _compile_update_on_batches(setup, ONE_SEED)
-        self.totals: dict[str, float] = {}
-
-        def test(state: TrainState, batch: Trajectory, progress: Any) -> Metrics:
-            key = jax.random.wrap_key_data(state.key)
-            return setup.agent.learn(state.agent, batch, progress, key)[1]
-
-        self._test = setup.mesh.compile(test, consumes=False)
-
-    def learn(
-        self, state: TrainState, trajectory: Trajectory, info: RolloutInfo, progress: float
-    ) -> tuple[TrainState, list[SeedMetrics]]:
-        """Learns from batches of demonstrations, and tests on one that is held out."""
-        num_envs, count = len(trajectory.weight), self._config.updates
-        require_sound(first_fault(jax.device_get(trajectory._replace(carry=None))), True, num_envs)
-        schedule = self._mesh.replicate(Schedule(np.float32(progress), np.int32(count)))
-        batches = self._dataset.training.sample((count, self._size), self._generator)
-        state, summary, _ = self._learn(state, self._mesh.send(batches), schedule)
-        [metrics] = _metrics_in(jax.device_get(summary), num_envs)
-        if held_out := self._dataset.held_out:
-            batch = take(held_out.sample((1, self._size), self._generator), 0)
-            tested = jax.device_get(self._test(state, self._mesh.shard(batch), schedule.progress))
-            metrics |= {f"held_out/{name}": float(value) for name, value in tested.items()}
-        return state, [[metrics]]
-
-    def saved_replay(self, state: TrainState, seed: int) -> None:
-        """None: the demonstrations stay in their own folder."""
-        return
-
-    def state_dict(self, seed: int) -> dict[str, PyTree]:
-        """The generator that draws the batches."""
-        return {"generator": _generator_state(self._generator)}
-
-    def load_state_dict(self, saved: Sequence[StateDict]) -> None:
-        """Restores that generator."""
-        self._generator = _generator_at(saved[0]["generator"])
-
-
-def _compile_update_on_batches(setup: Setup, axis: SeedAxis) -> Any:
-    learn = partial(update_on_batches, setup.agent)
-    return setup.mesh.compile(setup.mesh.for_each_seed(learn, axis, (0, 0, None)))
 
 
 def _metrics_in(summary: Summary, num_envs: int) -> SeedMetrics:

@@ -34,7 +34,8 @@ from jaxrl.runs.folder import CONFIG_FILE
 from jaxrl.runs.identity import source_of
 from jaxrl.training import preflight
 from jaxrl.training.banner import banner
-from jaxrl.training.callbacks import Callback, Periodic
+from jaxrl.training.callbacks import Callback, Watchers
+from jaxrl.training.group import Group
 from jaxrl.training.loop import loop
 from jaxrl.training.resume import obstacle_for, restore
 from jaxrl.training.run import Run, TrainingResult, folder_for
@@ -114,25 +115,27 @@ def train_requests(
         stack.enter_context(arithmetic(device, config.cpu_kernel, hosts.any))
         # Whatever can be refused is refused before a folder is touched.
         with jax.default_device(device):
-            setup = Setup(configs, device, hosts, learners, bool(own))
+            memory = preflight.check(setup := Setup(configs, device, hosts, learners))
         stack.enter_context(jax.default_device(setup.mesh.home))
-        periodic = Periodic(setup, configs)
+        watchers = Watchers(setup, own)
         runs = [
             Run(setup, x, command.record if command else None, stack)
             for x, command in zip(configs, commands, strict=True)
         ]
-        groups = _in_step(setup, runs)
+        groups = [
+            Group(setup, x, memory.replay_place(x[0].had_replay_on)) for x in _in_step(setup, runs)
+        ]
         if any(not run.record.step for run in runs):
             preflight.check_environment(setup)
         for_cpu = commands[0] and commands[0].is_sized_for_cpu
         if for_cpu and not (switch.on_cpu() or runs[0].record.step):
-            runs[0].say("These defaults suit a CPU. Try --preset accelerator, in a new --run-dir.")
+            setup.say("These defaults suit a CPU. Try --preset accelerator, in a new --run-dir.")
         stop = stack.enter_context(stop_requests())
         if config.debug:
             stack.enter_context(debugging())
         for group in groups:
             if not stop.signal:
-                _train_together(setup, group, periodic, own, stop)
+                _train_together(group, watchers, stop)
         return [run.result(stop.signal) for run in runs]
 
 
@@ -212,7 +215,7 @@ def _report_finished(setup: Setup, run: Run) -> None:
         "trained. To train the new code, choose another --run-dir, or replace the run with --fresh "
         "(fresh=True). If the edit changes no result, add --allow-edits (allow_edits=True).",
     )
-    run.say(f"{complete}. A larger budget extends it.")
+    setup.say(f"{complete}. A larger budget extends it.")
     doubts = {
         f"{admission.describe_edits(run.edits)} since": run.edits,
         f"{admission.describe_edits(run.so_far.edits)} in the course of it": run.so_far.edits,
@@ -221,22 +224,17 @@ def _report_finished(setup: Setup, run: Run) -> None:
         and record.step >= config.total_steps + setup.rollout_steps,
     }
     for doubt in filter(doubts.get, doubts):
-        run.say(f"Warning: {complete}, and {doubt}.")
+        setup.say(f"Warning: {complete}, and {doubt}.")
 
 
-def _train_together(
-    setup: Setup,
-    runs: Sequence[Run],
-    periodic: Callback,
-    callbacks: Sequence[Callback],
-    stop: StopRequest,
-) -> None:
-    for line in banner(setup, runs[0].config):
-        runs[0].say(line)
+def _train_together(group: Group, watchers: Watchers, stop: StopRequest) -> None:
+    setup, runs = group.setup, group.runs
+    for line in banner(setup, group.config):
+        setup.say(line)
     try:
         with ExitStack() as stack:
-            if restored := restore(setup, runs, stop, stack):
-                loop(setup, runs, *restored, periodic, callbacks, stop, stack)
+            if restored := restore(group, stop, stack):
+                loop(group, *restored, watchers, stop, stack)
     except Exception as error:
         for run in runs:
             run.note_failure(error)
@@ -246,7 +244,7 @@ def _train_together(
             ) from error
         raise
     if restored and restored[1].source.totals.get("updates") == 0:
-        runs[0].say(
+        setup.say(
             "Warning: nothing is learned yet. Train for longer than --agent.replay.warm-up-steps."
         )
     for run in runs:
@@ -255,9 +253,9 @@ def _train_together(
             trust = " --trust" if own_code.needs_trust(run.folder) else ""
             run.note("done")
             command = f"jaxrl evaluate {shlex.quote(str(run.folder))}{trust}"
-            run.say(f"Done at step {step:,}. Score it with: {command}")
+            setup.say(f"Done at step {step:,}. Score it with: {command}")
         elif run.home != run.folder:
-            run.say(f"Stopped before the first iteration, so the old run stays in {run.folder}.")
+            setup.say(f"Stopped before the first iteration, so the old run stays in {run.folder}.")
         else:
             again = "The same command without --fresh" if run.config.fresh else "The same command"
             run.note("stopped", f"Stopped and saved at step {step:,}. {again} goes on from there.")

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxrl.core import Agent, Array, Metrics, PyTree, State, Trajectory
 from jaxrl.data.buffer import Cursor, ReplayState
 from jaxrl.data.device import DeviceReplay
-from jaxrl.ops.loops import scan_while_due, where
+from jaxrl.ops.loops import scan_while_due
 from jaxrl.training.checks import Summary, first_fault, summarise
 from jaxrl.training.rollout import ActorState
 
@@ -30,6 +31,7 @@ class Learning(NamedTuple):
     replay: DeviceReplay | None = None
     scan_length: int = 1  # gradient steps on replay
     checked_spaces: PyTree = None  # of the observations, if they may be out of range
+    held_out: Cursor | None = None  # the rows of a data set that are only tested on
 
 
 class Schedule(NamedTuple):
@@ -48,8 +50,10 @@ def update(
     state, stacks_intact = state._replace(key=jax.random.key_data(key)), True
     if buffer := learning.replay:
         assert state.replay and schedule.cursor
-        stacks_intact = buffer.can_rebuild(trajectory, reset)
-        replay = buffer.add(state.replay, schedule.cursor, trajectory, reset)
+        replay = state.replay
+        if not learning.agent.plan.offline:
+            stacks_intact = buffer.can_rebuild(trajectory, reset)
+            replay = buffer.add(replay, schedule.cursor, trajectory, reset)
         agent, replay, metrics = _learn_from_replay(
             learning, state.agent, replay, schedule, learn_key
         )
@@ -67,30 +71,17 @@ def update(
 def _learn_from_replay(
     learning: Learning, agent: State, replay: ReplayState, schedule: Schedule, key: Array
 ) -> tuple[State, ReplayState, Metrics]:
-    """Makes the gradient steps that are due, in scans of fixed length. Surplus steps are void."""
+    """Makes the gradient steps that are due on the device's replay, in scans of fixed length."""
     buffer, length, (progress, count, cursor) = learning.replay, learning.scan_length, schedule
     assert buffer and cursor
-    size, prioritised = buffer.config.batch_size, buffer.config.prioritised
-
-    @partial(jax.jit, inline=True)  # so that it is traced once
-    def gradient_step(due: Any, carry: PyTree, inputs: PyTree) -> tuple[PyTree, Metrics]:
-        (before, replay), (key, sample) = carry, inputs
-        if prioritised:  # by the errors of the step before
-            key, sample_key = jax.random.split(key)
-            sample = buffer.sample(replay, cursor, (1, size), sample_key, progress)
-            sample = jax.tree.map(lambda x: x[0], sample)
-        batch = buffer.gather(replay, sample)
-        agent, metrics, errors = learning.agent.learn(before, batch, progress, key)
-        if prioritised and errors is not None:
-            replay = buffer.reprioritise(replay, cursor, sample, errors, due)
-        return (where(due, agent, before), replay), _zero_unless(due, metrics)
+    size, step = buffer.config.batch_size, _gradient_step(learning, schedule)
 
     def scan(index: Any, carry: PyTree) -> tuple[PyTree, Metrics]:
         keys = jax.random.split(jax.random.fold_in(key, index), length + 1)
         due, samples = jnp.minimum(count - index * length, length), None
-        if not prioritised:
+        if not buffer.config.prioritised:
             samples = buffer.sample(carry[1], cursor, (length, size), keys[0], progress)
-        carry, metrics = scan_while_due(due, gradient_step, carry, (keys[1:], samples))
+        carry, (metrics, _) = scan_while_due(due, step, carry, (keys[1:], samples))
         return carry, jax.tree.map(jnp.sum, metrics)
 
     def add_scan(index: Array, carry: PyTree) -> PyTree:
@@ -100,27 +91,61 @@ def _learn_from_replay(
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(scan, 0, (agent, replay))[1])
     scans = (count + length - 1) // length
     (agent, replay), sums = jax.lax.fori_loop(0, scans, add_scan, ((agent, replay), zeros))
-    return agent, replay, jax.tree.map(lambda x: x / jnp.maximum(count, 1), sums)
+    metrics = jax.tree.map(lambda x: x / jnp.maximum(count, 1), sums)
+    if learning.held_out:
+        key, uniform = jax.random.fold_in(key, scans), replay._replace(priorities=None)
+        sample = buffer.sample(uniform, learning.held_out, (1, size), key, progress)
+        metrics |= _tested(learning, agent, buffer.gather(replay, sample), progress, key)
+    return agent, replay, metrics
 
 
 def update_on_batches(
-    agent: Agent, state: TrainState, batches: Trajectory, schedule: Schedule
+    learning: Learning, state: TrainState, batches: Trajectory, schedule: Schedule
 ) -> tuple[TrainState, Summary, Array | None]:
-    """Learns from the first `gradient_steps` batches that the host sent, and gives errors."""
-
-    def gradient_step(due: Any, before: State, inputs: PyTree) -> tuple[State, PyTree]:
-        after, *results = agent.learn(before, inputs[0], schedule.progress, inputs[1])
-        return where(due, after, before), _zero_unless(due, results)
-
+    """Makes the gradient steps on batches from the host's replay, and gives their errors too."""
     keys = jax.random.split(jax.random.wrap_key_data(state.key), len(batches.weight) + 1)
-    count = schedule.gradient_steps
-    learned, (metrics, errors) = scan_while_due(
-        count, gradient_step, state.agent, (batches, keys[1:])
+    count, step = schedule.gradient_steps, _gradient_step(learning, schedule)
+    (agent, _), (metrics, errors) = scan_while_due(
+        count, step, (state.agent, None), (keys[1:], batches)
     )
     metrics = jax.tree.map(lambda x: jnp.sum(x) / count, metrics)
-    state = state._replace(agent=learned, key=jax.random.key_data(keys[0]))
-    return state, summarise(metrics, (learned, errors)), errors
+    if learning.held_out:
+        metrics |= _tested(learning, agent, batches, schedule.progress, keys[-1])
+    state = state._replace(agent=agent, key=jax.random.key_data(keys[0]))
+    return state, summarise(metrics, (agent, errors)), errors
 
 
-def _zero_unless(due: Any, tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jnp.where(due, x, 0.0), tree)
+def _gradient_step(learning: Learning, schedule: Schedule) -> Any:
+    """The step of both scans. It takes a batch, or with a device's replay the sample of one.
+
+    A step that is not `due` is void: it changes nothing, and its metrics are 0.
+    """
+    buffer, (progress, _, cursor) = learning.replay, schedule
+
+    @partial(jax.jit, inline=True)  # so that it is traced once
+    def step(due: Any, carry: PyTree, inputs: PyTree) -> PyTree:
+        (before, replay), (key, drawn) = carry, inputs
+        if buffer and cursor and buffer.config.prioritised:  # by the errors of the step before
+            key, sample_key = jax.random.split(key)
+            drawn = buffer.sample(
+                replay, cursor, (1, buffer.config.batch_size), sample_key, progress
+            )
+            drawn = jax.tree.map(lambda x: x[0], drawn)
+        batch = buffer.gather(replay, drawn) if buffer else drawn
+        agent, metrics, errors = learning.agent.learn(before, batch, progress, key)
+        if buffer and cursor and buffer.config.prioritised and errors is not None:
+            replay = buffer.reprioritise(replay, cursor, drawn, errors, due)
+        results = jax.tree.map(
+            lambda x: jnp.where(due, x, 0.0), (metrics, None if buffer else errors)
+        )
+        return (optax.tree.where(due, agent, before), replay), results
+
+    return step
+
+
+def _tested(
+    learning: Learning, agent: State, batches: Trajectory, progress: Any, key: Array
+) -> Metrics:
+    """The metrics of the last of these batches, which is held out. What is learned is dropped."""
+    metrics = learning.agent.learn(agent, jax.tree.map(lambda x: x[-1], batches), progress, key)[1]
+    return {f"held_out/{name}": x for name, x in metrics.items()}

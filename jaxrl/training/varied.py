@@ -26,7 +26,7 @@ def shared_settings(config: Config[Any]) -> dict[str, Any]:
     return {"agent": type(config.agent).__qualname__} | flags | floats
 
 
-def obstacles_to_sharing(config: Config[Any], plan: Plan, hosts: int = 1) -> list[str]:
+def obstacles_to_sharing(config: Config[Any], hosts: int = 1) -> list[str]:
     """Names whatever needs a process for each run."""
     obstacles = {
         "--lag": config.lag,
@@ -34,7 +34,6 @@ def obstacles_to_sharing(config: Config[Any], plan: Plan, hosts: int = 1) -> lis
         "several devices": (config.devices or 1) > 1 or config.actor_devices,
         "several hosts": hosts > 1,
         "--total-episodes": config.total_episodes,
-        "cloning": plan.cloning,
     }
     return [name for name, present in obstacles.items() if present]
 

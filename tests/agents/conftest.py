@@ -27,7 +27,7 @@ class Plain:
     @staticmethod
     def lookahead(batch, discount):
         """Each sample's n-step reward, the discount of what follows, and the row where that is."""
-        _, reward, _, last, terminal = jax.device_get(batch.steps)
+        _, reward, _, last, terminal, *_ = jax.device_get(batch.steps)
         for sample in range(reward.shape[1]):
             total = 0.0
             for t in range(1, len(reward)):

@@ -30,7 +30,7 @@ from jaxrl.testing.trial import logged_metrics, rollout
 
 NORMALISED = NormaliseConfig(observations=True)
 CLONER = BCConfig(
-    rollout_length=8, learning_rate=0.02, cloning=CloningConfig(64), normalise=NORMALISED
+    rollout_length=8, learning_rate=0.02, cloning=CloningConfig(batch_size=64), normalise=NORMALISED
 )
 
 
@@ -100,20 +100,25 @@ def test_a_rule_holds_in_every_row_is_cloned_exactly_and_starts_ppo(run, tmp_pat
             run(**count | ppo | {"init_from": cloned} | settings)
 
 
-def test_continuous_actions_are_cloned_and_held_out_episodes_are_not_learned_from(run, tmp_path):
+@pytest.mark.parametrize("place", ["host", "device"])
+def test_continuous_actions_are_cloned_and_held_out_episodes_are_not_learned_from(
+    run, tmp_path, place
+):
     task = {"env": probe("Count"), "env_option": ("box=true", "length=1")}
     rng = np.random.default_rng(0)  # each episode's action is its own, so it can only be memorised
     demos = record(tmp_path / "demos", lambda obs: rng.uniform((2, -30), (6, -10)), 4, **task)
-    agent = replace(CLONER, cloning=CloningConfig(16, 200, held_out=0.5))
-    cloned = run(**task, agent=agent, demonstrations=demos, total_steps=160, log_every=1)
+    agent = replace(CLONER, cloning=CloningConfig(batch_size=16, updates=200, held_out=0.5))
+    cloned = run(
+        **task, agent=agent, demonstrations=demos, total_steps=160, replay_on=place, log_every=1
+    )
     last = logged_metrics(cloned)[-1]
-    assert last["loss"] < 1e-4 and last["held_out/loss"] > 0.01
+    assert last["loss"] < 1e-4 and last["held_out/loss"] > 0.01 and last["updates"] == 1000
 
 
 def test_recordings_hold_what_an_agent_sees_and_does(run, tmp_path):
     transform = TransformConfig(grey=True, resize=(36, 40), frame_stack=2, action_high=(0.5,))
     task = {"env": "CarRacing", "transform": transform, "max_episode_steps": 5}
-    run_dir = run(**task, agent=RandomConfig(2), num_envs=1, total_steps=1)
+    run_dir = run(**task, agent=RandomConfig(rollout_length=2), num_envs=1, total_steps=1)
     for _ in range(2):  # the second time adds nothing
         result = jaxrl.evaluate(run_dir, episodes=3, record=tmp_path / "demos")
     episodes = [dict(np.load(path)) for path in (tmp_path / "demos").glob("*.npz")]

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.agents.dqn import DQNConfig
-from jaxrl.agents.normalise import NormaliseConfig, Normalised
+from jaxrl.agents.normalise import NormaliseConfig, Normaliser
+from jaxrl.agents.wrapper import Wrapper
 from jaxrl.core import Box, Discrete, Plan, Spec, State, TimeStep, Trajectory
 
 KEY = jax.random.key(0)
@@ -41,7 +42,9 @@ def test_statistics_match_a_plain_loop_and_apply_from_the_next_update():
     }
     reward, first = rng.normal(size=(9, 3)).astype("f"), rng.random((9, 3)) < 0.3
     steps = TimeStep(obs, reward, first, first, first)
-    agent = Normalised(Spy, NormaliseConfig(True, True, clip=1.5), SPEC, discount=0.9)
+    agent = Normalised(
+        Spy, NormaliseConfig(observations=True, rewards=True, clip=1.5), SPEC, discount=0.9
+    )
     state = agent.init(KEY)
     start = carry = agent.init_carry(state.policy, jnp.arange(3), KEY)
     extras, returns, running = [], [], np.zeros(3)
@@ -83,7 +86,7 @@ def test_replayed_reward_statistics_include_the_reward_of_an_ending(plain):
 def test_the_divisor_keeps_the_largest_return_within_max_return():
     config = NormaliseConfig(rewards=True, max_return=2.0)
     agent, no = (
-        Normalised(Spy, config, Spec(Box((1,)), Discrete(2), 100), 0.9),
+        Wrapper(Spy, Normaliser(config, Spec(Box((1,)), Discrete(2), 100), 0.9)),
         np.zeros((2, 100), bool),
     )
     rare = np.zeros((2, 100), "f")

@@ -168,7 +168,10 @@ def test_exploration_noise_over_time(noise, kept):
 
 def test_only_the_critics_train_the_encoder_and_only_replayed_images_are_shifted(plain):
     spec = Spec(Box((36, 36, 1)), Box((2,)), 2)
-    settings = SMALL | {"network": NetworkConfig("nature", (8,)), "random_shift": 2}
+    settings = SMALL | {
+        "network": NetworkConfig(torso="nature", hidden_sizes=(8,)),
+        "random_shift": 2,
+    }
     agent = TD3(DDPGConfig(**settings), spec, lambda obs: obs)
     state, batch, learn = jax.jit(agent.init)(KEY), plain.windows(spec, 2, 4), jax.jit(agent.learn)
     (one, _, errors), (_, _, others) = (learn(state, batch, 0.0, jax.random.key(s)) for s in (0, 1))

@@ -14,11 +14,13 @@ SPEC = Spec(Box((3,)), Discrete(4), 12)
 
 def test_the_loss_equals_a_numpy_loop(plain):
     network = NetworkConfig(hidden_sizes=(8,), norm="layer")
-    config = PQNConfig(6, 1, 1, discount=0.9, q_lambda=0.6, network=network)
+    config = PQNConfig(
+        rollout_length=6, epochs=1, num_minibatches=1, discount=0.9, q_lambda=0.6, network=network
+    )
     agent = PQN(config, SPEC, lambda obs: obs)
     state = jax.jit(agent.init)(KEY)
     params, batch = plain.scrambled(state.policy.params, 1), plain.windows(SPEC, 6)
-    obs, reward, _, last, terminal = jax.device_get(batch.steps)
+    obs, reward, _, last, terminal, *_ = jax.device_get(batch.steps)
     head = params["params"]["head"]
     x, norm = plain.layer(head["torso"]["Dense_0"], obs), head["torso"]["LayerNorm_0"]
     x = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)

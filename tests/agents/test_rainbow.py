@@ -19,7 +19,11 @@ from jaxrl.networks.torsos import NetworkConfig
 
 KEY = jax.random.key(0)
 SPEC = Spec(Box((3,)), Discrete(4), 2)
-SMALL = {"discount": 0.9, "support": Support(7, -3.0, 3.0), "network": NetworkConfig("mlp", (8,))}
+SMALL = {
+    "discount": 0.9,
+    "support": Support(atoms=7, low=-3.0, high=3.0),
+    "network": NetworkConfig(torso="mlp", hidden_sizes=(8,)),
+}
 ATOMS, TAU = np.linspace(-3, 3, 7), 0.5
 
 
@@ -122,7 +126,7 @@ def test_switches_that_do_not_suit_the_head_or_each_other_are_refused():
 
 def test_a_run_does_not_start_from_one_with_another_support(run, tmp_path):
     source = run(agent=RainbowConfig(**SMALL))
-    other = RainbowConfig(**SMALL | {"support": Support(7, 0.0, 100.0)})
+    other = RainbowConfig(**SMALL | {"support": Support(atoms=7, low=0.0, high=100.0)})
     with pytest.raises(InputError, match=r"support\.high: 3\.0 there, 100\.0 here"):
         run(agent=other, init_from=source, run_dir=tmp_path / "other")
 

@@ -63,7 +63,9 @@ def test_the_linear_baseline_recovers_a_quadratic_from_the_valid_rows():
 
 
 def test_the_linear_baseline_does_not_depend_on_the_running_normaliser(run):
-    agent = TRPOConfig(rollout_length=32, baseline="linear", normalise=NormaliseConfig(True))
+    agent = TRPOConfig(
+        rollout_length=32, baseline="linear", normalise=NormaliseConfig(observations=True)
+    )
     values = extra(rollout(run(agent=agent, total_steps=1))[0].extras, "value")
     assert 0 < values.min() < values.max() < 20 and np.median(values) < values.max()
 

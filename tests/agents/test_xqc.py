@@ -23,7 +23,7 @@ SMALL = XQCConfig(
     target_rate=0.25,
     learning_rate=1e-2,
     actor_sizes=(6,),
-    support=Support(7, -3.0, 3.0),
+    support=Support(atoms=7, low=-3.0, high=3.0),
     network=NetworkConfig(hidden_sizes=(8,)),
 )
 

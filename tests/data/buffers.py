@@ -13,7 +13,7 @@ KINDS = {"host": HostReplay, "device": DeviceReplay}
 
 class Filled:
     def __init__(self, kind, example, depths, capacity, window, goals=None, **settings):
-        config = ReplayConfig(capacity, 1, 0, **settings)
+        config = ReplayConfig(capacity=capacity, batch_size=1, warm_up_steps=0, **settings)
         self.buffer = KINDS[kind](example, depths, config, window, goals)
         self.state, self.newest, self.continues = self.buffer.init(), -1, False
         self.on_device = kind == "device"

@@ -31,7 +31,7 @@ def played(task, length, rollouts):
     task = ids.resolve(task)
     spec = find_spec(task, 2)
     with closing(make_pool(task, range(2))) as pool:
-        agent = RandomConfig(length).build(spec)
+        agent = RandomConfig(rollout_length=length).build(spec)
         actor = Actor(agent, pool, Transform.for_training(task), (), jax.random.key(0))
         collected = [jax.device_get(actor.collect(())) for _ in range(rollouts)]
     return collected, stack_depths(task, spec)

@@ -41,7 +41,9 @@ def test_walls_hold_the_ant_and_only_time_ends_an_episode():
 
 @pytest.mark.parametrize(("option", "score", "success"), [((), -16, 0), (("goal=[3,0]",), -3, 1)])
 def test_evaluation_takes_the_far_goal_unless_the_run_has_one(run, option, score, success):
-    run_dir = run(env="AntMaze", env_option=option, agent=RandomConfig(8), max_episode_steps=3)
+    run_dir = run(
+        env="AntMaze", env_option=option, agent=RandomConfig(rollout_length=8), max_episode_steps=3
+    )
     result = evaluate(run_dir, episodes=3, video=True)
     assert result.mean_return == pytest.approx(3 * score, abs=1)
     assert result.success_rate == success

@@ -21,7 +21,7 @@ def play(backend, env, steps, num_envs=1, limit=None, **protocol):
     task = ids.resolve(Task(env=env, backend=backend, max_episode_steps=limit, atari=atari))
     with closing(make_pool(task, range(num_envs))) as pool:
         spec = find_spec(task, num_envs)
-        agent = RandomConfig(steps).build(spec)
+        agent = RandomConfig(rollout_length=steps).build(spec)
         actor = Actor(agent, pool, Transform.for_training(task), (), jax.random.key(0))
         batch, report = actor.collect(())
     return spec, jax.device_get(batch.steps), report

@@ -169,7 +169,10 @@ def test_frames_become_bytes_of_one_size(scripted):
 
 def test_a_loaded_policy_takes_what_training_took(scripted, run):
     scripted(spaces.Box(0, 9, (1,)), 4)
-    assert jaxrl.load(run(env=NAME, agent=RandomConfig(1), total_steps=1))(4) in (0, 1)
+    assert jaxrl.load(run(env=NAME, agent=RandomConfig(rollout_length=1), total_steps=1))(4) in (
+        0,
+        1,
+    )
 
 
 def test_vizdoom_s_bounds_let_a_key_be_released():
@@ -206,7 +209,7 @@ def test_an_option_with_keys_that_no_run_folder_holds_is_refused():
 
 def test_a_program_may_give_floats_dicts_and_functions(run):
     options = {"g": np.float32(3)}
-    settings = {"env": "Pendulum", "backend": "gymnasium", "agent": RandomConfig(1)}
+    settings = {"env": "Pendulum", "backend": "gymnasium", "agent": RandomConfig(rollout_length=1)}
     folder = run(**settings, total_steps=4e0, env_option=options)
     assert jaxrl.load(folder).inference.task.options == options
     with pytest.raises(InputError, match="top level of a module"):

@@ -33,7 +33,7 @@ from jaxrl.testing.trial import logged_episodes
 from tests.candidates import DQN, SAC
 from tests.user_envs import Doors
 
-RANDOM = RandomConfig(16)
+RANDOM = RandomConfig(rollout_length=16)
 
 
 def opened(env, seeds=(1, 2), **settings):
@@ -393,7 +393,7 @@ def test_a_callback_and_an_evaluation_take_nothing_from_an_environment_s_stream(
 
 @pytest.mark.parametrize("source", ["numpy", "python", "own"])
 def test_actors_that_share_a_global_generator_are_warned_of(run, capsys, source):
-    run(env=Noisy, env_option={"source": source}, agent=RandomConfig(4), actors=2)
+    run(env=Noisy, env_option={"source": source}, agent=RandomConfig(rollout_length=4), actors=2)
     assert ("which --actors share" in capsys.readouterr().err) == (source != "own")
 
 

@@ -75,7 +75,11 @@ def test_mixed_actions_are_cloned(run, tmp_path):
     task = {"env": Order, "env_option": {"mixed": True}}
     teacher = run(**task, agent=candidates.PPO, num_envs=8, total_steps=16_000)
     jaxrl.evaluate(teacher, episodes=100, record=str(tmp_path / "demos"), trust=True)
-    cloner = BCConfig(rollout_length=4, learning_rate=1e-2, cloning=CloningConfig(32, 100, 0))
+    cloner = BCConfig(
+        rollout_length=4,
+        learning_rate=1e-2,
+        cloning=CloningConfig(batch_size=32, updates=100, held_out=0),
+    )
     clone = run(**task, agent=cloner, demonstrations=tmp_path / "demos", run_dir=tmp_path / "clone")
     assert jaxrl.evaluate(clone, episodes=30, trust=True).mean_return > 0.93
 
@@ -327,7 +331,7 @@ def test_a_mask_that_does_not_fit_is_named(space, shape, message):
 
 def test_a_time_step_unpacks_into_five_and_keeps_its_mask_and_info():
     step = jax.tree.map(abs, TimeStep(-1, 2, 3, 4, 5, -6, {"cost": -7}))._replace(reward=0)
-    assert [*step, step.action_mask, step.info] == [1, 0, 3, 4, 5, 6, {"cost": 7}]
+    assert [*TimeStep(*step)] == [1, 0, 3, 4, 5, 6, {"cost": 7}]
 
 
 def test_a_run_of_format_1_resumes_without_masks(run, tmp_path):

@@ -129,7 +129,7 @@ def test_blank_rows_of_an_export_draw_numbers_of_their_own(run, tmp_path, env):
 
 def test_messages_name_the_true_cause(run, tmp_path, capsys):
     with pytest.raises(InputError, match="trust=True"):
-        jaxrl.load(run(env=Doors, agent=RandomConfig(16), run_dir=tmp_path / "own"))
+        jaxrl.load(run(env=Doors, agent=RandomConfig(rollout_length=16), run_dir=tmp_path / "own"))
     for env, limit in ("CartPole-v1", 500), ("Pendulum-v1", 200):
         jaxrl.evaluate(run(env=env, run_dir=tmp_path / env), episodes=1)
         assert f"at most {limit} steps" in capsys.readouterr().err

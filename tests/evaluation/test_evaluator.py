@@ -29,7 +29,7 @@ def test_short_episodes_get_no_extra_weight_and_the_cap_is_counted(run):
 
 
 def test_the_cap_takes_the_place_of_the_run_s_time_limit(run):
-    run_dir = run(agent=RandomConfig(32), max_episode_steps=5)
+    run_dir = run(agent=RandomConfig(rollout_length=32), max_episode_steps=5)
     limited = evaluate(run_dir, episodes=4)
     assert (limited.lengths, limited.capped, limited.max_episode_steps) == ([5] * 4, 4, 5)
     whole = evaluate(run_dir, episodes=4, max_episode_steps=500)
@@ -50,7 +50,9 @@ def test_seeds_and_kinds_of_action(run):
 
 
 def test_atari_games_are_whole_and_raw(run):
-    result = evaluate(run(env="SpaceInvaders", agent=RandomConfig(2), total_steps=1), episodes=3)
+    result = evaluate(
+        run(env="SpaceInvaders", agent=RandomConfig(rollout_length=2), total_steps=1), episodes=3
+    )
     assert result.actions == "sampled"
     assert all(score % 5 == 0 for score in result.returns) and result.mean_return > 40
     assert min(result.lengths) > 250  # one life is shorter
@@ -141,7 +143,7 @@ def test_the_summary_by_hand():
 
 
 def test_a_budget_of_steps_plays_the_fewest_whole_episodes_that_reach_it(run):
-    run_dir = run(agent=RandomConfig(32))
+    run_dir = run(agent=RandomConfig(rollout_length=32))
     result = evaluate(run_dir, steps=300, num_envs=4)
     assert sum(result.lengths[:-1]) < 300 <= sum(result.lengths)
     assert result.returns == evaluate(run_dir, episodes=len(result.returns)).returns

@@ -59,11 +59,14 @@ def test_exported_policies_act_alike_without_jaxrl(run, tmp_path):
     for name, settings in {
         "cnn": {
             "env": "CarRacing",
-            "agent": ppo(NetworkConfig("nature", (8,))),
+            "agent": ppo(NetworkConfig(torso="nature", hidden_sizes=(8,))),
             "transform": camera,
         },
         "lstm": {"env": "Acrobot", "agent": ppo(NetworkConfig(hidden_sizes=(8,), memory="lstm"))},
-        "mlp": {"env": "Pendulum", "agent": ppo(small, normalise=NormaliseConfig(True))},
+        "mlp": {
+            "env": "Pendulum",
+            "agent": ppo(small, normalise=NormaliseConfig(observations=True)),
+        },
     }.items():
         run_dir = run(**settings, total_steps=32, run_dir=tmp_path / name)
         paths.append(export(run_dir))

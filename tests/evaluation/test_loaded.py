@@ -60,7 +60,7 @@ def test_memory_restarts_after_a_lost_life_as_it_does_in_training(run):
 
 def test_a_policy_that_is_none_is_not_taken_for_a_removed_checkpoint(run, monkeypatch):
     monkeypatch.setattr(RandomAgent, "init", lambda self, key: State(None, None))
-    run_dir = run(agent=RandomConfig(1), total_steps=1)
+    run_dir = run(agent=RandomConfig(rollout_length=1), total_steps=1)
     assert jaxrl.load(run_dir).step == 4
     assert jaxrl.evaluate(run_dir, checkpoint="all", episodes=1).curve[-1].step == 4
 

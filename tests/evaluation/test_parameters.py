@@ -98,7 +98,9 @@ def test_other_files_get_their_cause(tmp_path, content, name, message):
 )
 def test_two_gravities_give_different_trajectories(run, tmp_path, env, name, own):
     backend = "gymnasium" if env == "Pendulum" else "envpool"
-    run_dir = run(env=env, agent=RandomConfig(1), total_steps=1, max_episode_steps=20)
+    run_dir = run(
+        env=env, agent=RandomConfig(rollout_length=1), total_steps=1, max_episode_steps=20
+    )
 
     def observations(*gravities, **settings):
         (tmp_path / "rows.csv").write_text("\n".join(map(str, [name, *gravities])))

@@ -29,7 +29,10 @@ def tensorboard_values(run_dir):
 
 
 def test_scores_and_videos_change_nothing_and_pick_the_best_checkpoint(run, tmp_path):
-    agent = DQNConfig(rollout_length=16, replay=ReplayConfig(1000, 8, 64, 4))
+    agent = DQNConfig(
+        rollout_length=16,
+        replay=ReplayConfig(capacity=1000, batch_size=8, warm_up_steps=64, steps_per_update=4),
+    )
     plain = run(agent=agent, total_steps=384, run_dir=tmp_path / "plain")
     busy = run(agent=agent, total_steps=384, evaluate_every=100, video_every=300, tensorboard=True)
     chex.assert_trees_all_equal(saved_state(plain), saved_state(busy))

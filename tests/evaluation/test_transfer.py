@@ -152,7 +152,9 @@ def test_a_policy_plays_another_task_with_its_spaces(run):
 
 
 def test_another_task_need_not_have_the_info_that_the_run_logged(run):
-    run_dir = run(**jax_probe("Const"), log_info="time", agent=RandomConfig(1), total_steps=1)
+    run_dir = run(
+        **jax_probe("Const"), log_info="time", agent=RandomConfig(rollout_length=1), total_steps=1
+    )
     played = jaxrl.rollout(run_dir, "tests.envs.test_jax:Falling", max_episode_steps=3, trust=True)
     assert played.lengths.tolist() == [3]
 

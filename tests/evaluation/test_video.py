@@ -65,7 +65,9 @@ def decode(path):
     ],
 )
 def test_videos_move_in_colour_and_in_real_time(run, capsys, env, backend, episodes, steps, fps):
-    run_dir = run(env=env, backend=backend, agent=RandomConfig(1), num_envs=1, total_steps=1)
+    run_dir = run(
+        env=env, backend=backend, agent=RandomConfig(rollout_length=1), num_envs=1, total_steps=1
+    )
     result = evaluate(run_dir, episodes=episodes, max_episode_steps=steps, video=True)
     assert len(result.videos) == episodes and "Warning" not in capsys.readouterr().err
     for path, length in zip(result.videos, result.lengths, strict=True):
@@ -79,7 +81,9 @@ def test_videos_move_in_colour_and_in_real_time(run, capsys, env, backend, episo
 def test_the_video_is_of_the_scored_episode_and_odd_sides_are_padded(run, user_module):
     module = user_module(FLICKER)
     result = evaluate(
-        run(env=f"{module}:{module}-v0", agent=RandomConfig(1)), video=True, trust=True
+        run(env=f"{module}:{module}-v0", agent=RandomConfig(rollout_length=1)),
+        video=True,
+        trust=True,
     )
     for path, score in zip(result.videos, result.returns, strict=True):
         rate, frames = decode(path)
@@ -105,7 +109,7 @@ def test_an_environment_that_cannot_draw_is_refused_before_scoring(run):
 def flicker(run, user_module):
     """Scores a run whose frames are white at each step that pays 1."""
     module = user_module(FLICKER)
-    run_dir = run(env=f"{module}:{module}-v0", agent=RandomConfig(1), total_steps=4)
+    run_dir = run(env=f"{module}:{module}-v0", agent=RandomConfig(rollout_length=1), total_steps=4)
     return lambda **settings: evaluate(run_dir, trust=True, **settings)
 
 

@@ -107,7 +107,13 @@ def test_play_records_the_keys_of_good_episodes_and_quitting_loses_none(desktop,
 
 def test_without_a_display_there_is_one_message(run):
     env = {name: value for name, value in os.environ.items() if "DISPLAY" not in name}
-    command = [sys.executable, "-m", "jaxrl", "watch", run(agent=RandomConfig(1), total_steps=1)]
+    command = [
+        sys.executable,
+        "-m",
+        "jaxrl",
+        "watch",
+        run(agent=RandomConfig(rollout_length=1), total_steps=1),
+    ]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert (
         result.returncode == 2 and "no display" in result.stderr and result.stderr.count("\n") == 1

@@ -19,7 +19,9 @@ from jaxrl.maths.categorical import Support
 )
 def test_the_projection_on_worked_examples(monkeypatch, platform, reward, discount, expected):
     monkeypatch.setattr("jaxrl.ops.switch.platform", lambda: platform)
-    found = Support(3, -1.0, 1.0).backup(reward, discount, np.log(np.float32([0.1, 0.2, 0.7])))
+    found = Support(atoms=3, low=-1.0, high=1.0).backup(
+        reward, discount, np.log(np.float32([0.1, 0.2, 0.7]))
+    )
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 

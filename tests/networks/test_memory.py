@@ -97,7 +97,9 @@ def test_the_memory_probe(run, agent, memory, score):
     ],
 )
 def test_learning_sees_the_memory_that_acting_had(run, env, agent, settings):
-    network = NetworkConfig("nature" if env == "Pong" else "mlp", (8,), memory="layer-norm-lstm")
+    network = NetworkConfig(
+        torso="nature" if env == "Pong" else "mlp", hidden_sizes=(8,), memory="layer-norm-lstm"
+    )
     config = agent(rollout_length=12, learning_rate=0.03, network=network, **settings)
     run_dir = run(env=env, agent=config, max_episode_steps=9, total_steps=192, log_every=1)
     assert [row["kl"] < 1e-6 for row in logged_metrics(run_dir)] == [True] * 4

@@ -22,7 +22,7 @@ KEY = jax.random.key(0)
 @switch.without_kernel("of this test")
 def test_without_the_kernel_a_cpu_s_fisher_product_convolves_only_in_the_fast_layout(monkeypatch):
     monkeypatch.setattr(switch, "on_cpu", lambda: True)
-    network, x = Torso(NetworkConfig("nature", (8,))), jnp.zeros((2, 4, 36, 36))
+    network, x = Torso(NetworkConfig(torso="nature", hidden_sizes=(8,))), jnp.zeros((2, 4, 36, 36))
 
     def product(params):
         flat, unravel = ravel_pytree(params)
@@ -39,7 +39,7 @@ def test_without_the_kernel_a_cpu_s_fisher_product_convolves_only_in_the_fast_la
     [("nature", 1_684_128), ("impala", 592 + 4 * 2320 + 4640 + 9 * 9248 + 3873 * 512)],
 )
 def test_parameter_counts_on_atari(torso, count):
-    network = Torso(NetworkConfig(torso, hidden_sizes=(512,)))
+    network = Torso(NetworkConfig(torso=torso, hidden_sizes=(512,)))
     params = jax.eval_shape(network.init, KEY, jnp.zeros((1, 4, 84, 84)))
     assert sum(x.size for x in jax.tree.leaves(params)) == count
 
@@ -47,7 +47,10 @@ def test_parameter_counts_on_atari(torso, count):
 @pytest.mark.parametrize("torso", ["nature", "impala"])
 def test_one_set_of_parameters_serves_cpu_accelerator_and_bfloat16(torso, monkeypatch):
     x = jax.random.uniform(KEY, (2, 2, 36, 40))
-    network, half = (Torso(NetworkConfig(torso, (16,), "relu", d)) for d in ("float32", "bfloat16"))
+    network, half = (
+        Torso(NetworkConfig(torso=torso, hidden_sizes=(16,), activation="relu", dtype=d))
+        for d in ("float32", "bfloat16")
+    )
     params = jax.jit(network.init)(KEY, x)
 
     def apply(network):
@@ -108,4 +111,4 @@ def test_inputs_become_floats():
 @pytest.mark.parametrize(("shape", "message"), [((4,), "needs images"), ((7, 7, 3), "36x36")])
 def test_the_nature_torso_refuses_what_it_cannot_convolve(shape, message):
     with pytest.raises(InputError, match=message):
-        jax.eval_shape(Torso(NetworkConfig("nature")).init, KEY, jnp.zeros((1, *shape)))
+        jax.eval_shape(Torso(NetworkConfig(torso="nature")).init, KEY, jnp.zeros((1, *shape)))

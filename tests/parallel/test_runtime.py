@@ -24,6 +24,7 @@ from jaxrl.parallel.mesh import choose_devices
 from jaxrl.parallel.runtime import connect_hosts, find_device, jax_option, use_compilation_cache
 from jaxrl.runs.checkpoints import Checkpoints, Record
 from jaxrl.runs.events import read_events
+from jaxrl.training import banner
 from jaxrl.training.setup import Setup
 from tests.jax_probes import jax_probe
 
@@ -74,7 +75,7 @@ print([jaxrl.evaluate(x, episodes=2, trust=True).returns for x in sys.argv[1:]])
 
 
 def test_a_jax_environment_and_an_export_are_scored_under_an_accelerator_s_jax_platforms(run):
-    folder = run(**jax_probe("Const"), agent=RandomConfig(1), total_steps=1)
+    folder = run(**jax_probe("Const"), agent=RandomConfig(rollout_length=1), total_steps=1)
     with pytest.raises(SystemExit, match="0"):
         main(["export", str(folder), "--trust", "--out", str(export := folder / "policy.zip")])
     command = [sys.executable, "-c", ONLY_AN_ACCELERATOR, folder, export]
@@ -174,7 +175,9 @@ def test_each_process_takes_its_own_gpus(monkeypatch, variables, coordinator, gp
     calls = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda *x, **_: calls.append(x[3]))
     monkeypatch.setattr("os.environ", variables)
-    connect_hosts(HostsConfig(2, 1, coordinator) if coordinator else HostsConfig())
+    connect_hosts(
+        HostsConfig(count=2, rank=1, coordinator=coordinator) if coordinator else HostsConfig()
+    )
     assert calls == [gpus]
 
 
@@ -246,12 +249,12 @@ def test_idle_accelerators_and_small_shares_are_mentioned(
 ):
     agent = replace(ppo_control.DEFAULTS.agent, num_minibatches=minibatches)
     config = ids.resolve(replace(ppo_control.DEFAULTS, agent=agent))
-    setup = Setup([config], jax.devices()[0], Hosts(), 1, False)
+    setup = Setup([config], jax.devices()[0], Hosts(), 1)
     setup.mesh.size, setup.mesh.idle = size, idle
     on_a("cpu", monkeypatch)
-    assert not setup.advice()
+    assert not banner.advice(setup)
     on_a("gpu", monkeypatch)
-    assert advice in "".join(setup.advice()) and bool(advice) == bool(setup.advice())
+    assert advice in (said := "".join(banner.advice(setup))) and bool(advice) == bool(said)
 
 
 @pytest.mark.parametrize(

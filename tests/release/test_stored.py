@@ -177,7 +177,10 @@ def test_a_policy_with_memory_and_masks_takes_the_actions_that_it_took(expected,
 
 
 def test_the_demonstrations_are_cloned(expected):
-    network, cloning = NetworkConfig(hidden_sizes=(8,)), CloningConfig(16, 20, held_out=0)
+    network, cloning = (
+        NetworkConfig(hidden_sizes=(8,)),
+        CloningConfig(batch_size=16, updates=20, held_out=0),
+    )
     agent = BCConfig(rollout_length=4, learning_rate=0.05, network=network, cloning=cloning)
     settings = {"demonstrations": "demonstrations", "total_steps": 24, "run_dir": "clone"}
     train(Config(env="CartPole", agent=agent, num_envs=2, **settings))

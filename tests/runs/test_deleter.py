@@ -98,9 +98,9 @@ def test_a_refused_fresh_changes_nothing(run, tmp_path):
     with pytest.raises(InputError, match="holds files but no config"):
         jaxrl.train_seeds(jaxrl.Config(**vars(config) | {"run_dir": base.parent}), [1, 2, 3])
     for settings, cause in [
-        ({"wandb": WandbConfig("a/b")}, "--wandb.entity"),
+        ({"wandb": WandbConfig(project="a/b")}, "--wandb.entity"),
         ({"init_from": base / "../seed1"}, "which --init-from names"),
-        ({"agent": RandomConfig(16)}, "the agent: ppo in the folder, random now"),
+        ({"agent": RandomConfig(rollout_length=16)}, "the agent: ppo in the folder, random now"),
         ({"env": "Acrobot"}, "--env: CartPole-v1 in the folder"),
     ]:
         with pytest.raises(InputError, match=cause):

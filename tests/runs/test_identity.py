@@ -400,7 +400,9 @@ def test_each_call_makes_its_jax_environment_anew(project, run, source):
     for level in 1.0, 2.0:
         walk.LEVEL = [level]
         Path("level.txt").write_text(str(level))
-        config = Config(env="walk:Walk", backend="jax", agent=RandomConfig(4), total_steps=32)
+        config = Config(
+            env="walk:Walk", backend="jax", agent=RandomConfig(rollout_length=4), total_steps=32
+        )
         scores.append(jaxrl.train(replace(config, run_dir=f"level{level}")).mean_return)
         scores.append(jaxrl.evaluate("level1.0", episodes=1, trust=True).mean_return)
     assert scores == [1, 1, 2, 2]
@@ -467,7 +469,7 @@ def test_each_start_keeps_its_commit(project, run):
     commits = []
     for steps in 64, 128, 192:
         commits.append(commit())
-        folder = run(agent=RandomConfig(16), total_steps=steps)
+        folder = run(agent=RandomConfig(rollout_length=16), total_steps=steps)
     starts = read_manifest(folder).starts
     assert [(x.step, x.git_commit) for x in starts] == [*zip((0, 64, 128), commits, strict=True)]
 

@@ -75,11 +75,18 @@ def test_wandb_gets_no_path_address_or_secret(run, monkeypatch, tmp_path):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
 
     def on_a_cluster(run_dir, config):
-        return trackers.Wandb(run_dir, replace(config, hosts=HostsConfig(2, 0, "node17:4567")))
+        return trackers.Wandb(
+            run_dir, replace(config, hosts=HostsConfig(count=2, rank=0, coordinator="node17:4567"))
+        )
 
-    monkeypatch.setattr("jaxrl.training.metrics.Wandb", on_a_cluster)
+    monkeypatch.setattr("jaxrl.training.logger.Wandb", on_a_cluster)
     options = {"note": "/home/ann/maps?token=SECRET"}
-    folder = run(env=Noted, env_option=options, wandb=WandbConfig("mine"), agent=RandomConfig(16))
+    folder = run(
+        env=Noted,
+        env_option=options,
+        wandb=WandbConfig(project="mine"),
+        agent=RandomConfig(rollout_length=16),
+    )
     [log] = folder.glob("wandb/offline-run-*/*.wandb")
     sent = log.read_bytes()
     assert b"rollout_length" in sent and b"maps" in sent
@@ -90,7 +97,9 @@ def test_wandb_gets_no_path_address_or_secret(run, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("note", ["/home/a/maps?token=X", "https://a.example/maps", "plain"])
 def test_an_export_names_the_options_that_it_holds(run, capsys, note):
-    folder = run(env=Noted, env_option=f"note={note}", log_info="cost", agent=RandomConfig(16))
+    folder = run(
+        env=Noted, env_option=f"note={note}", log_info="cost", agent=RandomConfig(rollout_length=16)
+    )
     capsys.readouterr()
     export.run([str(folder), "--trust"])
     said = capsys.readouterr().err

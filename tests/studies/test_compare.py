@@ -67,7 +67,10 @@ def test_its_own_scores_read_back_and_are_never_replaced(compare, write_run):
         ({"scored": False}, "has no score at its last step"),
         ({"total_steps": 99}, "Budgets on CartPole-v1 differ"),
         ({"atari": AtariProtocol(sticky_actions=0.25)}, "differ in --atari.sticky-actions"),
-        ({"agent": RandomConfig(3)}, "Runs of b on CartPole-v1 differ in --agent.rollout-length"),
+        (
+            {"agent": RandomConfig(rollout_length=3)},
+            "Runs of b on CartPole-v1 differ in --agent.rollout-length",
+        ),
     ],
 )
 def test_an_unfair_comparison_stops_unless_forced(compare, write_run, change, cause):

@@ -60,7 +60,7 @@ def test_a_program_gets_the_scores_and_any_metric(study):
 
 def test_a_mean_that_hides_something_is_warned_of(write_run, capsys):
     write_run(seed=1)
-    short, empty = write_run(seed=2), write_run(seed=3, agent=RandomConfig(3))
+    short, empty = write_run(seed=2), write_run(seed=3, agent=RandomConfig(rollout_length=3))
     (short / "episodes.csv").write_text(f"{EPISODES_HEADER}10,0,1,10,1\n")
     (empty / "episodes.csv").write_text(EPISODES_HEADER)
     load_study("runs")

@@ -79,7 +79,9 @@ def test_a_method_without_scores_is_no_slip_in_a_flag(jaxrl, write_run, flags):
 
 
 def test_time_that_runs_shared_is_marked(jaxrl, capsys):
-    config = Config(env="CartPole", agent=RandomConfig(64), total_steps=512, tensorboard=False)
+    config = Config(
+        env="CartPole", agent=RandomConfig(rollout_length=64), total_steps=512, tensorboard=False
+    )
     train_seeds(replace(config, experiment="packed"), [1, 2])
     for seed in 1, 2:
         train(replace(config, experiment="alone", seed=seed))

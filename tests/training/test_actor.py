@@ -46,7 +46,9 @@ def collect(env, build, compile_rollout=True, rollouts=1):
     ],
 )
 def test_both_paths_give_the_same_32_bit_trajectory(env):
-    compiled, stepped = (collect(env, RandomConfig(10).build, path, 2) for path in (True, False))
+    compiled, stepped = (
+        collect(env, RandomConfig(rollout_length=10).build, path, 2) for path in (True, False)
+    )
     chex.assert_trees_all_equal(compiled, stepped, strict=True)
     assert all(x.dtype.itemsize <= 4 for x in jax.tree.leaves(compiled))
     assert compiled[0][0].steps.last.any() or compiled[1][0].steps.last.any()
@@ -61,7 +63,9 @@ def test_both_paths_agree_under_a_network_on_mujoco():
 
 
 def test_the_stream_keeps_final_observations_and_joins_up_across_rollouts():
-    (first, report), (second, _) = collect(probe("Count"), RandomConfig(8).build, rollouts=2)
+    (first, report), (second, _) = collect(
+        probe("Count"), RandomConfig(rollout_length=8).build, rollouts=2
+    )
     steps = jax.tree.map(lambda x: x[:, 0].tolist(), first.steps)
     assert [obs[1:] for obs in steps.obs] == [[0, t] for t in range(6)] + [[1, 0], [1, 1], [1, 2]]
     assert steps.reward == [0, 1, 1, 1, 1, 1, 0, 1, 1]

@@ -85,7 +85,12 @@ def test_each_rollout_is_exactly_lag_updates_old(run, actors, lag):
     [
         IMPALAConfig(rollout_length=8),
         PPOConfig(rollout_length=8),
-        DQNConfig(rollout_length=8, replay=ReplayConfig(1000, 8, 64, 8, prioritised=True)),
+        DQNConfig(
+            rollout_length=8,
+            replay=ReplayConfig(
+                capacity=1000, batch_size=8, warm_up_steps=64, steps_per_update=8, prioritised=True
+            ),
+        ),
     ],
     ids=["impala", "ppo", "dqn"],
 )
@@ -97,7 +102,9 @@ def test_random_delays_do_not_change_the_result(run, tmp_path, user_module, agen
 
 
 def test_actors_share_no_random_stream(run):
-    run_dir = run(env=probe("Uneven"), agent=RandomConfig(61), actors=2, total_steps=1000)
+    run_dir = run(
+        env=probe("Uneven"), agent=RandomConfig(rollout_length=61), actors=2, total_steps=1000
+    )
     scores = [[x["return"] for x in logged_episodes(run_dir) if x["env"] == e] for e in range(4)]
     assert len(set(map(tuple, scores))) == 4
 
@@ -106,7 +113,12 @@ def test_actors_share_no_random_stream(run):
 def test_an_actor_that_fails_stops_the_run_with_its_error(run, user_module, monkeypatch, wrapper):
     monkeypatch.setattr("jaxrl.training.actors.PATIENCE_SECONDS", 0.5)
     with pytest.raises(OSError, match="the simulator broke"):
-        run(wrapper=f"{user_module(WRAPPERS)}:{wrapper}", agent=RandomConfig(5), actors=2, lag=2)
+        run(
+            wrapper=f"{user_module(WRAPPERS)}:{wrapper}",
+            agent=RandomConfig(rollout_length=5),
+            actors=2,
+            lag=2,
+        )
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,9 @@ def test_debug_stops_at_the_line_that_made_the_first_nan(run):
 
 
 def test_profile_writes_a_trace_of_collecting_and_learning(run):
-    [trace] = run(agent=RandomConfig(16), profile=True).glob("profile/**/perfetto_trace.json.gz")
+    [trace] = run(agent=RandomConfig(rollout_length=16), profile=True).glob(
+        "profile/**/perfetto_trace.json.gz"
+    )
     content = gzip.decompress(trace.read_bytes())
     assert b'"collect"' in content and b'"learn"' in content
 
@@ -41,7 +43,7 @@ def test_profile_writes_a_trace_of_collecting_and_learning(run):
 def test_the_profile_and_the_latest_metrics_wait_for_an_update(run, monkeypatch):
     profiled, seen = [], []
     monkeypatch.setattr(Profile, "after_update", lambda _: profiled.append(len(seen)))
-    replay = ReplayConfig(256, batch_size=4, warm_up_steps=32, steps_per_update=32)
+    replay = ReplayConfig(capacity=256, batch_size=4, warm_up_steps=32, steps_per_update=32)
     agent = DQNConfig(rollout_length=4, replay=replay, network=NetworkConfig(hidden_sizes=(8,)))
     run([lambda progress: seen.append(bool(progress.metrics))], agent=agent)
     assert not seen[1] and seen[-1] and seen == sorted(seen)

@@ -27,7 +27,9 @@ from tests.jax_probes import Const
 TINY_DQN = DQNConfig(
     rollout_length=16,
     network=NetworkConfig(hidden_sizes=(8,)),
-    replay=ReplayConfig(300, 8, warm_up_steps=100, steps_per_update=5, prioritised=True),
+    replay=ReplayConfig(
+        capacity=300, batch_size=8, warm_up_steps=100, steps_per_update=5, prioritised=True
+    ),
 )
 
 

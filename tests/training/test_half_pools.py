@@ -72,7 +72,7 @@ def test_halves_play_what_one_pool_does_on_both_paths(env, length):
 
 
 def test_the_halves_draw_different_actions():
-    [(batch, _), _] = collect("Pendulum", RandomConfig(3).build, True, False)
+    [(batch, _), _] = collect("Pendulum", RandomConfig(rollout_length=3).build, True, False)
     assert len(np.unique(batch.action)) == batch.action.size
 
 
@@ -101,7 +101,7 @@ def test_a_half_steps_while_the_other_s_actions_are_computed(compiled, monkeypat
 
     real = HalfPools
     monkeypatch.setitem(globals(), "HalfPools", halves)
-    collect("CartPole", RandomConfig(4).build, True, compiled)
+    collect("CartPole", RandomConfig(rollout_length=4).build, True, compiled)
     assert calls[2:14] == ["recv0", "send0", "recv1", "send1"] * 3
 
 
@@ -142,7 +142,12 @@ def test_runs_with_random_delays_are_identical_even_across_a_resume(run, tmp_pat
 
 
 def test_each_of_several_seeds_plays_its_own_episodes_on_half_pools(run, tmp_path):
-    task = {"agent": RandomConfig(16), "half_pools": True, "num_envs": 4, "total_steps": 128}
+    task = {
+        "agent": RandomConfig(rollout_length=16),
+        "half_pools": True,
+        "num_envs": 4,
+        "total_steps": 128,
+    }
     config = Config(env="CartPole-v1", tensorboard=False, run_dir=tmp_path / "seeds", **task)
     train_seeds(config, [1, 2])
     assert logged_episodes(tmp_path / "seeds/seed2") == logged_episodes(run(**task, seed=2)) != []

@@ -53,7 +53,7 @@ def unread(monkeypatch):
 def test_a_copied_or_dropped_call_is_found_in_the_program(run, rewire, fault, half_pools):
     rewire(FAULTS[fault])
     with pytest.raises(RunError, match=ADVICE) as error:
-        run(agent=RandomConfig(4), half_pools=half_pools)
+        run(agent=RandomConfig(rollout_length=4), half_pools=half_pools)
     assert "must take turns" in str(error.value)
 
 
@@ -85,7 +85,7 @@ def test_a_recv_before_its_send_is_found_in_the_steps(run, rewire, unread):
 
     rewire(reordered)
     with pytest.raises(RunError, match=ADVICE):
-        run(agent=RandomConfig(4))
+        run(agent=RandomConfig(rollout_length=4))
 
 
 def test_half_pools_whose_calls_are_swapped_are_found_in_the_program(run, rewire):
@@ -98,7 +98,7 @@ def test_half_pools_whose_calls_are_swapped_are_found_in_the_program(run, rewire
 
     rewire(swapped)
     with pytest.raises(RunError, match="must take turns"):
-        run(agent=RandomConfig(4), half_pools=True)
+        run(agent=RandomConfig(rollout_length=4), half_pools=True)
 
 
 def test_half_pools_that_are_swapped_are_found_though_their_steps_have_equal_numbers(
@@ -110,7 +110,7 @@ def test_half_pools_that_are_swapped_are_found_though_their_steps_have_equal_num
 
     monkeypatch.setattr(HalfPools, "traced", swapped)
     with pytest.raises(RunError, match=ADVICE):
-        run(env="Pendulum", agent=RandomConfig(4), half_pools=True)
+        run(env="Pendulum", agent=RandomConfig(rollout_length=4), half_pools=True)
 
 
 def test_the_replay_of_a_resume_is_checked(run, rewire, monkeypatch):

@@ -28,7 +28,9 @@ from jaxrl.training.setup import Setup
 
 
 def test_the_run_folder(run, tmp_path):
-    run_dir = run(agent=RandomConfig(100), total_steps=4000, log_every=1000, tensorboard=True)
+    run_dir = run(
+        agent=RandomConfig(rollout_length=100), total_steps=4000, log_every=1000, tensorboard=True
+    )
     text = (run_dir / "config.json").read_text()
     stored = json.loads(text)
     assert (stored["format_version"], stored["agent"]) == (2, "random")
@@ -111,19 +113,21 @@ def test_the_estimate_forgets_a_fast_warm_up_and_outlasts_a_long_episode(
 
 def test_an_image_in_an_mlp_is_warned_of():
     config = ids.resolve(Config(env="Pong", agent=PPOConfig(), num_envs=1, schedule_steps=10**6))
-    lines = banner(Setup([config], jax.devices()[0], Hosts(), 1, False), config)
+    lines = banner(Setup([config], jax.devices()[0], Hosts(), 1), config)
     assert lines[-1].startswith("Warning: an image of 4 x 84 x 84 is flattened")
 
 
 def test_action_statistics_are_in_the_environment_s_units(run):
     options = {"env": probe("Const"), "env_option": ("box=true",)}
-    row = logged_metrics(run(agent=RandomConfig(500), total_steps=2000, **options))[-1]
+    row = logged_metrics(run(agent=RandomConfig(rollout_length=500), total_steps=2000, **options))[
+        -1
+    ]
     found = [row[f"action/{name}"] for name in ("mean_0", "mean_1", "std_0", "std_1")]
     np.testing.assert_allclose(found, [4, -20, 4 / 12**0.5, 20 / 12**0.5], rtol=0.05)
 
 
 def test_a_budget_in_episodes(run):
-    settings = {"agent": RandomConfig(6), "max_episode_steps": 5, "total_steps": 1}
+    settings = {"agent": RandomConfig(rollout_length=6), "max_episode_steps": 5, "total_steps": 1}
     assert len(logged_episodes(run(total_episodes=20, **settings))) == 20
     assert len(logged_episodes(run(total_episodes=28, **settings))) == 28
 
@@ -164,8 +168,8 @@ def test_resuming_loses_neither_kept_checkpoints_nor_orphaned_logs(run):
 
 def test_a_start_that_failed_at_once_does_not_hold_the_folder(run):
     with pytest.raises(RunError):
-        run(env=probe("Const"), env_option=("nan_from=1",), agent=RandomConfig(32))
-    assert Checkpoints(run(agent=RandomConfig(32))).steps() == [0, 128]
+        run(env=probe("Const"), env_option=("nan_from=1",), agent=RandomConfig(rollout_length=32))
+    assert Checkpoints(run(agent=RandomConfig(rollout_length=32))).steps() == [0, 128]
 
 
 def test_a_closed_pipe_does_not_cost_the_checkpoint(run, monkeypatch):
@@ -174,7 +178,7 @@ def test_a_closed_pipe_does_not_cost_the_checkpoint(run, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr("sys.stderr.write", write)
-        run_dir = run(agent=RandomConfig(32))
+        run_dir = run(agent=RandomConfig(rollout_length=32))
     assert Checkpoints(run_dir).choose("latest") == 128
 
 
@@ -227,11 +231,13 @@ def test_a_diverging_update_is_named_and_never_saved(run, tmp_path):
     assert Checkpoints(tmp_path / "run").load(128, "policy", jnp.zeros(())) == 0.5
 
 
-def test_the_update_donates_the_state(run):
+def test_the_update_donates_the_state(run, monkeypatch):
     seen = []
-    run(
-        callbacks=lambda progress: seen.append(jax.tree.leaves(progress.policy)[0]), total_steps=192
+    monkeypatch.setattr(
+        "jaxrl.training.callbacks.Watchers.score_and_film",
+        lambda _, group, state, stop: seen.append(jax.tree.leaves(state.agent)[0]),
     )
+    run(total_steps=192)
     assert [x.is_deleted() for x in seen] == [True, True, True, False]
 
 

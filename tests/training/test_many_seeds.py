@@ -109,7 +109,7 @@ def test_runs_that_need_other_programs_are_refused(tmp_path, changes, message):
 
 def test_runs_at_different_steps_all_finish_from_the_command_line(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    config = replace(BASE, agent=RandomConfig(16))
+    config = replace(BASE, agent=RandomConfig(rollout_length=16))
     train(replace(config, seed=2, total_steps=64))
     with pytest.raises(SystemExit, match="0"):
         run_experiment(config, args=["--seed", "1", "2", "3", "--json"])
@@ -136,11 +136,11 @@ def test_what_cannot_train_together_is_refused(tmp_path, seeds, settings, messag
 def test_a_nan_names_its_seed_s_folder(tmp_path):
     task = {"env": probe("Const"), "env_option": ("nan_from=3",), "run_dir": tmp_path}
     with pytest.raises(RunError, match=r"reward of environment 0.*seed5"):
-        train_seeds(replace(BASE, agent=RandomConfig(16), **task), [5, 6])
+        train_seeds(replace(BASE, agent=RandomConfig(rollout_length=16), **task), [5, 6])
 
 
 def test_one_seed_s_lost_actions_leave_the_other_exact_and_folders_are_not_mixed_up(tmp_path):
-    config = replace(BASE, agent=RandomConfig(16), run_dir=tmp_path)
+    config = replace(BASE, agent=RandomConfig(rollout_length=16), run_dir=tmp_path)
     train_seeds(config, [1, 2])
     shutil.rmtree(tmp_path / "seed2/actions")
     train_seeds(replace(config, total_steps=320), [1, 2])

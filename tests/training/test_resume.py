@@ -19,11 +19,10 @@ from jaxrl.runs.events import read_events
 from jaxrl.runs.logs import Logs
 from jaxrl.testing import probe
 from jaxrl.testing.trial import logged_episodes, saved_state
-from jaxrl.training import metrics
 from jaxrl.training.actors import Actor
-from jaxrl.training.callbacks import Periodic
+from jaxrl.training.callbacks import Watchers
 
-RANDOM = RandomConfig(16)
+RANDOM = RandomConfig(rollout_length=16)
 
 
 def kinds(run_dir):
@@ -163,11 +162,11 @@ def test_a_damaged_checkpoint_falls_back_and_the_result_is_the_same(run, capsys,
 
 @pytest.mark.parametrize("scored", [(0, 128, 192), (0, 128)], ids=["on-the-way", "the-last"])
 def test_a_signal_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(run, monkeypatch, scored):
-    score = Periodic._score
+    score = Watchers._score
 
-    def endless(self, progress):
-        if progress.step == 0:
-            return score(self, progress)
+    def endless(self, member, *more):
+        if member.record.step == 0:
+            return score(self, member, *more)
         os.kill(os.getpid(), signal.SIGUSR1)
         time.sleep(60)
         raise AssertionError("The signal did not end the evaluation.")
@@ -179,7 +178,7 @@ def test_a_signal_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(run, m
         "total_steps": scored[-1],
     }
     with monkeypatch.context() as patch:
-        patch.setattr(Periodic, "_score", endless)
+        patch.setattr(Watchers, "_score", endless)
         run_dir = run(**settings)
     assert read_events(run_dir)[-1].step == 128
     assert kinds(run_dir) == ["started", "stopped"]
@@ -199,7 +198,7 @@ def test_a_signal_during_the_replay_leaves_the_run_as_it_was(run, monkeypatch):
 
 
 def test_updates_too_slow_to_wait_for_are_each_saved(run, monkeypatch):
-    monkeypatch.setattr(metrics, "SLOW_SECONDS", 0)
+    monkeypatch.setattr("jaxrl.training.group.SLOW_SECONDS", 0)
     run_dir = run(agent=RANDOM, total_steps=256, keep_checkpoints="all")
     assert Checkpoints(run_dir).steps() == [0, 128, 192, 256]
 

@@ -125,7 +125,9 @@ def test_a_matmul_precision_works_with_pictures(run, precision):
 
 def test_many_seeds_need_one_open_file_each(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    config = replace(SMALL, agent=RandomConfig(4), num_envs=1, total_steps=4, run_dir=tmp_path)
+    config = replace(
+        SMALL, agent=RandomConfig(rollout_length=4), num_envs=1, total_steps=4, run_dir=tmp_path
+    )
     jaxrl.train(replace(config, run_dir=tmp_path / "imports"))
     resource.setrlimit(resource.RLIMIT_NOFILE, (len([*Path("/dev/fd").iterdir()]) + 80, limits[1]))
     try:
@@ -146,7 +148,9 @@ def test_a_full_disk_is_one_message(tmp_path, monkeypatch, capsys, name):
     for place in "builtins.open", "io.open":
         monkeypatch.setattr(place, open_or_fail)
     with pytest.raises(RunError, match="disk is full") as failure:
-        jaxrl.train_seeds(replace(SMALL, agent=RandomConfig(16), run_dir=tmp_path), range(4))
+        jaxrl.train_seeds(
+            replace(SMALL, agent=RandomConfig(rollout_length=16), run_dir=tmp_path), range(4)
+        )
     assert "Traceback" not in capsys.readouterr().err and "\n" not in str(failure.value)
 
 

@@ -126,7 +126,7 @@ class Actions:
         """Undoes `legalise`."""
         (middle, radius), values = self._scale, legal.reshape(len(legal), -1)[:, self._first.size :]
         scaled = (values - middle) / np.where(radius > 0, radius, 1)
-        action = np.hstack([self.choices(legal), scaled])
+        action = legal.__array_namespace__().hstack([self.choices(legal), scaled])
         return action.reshape(len(legal), *self.space.shape).astype(self.space.dtype)
 
     def as_native(self, legal: Any) -> Any:

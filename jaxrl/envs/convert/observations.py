@@ -91,7 +91,9 @@ class _Entry:
             self._first, self._counts = (x.reshape(native.shape) for x in choices(native))
 
     def convert(self, x: Any) -> Any:
-        x = x.astype(self.space.dtype)
+        is_float = isinstance(x, jax.core.Tracer) and x.dtype == np.float32
+        # A picture that is traced as floats stays so, or its gradient would be 0.
+        x = x if is_float and self.space.dtype == "uint8" else x.astype(self.space.dtype)
         if not self.space.sizes:
             return x
         batch = x.shape[: x.ndim - self._first.ndim]

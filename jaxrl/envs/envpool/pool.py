@@ -18,8 +18,7 @@ from jaxrl.envs.convert import masks
 from jaxrl.envs.convert.actions import Actions
 from jaxrl.envs.convert.nesting import parts_of
 from jaxrl.envs.convert.observations import Observations
-from jaxrl.envs.envpool import mujoco_models, vizdoom
-from jaxrl.envs.envpool import taxi
+from jaxrl.envs.envpool import mujoco_models, taxi, vizdoom
 from jaxrl.envs.envpool.effects import without_effects
 from jaxrl.envs.envpool.frame_rates import envpool_frame_rate
 from jaxrl.envs.envpool.lockstep import Link
