@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 from jaxrl.errors import InputError, require
 
 SEPARATORS = ",;\t| "  # of equals, the first wins
+INFO = "info/"  # before a key of --log-info, in the name of a column
 HEADER_LINES = 50  # the header is among this many first lines
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.I)
@@ -96,10 +97,13 @@ def read_columns(
 ) -> list[Row]:
     """Reads the rows under the first line that has the `needed` names, in any letter case.
 
-    Only the `numeric` columns, which the caller reads as numbers, decide the decimal mark.
+    Only the `numeric` columns, which the caller reads as numbers, decide the decimal mark. A column
+    info/<key> is numeric too, and keeps its spelling.
     """
 
     def rename(cell: str) -> str:
+        if cell.startswith(INFO):
+            return cell
         name = re.sub(r"[\s-]+", "_", cell.lower())
         return (aliases or {}).get(name, name)
 
@@ -138,6 +142,7 @@ def read_rows(
         if line.cells != header.cells and not _COMMENT.match(line.cells[0])
     ]
     used = set(filter(None, names) if numeric is None else numeric)
+    used |= {name for name in names if name.startswith(INFO)}
     numbers = [
         x for line in body for name, x in zip(names, line.cells, strict=False) if name in used
     ]

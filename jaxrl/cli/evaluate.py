@@ -13,7 +13,7 @@ import tyro
 from jaxrl.cli.running import parse, split_at_and, take_repeated
 from jaxrl.evaluation.evaluator import evaluate_as_before
 from jaxrl.evaluation.options import EvaluationOptions
-from jaxrl.evaluation.result import EvaluationResult
+from jaxrl.evaluation.result import EvaluationResult, describe_means
 from jaxrl.parallel.runtime import open_only_the_cpu
 from jaxrl.process.console import as_score, counted
 
@@ -35,7 +35,7 @@ def run(args: Sequence[str]) -> None:
 
 
 def _evaluate(args: Sequence[str]) -> None:
-    repeated, args = take_repeated(args, "env_option", "env_param")
+    repeated, args = take_repeated(args, "env_option", "env_param", "log_info")
     options = parse(EvaluateFlags, args, prog="jaxrl evaluate")
     if options.chosen_device == "cpu":
         open_only_the_cpu()
@@ -48,17 +48,20 @@ def _evaluate(args: Sequence[str]) -> None:
 
 def _describe(result: EvaluationResult) -> list[str]:
     shown = partial(as_score, decimals=2)
-    interval = (
-        " (95% interval {} to {})".format(*map(shown, result.interval)) if result.interval else ""
-    )
+
+    def within(interval: tuple[float, float] | None) -> str:
+        return " (95% interval {} to {})".format(*map(shown, interval)) if interval else ""
+
     lines = [
         f"{result.env} at step {result.step:,}: mean return {shown(result.mean_return)} over "
-        f"{counted(len(result.returns), 'episode')}{interval}",
+        f"{counted(len(result.returns), 'episode')}{within(result.interval)}",
         f"Median {result.median_return:g}, standard deviation {shown(result.std_return)}, "
         f"from {min(result.returns):g} to {max(result.returns):g}.",
     ]
     if 2 * result.distinct <= len(result.returns):
         lines.append(f"They repeat {counted(result.distinct, 'episode')}, so there is no interval.")
+    for key, x in result.info.items():
+        lines.append(f"info/{key}: mean {shown(x.mean)} an episode{within(x.interval)}")
     if result.human_normalised is not None:
         lines.append(f"Human-normalised: {result.human_normalised:.1%}.")
     if result.success_rate is not None:
@@ -66,8 +69,6 @@ def _describe(result: EvaluationResult) -> list[str]:
     if result.capped:
         lines.append(f"{result.capped} reached the cap of {result.max_episode_steps:,} steps.")
     for number, row in enumerate(result.rows, 1):
-        lines.append(
-            f"Row {number}, {json.dumps(row.parameters)}: mean return {shown(row.mean_return)}"
-        )
+        lines.append(f"Row {number}, {json.dumps(row.parameters)}: {describe_means(row)}")
     curve = [str(Path(result.out, "curve.png"))] if result.curve else []
     return [*lines, *result.videos, *curve, str(Path(result.out, "result.json"))]

@@ -3,12 +3,14 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
-from jaxrl.compare.results import PROTOCOL, Cells, Result, envs_of
+from jaxrl.compare.results import PROTOCOL, SCORE_KIND, Cells, Result, envs_of, info_keys
 from jaxrl.errors import require
 from jaxrl.runs.code import Code
 from jaxrl.runs.identity import Identity, differences_among
+from jaxrl.tables import INFO
 
 # A log of finished episodes misses the last steps, and a library rounds up to whole rollouts.
 INEXACT_BUDGET_TOLERANCE = 0.05
@@ -45,6 +47,20 @@ def problems(cells: Cells) -> Iterator[str]:
         played = [(x.source, _environment_code(x.identity)) for x in firsts if x.identity]
         yield from (f"Protocols on {env} differ in {x}." for x in differences_among(played))
         yield from _unequal_budgets(env, runs)
+
+
+def missing_info(cells: Cells) -> Iterator[str]:
+    """Describes each key of --log-info that only some of an environment's runs have."""
+    for env in envs_of(cells):
+        column = {method: row[env] for method, row in cells.items() if env in row}
+        for key, (method, runs) in product(info_keys(column.values()), column.items()):
+            if lacking := [run for run in runs if key not in run.info]:
+                first = lacking[0]
+                can_add = first.protocol.get(SCORE_KIND) == "evaluation"
+                yield (
+                    f"{INFO}{key} of {method} on {env} is left empty, as {first.source} lacks it."
+                    + f" To add it, run jaxrl evaluate on each run with --log-info {key}." * can_add
+                )
 
 
 def _environment_code(identity: Identity) -> Identity:

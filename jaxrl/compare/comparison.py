@@ -52,6 +52,7 @@ def compare(
 ) -> Comparison:
     """Checks that the runs compare fairly, normalises their scores and estimates the statistics."""
     cells, warnings = checked(found, force)
+    warnings += checks.missing_info(cells)
     shared = [env for env in envs_of(cells) if all(env in row for row in cells.values())]
     require(shared, "No environment has runs of every method. Compare fewer methods.")
     if left_out := [env for env in envs_of(cells) if env not in shared]:

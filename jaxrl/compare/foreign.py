@@ -16,7 +16,7 @@ from jaxrl.errors import InputError, require
 from jaxrl.evaluation.human_scores import game_named
 from jaxrl.runs.source_files import digest_of
 from jaxrl.sweeps.progress import Budget
-from jaxrl.tables import Row, read_columns, read_text
+from jaxrl.tables import INFO, Row, read_columns, read_text
 
 MONITOR = "*[Mm][Oo][Nn][Ii][Tt][Oo][Rr].[Cc][Ss][Vv]"
 FRAME_SKIP = 4  # of Stable-Baselines3's AtariWrapper, under which its Monitor counts frames
@@ -59,6 +59,11 @@ def read_scores(path: Path) -> list[Result]:
             env=canonical_env(row.text("env")),
             seed=_seed(row),
             score=row.number("score"),
+            info={
+                name.removeprefix(INFO): row.number(name)
+                for name, cell in row.cells.items()
+                if cell and name.startswith(INFO)
+            },
             budget=Budget(row.count("steps")) if row.cells.get("steps") else None,
         )
         for row in rows

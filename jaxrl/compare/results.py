@@ -43,6 +43,7 @@ class Result:
     env: str
     seed: str
     score: float
+    info: dict[str, float] = field(default_factory=dict)  # mean sums, by key of --log-info
     budget: Budget | None = None
     budget_is_exact: bool = True
     # Only what the source tells: runs are compared on the entries that both have.
@@ -81,6 +82,11 @@ def by_method_and_env(results: Iterable[Result]) -> Cells:
     for result in results:
         cells.setdefault(result.method, {}).setdefault(result.env, []).append(result)
     return cells
+
+
+def info_keys(cells: Iterable[Iterable[Result]]) -> list[str]:
+    """Lists the keys of --log-info that any run in these cells has."""
+    return list(dict.fromkeys(key for runs in cells for run in runs for key in run.info))
 
 
 def envs_of(cells: Cells) -> list[str]:

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from jaxrl.compare.foreign import MONITOR, read_monitors, read_scores
 from jaxrl.compare.results import PROTOCOL, SCORE_KIND, Episodes, Result, Unusable
 from jaxrl.envs.ids import full_name
@@ -18,6 +20,7 @@ from jaxrl.runs.folder import CONFIG_FILE, read_manifest
 from jaxrl.runs.logs import read_episodes
 from jaxrl.sweeps.progress import evaluation_at, identity_of_score, read_budget
 from jaxrl.sweeps.status import find_planned_runs
+from jaxrl.tables import INFO
 
 ScoreKind: TypeAlias = Literal["evaluation", "training"]
 
@@ -38,10 +41,20 @@ class RunFolder:
             raise damaged(path / CONFIG_FILE, repr(error)) from error
 
     @cached_property
+    def _log(self) -> np.ndarray:
+        return read_episodes(self.path)
+
+    @property
     def episodes(self) -> Episodes | None:
         """The training episodes, if any has ended."""
-        log = read_episodes(self.path)
+        log = self._log
         return Episodes(log["step"], log["seconds"], log["return"]) if len(log) else None
+
+    def final_info(self, window: int) -> dict[str, float]:
+        """The mean sum of each logged key over the last `window` training episodes, if finite."""
+        names = (x for x in self._log.dtype.names or () if x.startswith(INFO))
+        means = {x.removeprefix(INFO): float(self._log[x][-window:].mean()) for x in names}
+        return {key: mean for key, mean in means.items() if np.isfinite(mean)}
 
     def lost_rows(self) -> str | None:
         """Describes the loss, if episodes.csv has fewer episodes than the checkpoint counts."""
@@ -103,9 +116,9 @@ def result_of(run: RunFolder, score: ScoreKind, window: int) -> Result | Unusabl
     if score == "training":
         if not run.episodes:
             return Unusable(f"{run_dir} finished no training episode. Use --score evaluation.")
-        value = run.episodes.final_score(window)
+        value, info = run.episodes.final_score(window), run.final_info(window)
     elif evaluation:
-        value = evaluation.mean_return
+        value, info = evaluation.mean_return, {k: x.mean for k, x in evaluation.info.items()}
         protocol["the evaluation's --episodes"] = len(evaluation.returns)
         protocol["the evaluation's --max-episode-steps"] = evaluation.max_episode_steps
         # A Q-learner has its own form of sampling, and any policy samples once it is stuck.
@@ -122,6 +135,7 @@ def result_of(run: RunFolder, score: ScoreKind, window: int) -> Result | Unusabl
         env=run.env,
         seed=run.seed,
         score=value,
+        info=info,
         budget=budget,
         protocol=protocol,
         identity=identity,

@@ -31,6 +31,7 @@ class Study:
     scores: dict[str, dict[str, dict[str, float]]]  # and then by seed, of the runs that have one
     curves: Curves
     mean_curves: dict[str, dict[str, MeanCurve]]
+    info: dict[str, dict[str, dict[str, dict[str, float]]]]  # then by key of --log-info, and seed
 
 
 def load_study(
@@ -47,6 +48,7 @@ def load_study(
     require(window >= 1, f"window must be at least 1, not {window}.")
     runs = read_logs([os.fspath(path) for path in paths])
     scores: dict[str, dict[str, dict[str, float]]] = {}
+    info: dict[str, dict[str, dict[str, dict[str, float]]]] = {}
     for run, log in runs.items():
         if isinstance(result := result_of(run, score, window), Result):
             own = scores.setdefault(log.method, {}).setdefault(log.env, {})
@@ -56,12 +58,15 @@ def load_study(
                 "out, or name their methods apart as NAME=PATH.",
             )
             own[run.seed] = result.score
+            by_key = info.setdefault(log.method, {}).setdefault(log.env, {})
+            for key, mean in result.info.items():
+                by_key.setdefault(key, {})[run.seed] = mean
     logs = list(runs.values())
     curves = curves_of(logs, metric, window)[x]
     warn_of_gaps(logs, curves)
     for method, note in shared_time(logs).items() if x == "time" else ():
         say(f"Warning: the time of {method} is that of {note}.")
-    return Study(scores, curves, mean_curves(curves))
+    return Study(scores, curves, mean_curves(curves), info)
 
 
 def read_logs(typed: Sequence[str]) -> dict[RunFolder, Log]:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from jaxrl.compare.comparison import Comparison
 from jaxrl.compare.curves import MeanCurve
-from jaxrl.compare.results import Result, envs_of
+from jaxrl.compare.results import Cells, envs_of, info_keys
 from jaxrl.compare.statistics import Estimate
 from jaxrl.evaluation.result import mean_interval
-from jaxrl.tables import escaped
+from jaxrl.tables import INFO, escaped
 
 _LATEX = str.maketrans(
     {char: f"\\{char}" for char in "&%$#_{}"}
@@ -78,14 +78,8 @@ class Table:
 
 def make_tables(comparison: Comparison) -> dict[str, Table]:
     """Builds the tables of scores, aggregates and improvements, leaving out any without rows."""
-    cells = comparison.cells
     tables = {
-        "scores": Table(
-            "Mean score over seeds, with 95% t intervals.",
-            ["env"],
-            list(cells),
-            [([env], [_mean(row.get(env)) for row in cells.values()]) for env in envs_of(cells)],
-        ),
+        "scores": _scores(comparison.cells),
         "aggregates": Table(
             f"{comparison.scale.label.capitalize()}, with 95% stratified bootstrap intervals.",
             ["method"],
@@ -102,6 +96,20 @@ def make_tables(comparison: Comparison) -> dict[str, Table]:
     return {name: table for name, table in tables.items() if table.rows}
 
 
+def _scores(cells: Cells) -> Table:
+    """A row for each environment's return, and under it one for each key of --log-info."""
+    rows = []
+    for env in envs_of(cells):
+        column = [row.get(env, []) for row in cells.values()]
+        rows.append(([env, "return"], [_mean([x.score for x in runs]) for runs in column]))
+        for key in info_keys(column):
+            sums = ([x.info.get(key, math.nan) for x in runs] for runs in column)
+            rows.append(([env, INFO + key], [*map(_mean, sums)]))
+    labels = ["env", "metric"] if len(rows) > len(envs_of(cells)) else ["env"]
+    rows = [(names[: len(labels)], means) for names, means in rows]
+    return Table("Mean score over seeds, with 95% t intervals.", labels, list(cells), rows)
+
+
 def curves_csv(means: Mapping[str, Mapping[str, MeanCurve]], labels: tuple[str, str]) -> str:
     """Writes the points of a figure of curves, with the ends of their bands."""
     header = ["method", "env", "minutes" if labels[0] == "time" else labels[0], labels[1]]
@@ -116,17 +124,23 @@ def curves_csv(means: Mapping[str, Mapping[str, MeanCurve]], labels: tuple[str, 
 
 def runs_csv(comparison: Comparison) -> str:
     """Writes each run's score, in the form that a comparison reads."""
-    rows: list[Sequence[object]] = [["method", "env", "seed", "score", "steps"]]
-    for run in (x for row in comparison.cells.values() for runs in row.values() for x in runs):
+    runs = [x for row in comparison.cells.values() for cell in row.values() for x in cell]
+    keys = info_keys([runs])
+    rows: list[Sequence[object]] = [
+        ["method", "env", "seed", "score", "steps", *(INFO + key for key in keys)]
+    ]
+    for run in runs:
         known = run.budget and run.budget.unit == "steps" and run.budget_is_exact
         steps = run.budget.size if run.budget and known else ""
-        rows.append([run.method, run.env, run.seed, run.score, steps])
+        rows.append([run.method, run.env, run.seed, run.score, steps, *map(run.info.get, keys)])
     return _csv(rows)
 
 
-def _mean(runs: list[Result] | None) -> Cell | None:
-    scores = [run.score for run in runs or []]
-    return Cell(math.fsum(scores) / len(scores), *mean_interval(scores) or ()) if scores else None
+def _mean(values: list[float]) -> Cell | None:
+    """The mean over seeds, or None unless all have a value."""
+    if not values or any(map(math.isnan, values)):
+        return None
+    return Cell(math.fsum(values) / len(values), *mean_interval(values) or ())
 
 
 def _cell(estimate: Estimate) -> Cell:

@@ -3,16 +3,16 @@
 import csv
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 from jaxrl.errors import InputError
 from jaxrl.evaluation import plots
 from jaxrl.evaluation.inference import InferencePolicy
 from jaxrl.evaluation.options import EvaluationOptions
-from jaxrl.evaluation.result import CurvePoint, EvaluationResult
+from jaxrl.evaluation.result import CurvePoint, EvaluationResult, describe_means
 from jaxrl.evaluation.saved import at_step
-from jaxrl.process.console import as_score, say
+from jaxrl.process.console import say
 from jaxrl.runs.checkpoints import Checkpoints, latest_record
 from jaxrl.runs.deleter import note_written
 from jaxrl.runs.files import as_json
@@ -54,24 +54,33 @@ def score_curve(
         name = f"step-{inference.step}"
         (out / name).mkdir()
         result = score(inference, out / name)
-        say(f"Step {result.step:,}: mean return {as_score(result.mean_return, 2)}")
-        curve.append(
-            CurvePoint(result.step, result.mean_return, result.interval, result.success_rate)
-        )
+        say(f"Step {result.step:,}: {describe_means(result)}")
+        curve.append(CurvePoint(*(getattr(result, x.name) for x in fields(CurvePoint))))
         videos += [f"{name}/{file}" for file in result.videos]
         result = replace(result, curve=curve, videos=videos, missed=missed)
         (out / "result.json").write_bytes(as_json(result))
-        with (out / "curve.csv").open("w", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(["step", "mean_return", "low", "high", "success_rate"])
-            writer.writerows(
-                [x.step, x.mean_return, *(x.interval or ("", "")), x.success_rate] for x in curve
-            )
+        _write_csv(curve, out / "curve.csv")
         plots.plot_scores(curve, result.env, out / "curve.png")
         note_written(out, out / "result.json", out / "curve.csv", out / "curve.png")
     if missed:
         say("To have every checkpoint scored, train with --keep-checkpoints all.")
     return result
+
+
+def _write_csv(curve: list[CurvePoint], path: Path) -> None:
+    rows = []
+    for point in curve:
+        low, high = point.interval or (None, None)
+        row = {"step": point.step, "mean_return": point.mean_return, "low": low, "high": high}
+        row["success_rate"] = point.success_rate
+        for key, x in point.info.items():
+            names = f"info/{key}", f"info/{key} low", f"info/{key} high"
+            row |= zip(names, (x.mean, *(x.interval or (None, None))), strict=True)
+        rows.append(row)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, dict.fromkeys(name for row in rows for name in row))
+        writer.writeheader()
+        writer.writerows(rows)
 
 
 def _checkpoints(

@@ -42,6 +42,7 @@ class Episode:
     parameters: Mapping[str, Any]
     actions: np.ndarray  # as the environment got them; with the seed, they replay the episode
     rewards: np.ndarray  # raw
+    info: dict[str, float]  # the sum of each key of --log-info
     extras: dict[str, np.ndarray]
     terminated: bool
     capped: bool
@@ -67,13 +68,18 @@ class EpisodeRunner:
     render: Literal["fast", "full"] | None = None
 
     @staticmethod
-    def of(task: Task, cap: int | None, **settings: Any) -> "EpisodeRunner":
-        """Builds a runner that stops episodes at `cap`, else the task's limit, else DEFAULT_CAP."""
+    def of(
+        task: Task, cap: int | None, log_info: tuple[str, ...] = (), **settings: Any
+    ) -> "EpisodeRunner":
+        """Builds a runner that stops episodes at `cap`, else the task's limit, else DEFAULT_CAP.
+
+        It sums the keys of `log_info`, in place of the task's own.
+        """
         cap = cap or task.max_episode_steps or DEFAULT_CAP
         if task.max_episode_steps:  # the cap takes its place, and counts what it stops
             task = replace(task, max_episode_steps=min(cap + 1, MAX_EPISODE_STEPS))
         options = task.env_option + ant_maze.for_evaluation(task)
-        task = replace(task, env_option=options, log_info=())
+        task = replace(task, env_option=options, log_info=log_info)
         return EpisodeRunner(task, cap, **settings)
 
     @cached_property
@@ -149,6 +155,7 @@ class EpisodeRunner:
                 parameters,
                 actions,
                 steps.score,
+                {key: float(steps.logged[key].sum(dtype=float)) for key in self.task.log_info},
                 extras,
                 terminated=bool(steps.terminated[-1]),
                 capped=len(actions) == self.cap and not steps.terminated[-1],

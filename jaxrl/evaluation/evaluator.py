@@ -38,7 +38,7 @@ from jaxrl.parallel.runtime import (
 from jaxrl.process.console import say
 from jaxrl.process.jax_settings import own_settings
 from jaxrl.runs import stored
-from jaxrl.runs.checkpoints import CheckpointName, Checkpoints
+from jaxrl.runs.checkpoints import Checkpoints
 from jaxrl.runs.code import environment_code
 from jaxrl.runs.deleter import delete, note_written
 from jaxrl.runs.files import as_json
@@ -77,8 +77,9 @@ def evaluate_as_before(run_dir: str | Path, **settings: Any) -> EvaluationResult
         explaining_lack_of_memory("--num-envs, or use --device cpu"),
     ):
         first = "latest" if options.checkpoint == "all" else options.checkpoint
-        inference = _open(source, first, options)
-        scorer = _Scorer(source, inference, options)
+        saved = open_inference_policy(source, first, options.actions, options.trust)
+        inference = _on_asked_task(saved, options)
+        scorer = _Scorer(source, inference, options, saved.task.log_info)
         say(f"Device: {describe_device(device)}")
         limit = min(scorer.runner.cap, scorer.runner.interface.time_limit or scorer.runner.cap)
         shown = replace(scorer.runner.task, max_episode_steps=limit)
@@ -92,8 +93,7 @@ def evaluate_as_before(run_dir: str | Path, **settings: Any) -> EvaluationResult
     return replace(result, videos=[str(out / name) for name in result.videos], out=str(out))
 
 
-def _open(source: Path, checkpoint: CheckpointName, options: EvaluationOptions) -> InferencePolicy:
-    inference = open_inference_policy(source, checkpoint, options.actions, options.trust)
+def _on_asked_task(inference: InferencePolicy, options: EvaluationOptions) -> InferencePolicy:
     if not options.changes_task:
         return inference
     pairs = {"env_option": options.env_option, "env_param": options.env_param}
@@ -106,14 +106,23 @@ class _Scorer:
     ledger: Path  # the folder whose ledger lists all that it writes
 
     def __init__(
-        self, source: Path, inference: InferencePolicy, options: EvaluationOptions
+        self,
+        source: Path,
+        inference: InferencePolicy,
+        options: EvaluationOptions,
+        logged: Sequence[str],
     ) -> None:
+        """`logged` has the keys of the run's own --log-info."""
         self._options, self._checkpoints = options, Checkpoints(newest(source))
         self._rows: Sequence[dict[str, Any]] = ({},)
         if options.env_params:
             self._rows = parameters.read_parameters(Path(options.env_params).expanduser())
         details = bool(options.trajectories or options.plots or options.record)
-        self.runner = replace(self._runner(inference), details=details)
+        runner, logged = self._runner(inference), [x for x in logged if x not in options.log_info]
+        if logged and (options.changes_task or runner.task.backend != inference.task.backend):
+            logged = _keys_on_offer(logged, runner, inference)
+        task = replace(runner.task, log_info=(*logged, *options.log_info))
+        self.runner = replace(runner, task=task, details=details)
         trained = None if source.is_file() else read_manifest(newest(source)).starts[-1].code
         self._code = environment_code(self.runner.task, trained)
         rows = len(self.runner.parameters)
@@ -134,7 +143,8 @@ class _Scorer:
         self._other = None
         if options.beside:
             other = Path(options.beside).expanduser()
-            self._other = _open(other, "latest", options)
+            saved = open_inference_policy(other, "latest", options.actions, options.trust)
+            self._other = _on_asked_task(saved, options)
             self._other_runner = self._runner(self._other)
             fps = frame_rate(self._other_runner.task, options.quality)
             require(
@@ -196,8 +206,8 @@ class _Scorer:
             task, rows = parameters.task_for(task, rows, Path(options.env_params))
         # A video replays its episode alone, from its seed.
         together = 1 if options.draws and inference.interface.shares_seed else options.num_envs
-        settings = {"seed": options.chosen_seed, "num_envs": together, "parameters": rows}
-        return EpisodeRunner.of(task, options.max_episode_steps, **settings)
+        cap, seed = options.max_episode_steps, options.chosen_seed
+        return EpisodeRunner.of(task, cap, seed=seed, num_envs=together, parameters=rows)
 
     def _keep(self, episode: Episode, out: Path) -> Episode:
         """Writes the files that need an episode's observations, and returns it without them."""
@@ -225,6 +235,21 @@ class _Scorer:
             path = video.write_video(shown, out / name, options.fps or self._fps, options)
             note_written(self.ledger, path, path.with_suffix(".json"), *out.glob(f"{name}/*.png"))
             yield path.name
+
+
+def _keys_on_offer(
+    keys: Sequence[str], runner: EpisodeRunner, inference: InferencePolicy
+) -> list[str]:
+    """The run's keys that another task has in its first step's info. It warns of the others."""
+    [trial] = replace(runner, cap=1, details=True).play(PolicyPlayer(inference, 0), [0])
+    assert trial.details
+    numbers = [key for key, x in trial.details.info.items() if x.size == 1]
+    for key in (x for x in keys if x not in numbers):
+        say(
+            f"Warning: info/{key} is left out, as the first step of {runner.task.env} has no such "
+            f"number. If later steps do, add --log-info {key}."
+        )
+    return [key for key in keys if key in numbers]
 
 
 def _usual_episodes(options: EvaluationOptions, env: str) -> int:

@@ -3,7 +3,7 @@
 import io
 import json
 import zipfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,7 @@ def write_export(inference: InferencePolicy, path: Path) -> None:
     with jax_option("jax_traceback_in_locations_limit", 0), without_kernel("of an export"):
         program = jax.export.export(jax.jit(policy), platforms=["cpu"])(obs, memory, *masks)
     about = About(
-        task=replace(inference.task, log_info=()),
+        task=inference.task,
         spec=stored.spec_as_json(find_spec(inference.task, 1)),
         step=inference.step,
         actions=inference.actions,

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -48,6 +49,7 @@ def replay(
 ) -> Generator[np.ndarray, None, None]:
     """Replays an episode's actions, and yields a frame for the start and one for each step."""
     values, score = episode.extras.get("value", np.zeros(0)), 0.0
+    task = replace(task, log_info=())
     pool = make_pool(
         task, [episode.env_seed], render=options.quality, parameters=episode.parameters
     )

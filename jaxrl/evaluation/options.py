@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jaxrl.config import MAX_ENVS, MAX_EPISODES, DeviceName
-from jaxrl.envs.task import MAX_EPISODE_STEPS
+from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
 from jaxrl.errors import require, require_range
 from jaxrl.evaluation.inference import ActionChoice
 from jaxrl.runs.checkpoints import CheckpointName
@@ -88,6 +88,8 @@ class EvaluationOptions(VideoOptions, PolicyOptions):
     """KEY=VALUE for the physics of all episodes, such as gravity=5."""
     env_params: str | None = None
     """A CSV or JSON file with a row of environment parameters for each episode."""
+    log_info: tuple[str, ...] = ()
+    """Numbers in the info, such as a cost, to sum over each episode beside those of the run."""
     num_envs: int = 100
     """Episodes played at once. The results do not depend on it."""
     trajectories: bool = False
@@ -110,6 +112,7 @@ class EvaluationOptions(VideoOptions, PolicyOptions):
         object.__setattr__(self, "env", name_of(self.env))
         for name in "env_option", "env_param":
             object.__setattr__(self, name, as_options(getattr(self, name), name))
+        object.__setattr__(self, "log_info", Task(log_info=self.log_info).log_info)
         require_range(self, "episodes", 1, MAX_EPISODES)
         require_range(self, "max_episode_steps", 1, MAX_EPISODE_STEPS)
         require_range(self, "steps", 1)

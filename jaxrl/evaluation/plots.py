@@ -81,16 +81,23 @@ def shorten_counts(axis: Any) -> None:
 
 
 def plot_scores(curve: Sequence[CurvePoint], env: str, path: Path) -> None:
-    """Draws the checkpoints' mean returns, and their success rates if the task has a goal."""
+    """Draws the checkpoints' mean returns, logged sums, and success rates if there is a goal."""
     steps, has_goal = [point.step for point in curve], curve[0].success_rate is not None
-    with _panels(path, 1 + has_goal, 3.5) as panels:
-        panels[0].plot(steps, [point.mean_return for point in curve], marker="o")
-        bounds = np.array([point.interval or (np.nan, np.nan) for point in curve])
-        panels[0].fill_between(steps, *bounds.T, alpha=0.2)
-        panels[0].set(title=env, ylabel="mean return, 95% interval")
+    means = {"mean return": [(x.step, x.mean_return, x.interval) for x in curve]}
+    for point in curve:
+        for key, x in point.info.items():
+            means.setdefault(f"info/{key}", []).append((point.step, x.mean, x.interval))
+    with _panels(path, len(means) + has_goal, 3.5) as panels:
+        for axes, (name, points) in zip(panels, means.items(), strict=False):
+            places, values, intervals = zip(*points, strict=True)
+            axes.plot(places, values, marker="o")
+            bounds = np.array([x or (np.nan, np.nan) for x in intervals])
+            axes.fill_between(places, *bounds.T, alpha=0.2)
+            axes.set_ylabel(f"{name}, 95% interval")
+        panels[0].set_title(env)
         if has_goal:
-            panels[1].plot(steps, [point.success_rate for point in curve], marker="o")
-            panels[1].set(ylabel="success rate", ylim=(-0.03, 1.03))
+            panels[-1].plot(steps, [point.success_rate for point in curve], marker="o")
+            panels[-1].set(ylabel="success rate", ylim=(-0.03, 1.03))
         panels[-1].set_xlabel("steps")
         shorten_counts(panels[-1].xaxis)
 

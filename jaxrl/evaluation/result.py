@@ -9,8 +9,18 @@ from typing import Any
 from jaxrl.evaluation.episodes import Episode, EpisodeRunner
 from jaxrl.evaluation.human_scores import human_normalised
 from jaxrl.evaluation.inference import InferencePolicy
+from jaxrl.process.console import as_score, say
 from jaxrl.runs.code import Hashes
 from jaxrl.runs.folder import RESULT_VERSION
+
+
+@dataclass(frozen=True)
+class InfoScore:
+    """A key of --log-info, such as a cost: each episode's sum, and their mean."""
+
+    mean: float
+    interval: tuple[float, float] | None  # 95%, of the mean over episodes
+    sums: list[float]
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,7 @@ class RowScore:
     parameters: Mapping[str, Any]
     mean_return: float
     returns: list[float]
+    info: dict[str, InfoScore]
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,7 @@ class CurvePoint:
     mean_return: float
     interval: tuple[float, float] | None
     success_rate: float | None
+    info: dict[str, InfoScore]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +67,7 @@ class EvaluationResult:
     capped: int  # episodes that max_episode_steps stopped
     returns: list[float]
     lengths: list[int]
+    info: dict[str, InfoScore]  # by key of --log-info
     rows: list[RowScore]  # for each row of parameters that was played
     other_task: str | None = None  # in words, if it is not the one that the run trained on
     curve: list[CurvePoint] = field(default_factory=list)
@@ -72,7 +85,12 @@ def summarise(
     """Computes an evaluation's result from its episodes, which are numbered from 0, in order."""
     returns, verdicts = [x.score for x in episodes], [x.success for x in episodes]
     mean, count = statistics.fmean(returns), len(runner.parameters)
-    distinct = len({(x.actions.tobytes(), x.rewards.tobytes()) for x in episodes})
+    keys = [key for key in runner.task.log_info if _is_finite(key, episodes)]
+
+    def info_of(some: Sequence[Episode]) -> dict[str, InfoScore]:
+        sums = {key: [x.info[key] for x in some] for key in keys}
+        return {k: InfoScore(statistics.fmean(x), _interval(some, x), x) for k, x in sums.items()}
+
     return EvaluationResult(
         env=runner.task.env,
         step=inference.step,
@@ -80,8 +98,8 @@ def summarise(
         actions=inference.actions,
         max_episode_steps=runner.cap,
         mean_return=mean,
-        interval=mean_interval(returns, distinct) if 2 * distinct > len(returns) else None,
-        distinct=distinct,
+        interval=_interval(episodes, returns),
+        distinct=_count_distinct(episodes, returns),
         median_return=statistics.median(returns),
         std_return=statistics.pstdev(returns),
         success_rate=verdicts.count(True) / len(verdicts) if set(verdicts) != {None} else None,
@@ -89,12 +107,39 @@ def summarise(
         capped=sum(x.capped for x in episodes),
         returns=returns,
         lengths=[len(x.actions) for x in episodes],
+        info=info_of(episodes),
         rows=[
-            RowScore(parameters, statistics.fmean(returns[row::count]), returns[row::count])
-            for row, parameters in enumerate(runner.parameters[: len(returns)])
-            if any(runner.parameters)
+            RowScore(parameters, statistics.fmean(own), own, info_of(episodes[row::count]))
+            for row, parameters in enumerate(runner.parameters)
+            if any(runner.parameters) and (own := returns[row::count])
         ],
     )
+
+
+def describe_means(score: EvaluationResult | RowScore) -> str:
+    """The mean return and the mean of each logged key, in words."""
+    means = {"mean return": score.mean_return} | {
+        f"info/{k}": x.mean for k, x in score.info.items()
+    }
+    return ", ".join(f"{name} {as_score(value, 2)}" for name, value in means.items())
+
+
+def _is_finite(key: str, episodes: Sequence[Episode]) -> bool:
+    """Whether all sums of a key are finite. If not it warns: a mean of the rest would mislead."""
+    if bad := [x.number for x in episodes if not math.isfinite(x.info[key])]:
+        say(f"Warning: info/{key} is left out, as it is NaN or infinite in episode {bad[0]}.")
+    return not bad
+
+
+def _count_distinct(episodes: Sequence[Episode], values: Sequence[float]) -> int:
+    pairs = zip(episodes, values, strict=True)
+    return len({(x.actions.tobytes(), x.rewards.tobytes(), value) for x, value in pairs})
+
+
+def _interval(episodes: Sequence[Episode], values: Sequence[float]) -> tuple[float, float] | None:
+    """The interval of the episodes' mean value. Repeats count once, and must be under half."""
+    distinct = _count_distinct(episodes, values)
+    return mean_interval(values, distinct) if 2 * distinct > len(values) else None
 
 
 def mean_interval(values: Sequence[float], independent: int = 0) -> tuple[float, float] | None:

@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,11 +42,16 @@ def read_episodes(run_dir: Path) -> np.ndarray:
     path = run_dir / "episodes.csv"
     try:
         with path.open(encoding="utf-8-sig") as file:
-            if file.readline().strip().replace('"', "").split(",")[: len(_COLUMNS)] != _COLUMNS:
+            header = next(csv.reader([file.readline().strip("\n")]))
+            if header[: len(_COLUMNS)] != _COLUMNS:
                 raise ValueError(f"its first line is not {EPISODES_HEADER.strip()}")
+            names = [
+                *_COLUMNS,
+                *takewhile(lambda x: x.startswith("info/"), header[len(_COLUMNS) :]),
+            ]
             rows = csv.reader(line for line in file if line.endswith("\n"))
-            records = (tuple(map(float, row[: len(_COLUMNS)])) for row in rows if any(row))
-            return np.fromiter(records, [(name, float) for name in _COLUMNS])
+            records = (tuple(map(float, row[: len(names)])) for row in rows if any(row))
+            return np.fromiter(records, [(name, float) for name in names])
     except (OSError, ValueError, csv.Error) as error:
         raise damaged(path, error) from error
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from jaxrl.config import Operation
+from jaxrl.evaluation.result import InfoScore
 from jaxrl.runs.checkpoints import Checkpoints, Record
 from jaxrl.runs.code import Code, Hashes
 from jaxrl.runs.files import damaged
@@ -50,6 +51,7 @@ class Evaluation:
     returns: list[float]
     max_episode_steps: int
     actions: str
+    info: dict[str, InfoScore] = field(default_factory=dict)
     rows: tuple[Any, ...] = ()
     other_task: str | None = None
     was_stuck: bool = False

@@ -106,7 +106,7 @@ class Watchers:
         with group.off_the_clock():
             policy = group.axis.pick(self._setup.mesh.local(state.agent.policy), seed)
             inference = self._inference(0, lambda: self._setup.agent, policy, group.step)
-            runner = EpisodeRunner.of(inference.task, None, seed=SEED)
+            runner = EpisodeRunner.of(inference.task, None, group.config.log_info, seed=SEED)
             work(group.members[seed], inference, runner)
 
     def _copy(self, group: Group, state: TrainState, seed: int) -> Policy:
@@ -140,6 +140,7 @@ class Watchers:
         names = "mean_return", "median_return", "std_return", "success_rate"
         member.add_evaluation(
             {name: value for name in names if (value := getattr(result, name)) is not None}
+            | {f"info/{key}": x.mean for key, x in result.info.items()}
         )
 
     def _record(self, member: Member, inference: InferencePolicy, runner: EpisodeRunner) -> None:

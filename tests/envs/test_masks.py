@@ -329,7 +329,7 @@ def test_a_mask_that_does_not_fit_is_named(space, shape, message):
         Actions(space, masks.Mask("info", shape))
 
 
-def test_a_time_step_unpacks_into_five_and_keeps_its_mask_and_info():
+def test_a_time_step_keeps_its_mask_and_info():
     step = jax.tree.map(abs, TimeStep(-1, 2, 3, 4, 5, -6, {"cost": -7}))._replace(reward=0)
     assert [*TimeStep(*step)] == [1, 0, 3, 4, 5, 6, {"cost": 7}]
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-import jaxrl
 from jaxrl import HostsConfig, RunError, WandbConfig
 from jaxrl.agents.uniform import RandomConfig
 from jaxrl.cli import export
@@ -97,11 +96,8 @@ def test_wandb_gets_no_path_address_or_secret(run, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("note", ["/home/a/maps?token=X", "https://a.example/maps", "plain"])
 def test_an_export_names_the_options_that_it_holds(run, capsys, note):
-    folder = run(
-        env=Noted, env_option=f"note={note}", log_info="cost", agent=RandomConfig(rollout_length=16)
-    )
+    folder = run(env=Noted, env_option=f"note={note}", agent=RandomConfig(rollout_length=16))
     capsys.readouterr()
     export.run([str(folder), "--trust"])
     said = capsys.readouterr().err
     assert f"holds the option note={note}" in said and ("private" in said) == (note != "plain")
-    assert not jaxrl.load(folder / "policy-128.zip", trust=True).inference.task.log_info

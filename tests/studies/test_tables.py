@@ -92,3 +92,48 @@ def test_time_that_runs_shared_is_marked(jaxrl, capsys):
     assert "at once" not in Path("comparison/curves-steps.csv").read_text()
     load_study("runs", x="time")
     assert "Warning: the time of packed" in capsys.readouterr().err
+
+
+def logged(**means):
+    return {key: {"mean": x, "interval": None, "sums": [x, x]} for key, x in means.items()}
+
+
+def read(name):
+    return Path("comparison", name).read_text()
+
+
+def test_costs_stand_under_the_return_in_each_format(jaxrl, write_run, write_evaluation):
+    odd = 'Hit_rate |50%, "$"'
+    for seed in 1, 2:
+        both = logged(cost=2.0 * seed, **{odd: 7})
+        write_evaluation(write_run("a", seed=seed, scored=False), 20, info=both)
+        older = {} if seed == 2 else {"info": logged(cost=1)}
+        write_evaluation(write_run("b", seed=seed, scored=False), 30, **older)
+    status, out, said = jaxrl(f"{COMPARE} runs")
+    assert status == 0 and "info/cost of b on CartPole-v1 is left empty" in said
+    assert out.splitlines()[2:7] == [
+        "| env | metric | a | b |",
+        "| --- | --- | ---: | ---: |",
+        "| CartPole-v1 | return | 20.0 [20.0, 20.0] | 30.0 [30.0, 30.0] |",
+        "| CartPole-v1 | info/cost | 3.00 [-9.71, 15.71] |  |",
+        r'| CartPole-v1 | info/Hit_rate \|50%, "\$" | 7.00 [7.00, 7.00] |  |',
+    ]
+    assert r'info/Hit\_rate \textbar{}50\%, "\$" & $7.00\;[7.00, 7.00]$ &  \\' in read("scores.tex")
+    *_, last = csv.reader(read("scores.csv").splitlines())
+    assert last == ["CartPole-v1", f"info/{odd}", "7.0", "7.0", "7.0", "", "", ""]
+    assert jaxrl(f"{COMPARE} comparison/runs.csv --out again")[1] == out
+    info = load_study("runs").info
+    assert info["a"]["CartPole-v1"] == {"cost": {"1": 2, "2": 4}, odd: {"1": 7, "2": 7}}
+    assert info["b"]["CartPole-v1"] == {"cost": {"1": 1}}
+
+
+def test_a_training_score_has_the_costs_of_the_same_episodes(jaxrl, write_run):
+    write_run("plain")
+    (write_run("safe") / "episodes.csv").write_text(
+        'step,env,return,length,seconds,"info/a,b",info/broken\n'
+        "20,0,0,20,1,90,0\n50,0,10,30,2,3,0\n100,0,30,50,3,5,nan\n"
+    )
+    out = jaxrl(f"{COMPARE} runs --score training --window 2")[1]
+    assert "| CartPole-v1 | info/a,b |  | 4.00 |" in out and "broken" not in out
+    study = load_study("runs", score="training", window=1)
+    assert study.info == {"plain": {"CartPole-v1": {}}, "safe": {"CartPole-v1": {"a,b": {"1": 5}}}}
