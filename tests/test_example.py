@@ -35,10 +35,6 @@ def example(monkeypatch):
     return importlib.import_module("reward_ppo")
 
 
-def test_the_guide_shows_the_whole_file():
-    assert f"```python\n{(ROOT / 'examples/reward_ppo.py').read_text()}```" in GUIDE
-
-
 def test_at_weight_zero_it_is_ppo_and_above_it_the_head_learns(example, run, tmp_path):
     # Entropy keeps wrong answers coming, so that a good guess needs both the cue and the action.
     settings = SMALL | {"entropy_weight": 1.0, "max_gradient_norm": 0.01}

@@ -1,6 +1,7 @@
 """Hashes of the user's code that a run uses: its environment's, and its agent's.
 
-The modules are those that the config names, and whatever they import, directly or not.
+The modules are those that the config names, and whatever they import, directly or not. Imports are
+read from the source, so one inside a function counts before it has run.
 """
 
 import importlib.util

@@ -42,8 +42,8 @@ def test_statistics_match_a_plain_loop_and_apply_from_the_next_update():
     }
     reward, first = rng.normal(size=(9, 3)).astype("f"), rng.random((9, 3)) < 0.3
     steps = TimeStep(obs, reward, first, first, first)
-    agent = Normalised(
-        Spy, NormaliseConfig(observations=True, rewards=True, clip=1.5), SPEC, discount=0.9
+    agent = Wrapper(
+        Spy, Normaliser(NormaliseConfig(observations=True, rewards=True, clip=1.5), SPEC, 0.9)
     )
     state = agent.init(KEY)
     start = carry = agent.init_carry(state.policy, jnp.arange(3), KEY)
