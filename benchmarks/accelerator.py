@@ -169,6 +169,10 @@ def main(
 ) -> None:
     """Show that Pong learns, run the tests that need an accelerator, and time the other cases.
 
+    A case fails, and the command exits with 1, if its steps or seconds run out before it reaches
+    its score. Pong goes on to +18, and reports the seconds to that. Any time left goes to the
+    cases with a suffix, which each turn off some of what is done for a GPU.
+
     Args:
         out: The folder for accelerator-N.json and accelerator-N.log, with the first unused N.
         minutes: For everything. Each part's limit grows with it.

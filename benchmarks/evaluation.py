@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import tyro
 
-from benchmarks.learning import RESULTS
+from benchmarks.records import RESULTS
 from benchmarks.replay import resident_gb
 from benchmarks.timing import write_json
 from jaxrl import evaluate

@@ -1,4 +1,7 @@
-"""A row's limit: its fastest bare stepping, plus its networks' products at the best rate."""
+"""A row's limit: its fastest bare stepping, plus its networks' products at the best rate.
+
+That rate is the best in float32 of NumPy, torch, JAX and the CPU kernel, on all cores.
+"""
 
 import importlib.util
 import os

@@ -1,16 +1,19 @@
 """Draws the figures of the docs from the kept results: python -m benchmarks.plots"""
 
 import json
-from collections import Counter
+import math
+from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from benchmarks.learning import RESULTS, SCORES
-from jaxrl.cli import plot
-from jaxrl.evaluation.plots import drawing
+from benchmarks import records
+from benchmarks.scores import SCORES
+from jaxrl.evaluation.plots import drawing, shorten_counts
 
 LIBRARIES = {"jaxrl": "jaxrl", "sb3": "Stable-Baselines3", "sbx": "SBX"}
+COLUMNS = 4  # of learning curves
 
 
 def draw_throughput(source: Path) -> Path:
@@ -43,16 +46,36 @@ def draw_throughput(source: Path) -> Path:
 
 def draw_scores(out: Path) -> Path:
     """The experiments' defaults, on the environments that several of them have a score on."""
-    scores = [x for x in SCORES if not x.variant and x.experiment not in ("bc", "random_agent")]
-    scores = [x for x in scores if len(x.seeds) > 1 and (RESULTS / x.folder).exists()]
-    count = Counter(score.env for score in scores)
-    folders = [str(RESULTS / score.folder) for score in scores if count[score.env] > 1]
-    plot.run([*folders, "--window", "50", "--band", "range", "--log-x", "--out", str(out)])
-    Path(f"{out}.csv").unlink()  # the runs' logs are kept instead
+    curves, by_env = records.read("curves"), defaultdict(list)
+    for score in SCORES.values():
+        if len(score.seeds) > 1 and not score.variant and not score.teacher:
+            by_env[score.env].append(score)
+    panels = {env: scores for env, scores in sorted(by_env.items()) if len(scores) > 1}
+    experiments = sorted({x.experiment for scores in panels.values() for x in scores})
+    rows, lines = math.ceil(len(panels) / COLUMNS), {}
+    with drawing(out, 3.2 * COLUMNS, 2.5 * rows + 0.6) as figure:
+        for place, (env, scores) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(rows, COLUMNS, place, title=env, xscale="log", xlabel="steps")
+            axes.set_ylabel("training return" if place % COLUMNS == 1 else "")
+            shorten_counts(axes.xaxis)
+            for score in scores:
+                steps, returns = _on_shared_steps([curves[score.run(x)] for x in score.seeds])
+                index = experiments.index(score.experiment)
+                colour, dashes = f"C{index % 10}", "-" if index < 10 else "--"
+                [lines[score.experiment]] = axes.plot(steps, returns.mean(0), dashes, color=colour)
+                band = returns.min(0), returns.max(0)
+                axes.fill_between(steps, *band, color=colour, alpha=0.2, linewidth=0)
+        figure.legend(map(lines.get, experiments), experiments, loc="outside lower center", ncols=7)
     return out
 
 
+def _on_shared_steps(curves: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
+    """Steps from 1,000 on that all seeds cover, and their returns [seeds, steps] there."""
+    first, last = max(x["steps"][0] for x in curves), min(x["steps"][-1] for x in curves)
+    steps = np.geomspace(max(first, 1000), last, 200)
+    return steps, np.array([np.interp(steps, x["steps"], x["returns"]) for x in curves])
+
+
 if __name__ == "__main__":
-    print(
-        draw_throughput(RESULTS / "throughput.json"), draw_scores(RESULTS / "scores.png"), sep="\n"
-    )
+    print(draw_throughput(records.RESULTS / "throughput.json"))
+    print(draw_scores(records.RESULTS / "scores.png"))

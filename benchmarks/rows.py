@@ -1,4 +1,7 @@
-"""The throughput rows: one task and one set of hyperparameters for all libraries."""
+"""The throughput rows: one task and one set of hyperparameters for all libraries.
+
+DQN has none of its extensions, which the peers lack. Only one row normalises anything.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,11 @@
-"""Training speed beside the peers and the limit: python -m benchmarks.throughput"""
+"""Training speed beside the peers and the limit: python -m benchmarks.throughput
+
+With replay, all libraries make their updates in rounds, one after each rollout. On Pong, torch gets
+its channels-last layout. A peer at under half the other's speed is timed once.
+
+A row's `split` estimates the environment's part from its fastest bare stepping. That part is
+therefore too low, and acting too high.
+"""
 
 import importlib.util
 import json

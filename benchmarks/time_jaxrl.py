@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.rows import CAPACITY, CG_ITERATIONS, EPSILON, LEARNING_RATE, TARGET_PERIOD, Row
-from experiments import ppo_atari, random_agent
+from experiments import random_agent
 from jaxrl import Config, evaluate, train, train_seeds
 from jaxrl.agents.a2c import A2CConfig, IMPALAConfig
 from jaxrl.agents.bc import BCConfig
@@ -77,8 +77,6 @@ def _agent(row: Row) -> AgentConfig:
 
 
 def config_for(row: Row, **settings: Any) -> Config[Any]:
-    if row.pixels and row.agent == "ppo":  # a baseline's experiment may split the CPU
-        settings.setdefault("cpu_devices", ppo_atari.DEFAULTS.cpu_devices)
     interval = row.jaxrl_rollouts * row.rollout_size
     if row.on_jax:  # with the default logs, and a checkpoint in each interval
         # Given a callback, a call would otherwise be one iteration.
@@ -105,8 +103,7 @@ def train_in_intervals(
         nonlocal paused_at
         if progress.step >= paused_at + interval:  # once, however many seeds there are
             paused_at, row = progress.step, logged_metrics(Path(progress.run_dir))[-1]
-            logger = getattr(progress, "logger", None) or progress.journal  # in an older baseline
-            with logger.off_the_clock():
+            with progress.logger.off_the_clock():
                 pause(row.get("collect_share"))
 
     with tempfile.TemporaryDirectory() as run_dir:

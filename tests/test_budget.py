@@ -1,11 +1,10 @@
-"""What one iteration asks of an accelerator. The expected counts are those in the manual."""
+"""What one iteration asks of an accelerator, counted on a CPU."""
 
 import itertools
 import re
 from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import replace
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +24,21 @@ from tests.imitation import Accelerator, waits_in
 from tests.jax_probes import JaxTrial
 
 KINDS = "calls", "reads", "sends", "loops", "branches"
-MANUAL = (Path(__file__).parents[1] / "docs/scaling.md").read_text()
-ROWS = dict(re.findall(r"^\| (.+?) \| ((?:\d+ \| ){4}\d+) \|", MANUAL, re.MULTILINE))
+# For a rollout of 16 steps, and for an update. Only loops whose length depends on data count.
+ROWS = {
+    "EnvPool, compiled": (1, 1, 16, 0, 0),
+    "EnvPool, compiled, half-pools": (1, 1, 32, 0, 0),
+    "From Python": (17, 17, 0, 0, 0),
+    "From Python, half-pools": (32, 33, 0, 0, 0),
+    "JAX environment": (1, 1, 0, 1, 0),
+    "PPO, A2C, IMPALA, PQN": (1, 1, 0, 0, 0),
+    "TRPO": (1, 1, 0, 1, 0),  # the loop is its line search
+    "CEM, CMA-ES": (2, 1, 0, 0, 0),  # one call starts the generation
+    "Prioritised replay on the device": (1, 1, 0, 1, 0),  # the loop skips learning in the warm-up
+    "Uniform replay on the device": (1, 1, 0, 2, 0),  # another redraws samples across episodes
+    "Replay on the host": (1, 2, 0, 0, 0),  # each further 16 MB of batches adds a call and a read
+    "Cloning": (2, 3, 0, 0, 0),  # one call tests on held-out steps
+}
 
 PATHS = {
     "compiled": ("EnvPool, compiled", {}),
@@ -82,8 +94,8 @@ def cases():
                 yield pytest.param(agent, path, platform, id=name, marks=marks)
 
 
-def in_the_manual(row):
-    return Counter(dict(zip(KINDS, map(int, ROWS[row].split(" | ")), strict=True)))
+def budget_of(row):
+    return Counter(dict(zip(KINDS, ROWS[row], strict=True)))
 
 
 class Watched(BaseException):
@@ -144,7 +156,7 @@ def test_an_iteration_keeps_its_budget_and_lowers(agent, path, platform, tmp_pat
     device = Accelerator(platform, monkeypatch)
     watch(trial, task, device)
 
-    expected, counts = in_the_manual(rollout) + in_the_manual(update), device.counts
+    expected, counts = budget_of(rollout) + budget_of(update), device.counts
     if path == "jax":  # the update is in the rollout's call
         expected["calls"] = expected["reads"] = 1
     kinds = KINDS if platform == "gpu" else KINDS[:3]  # a TPU branches by itself

@@ -1,4 +1,13 @@
-"""Counts what a step and an update launch on an H100, as a table: python -m benchmarks.h100"""
+"""Counts what a step and an update launch on an H100, as a table: python -m benchmarks.h100
+
+Nothing runs, so these are counts and not speeds. An operation is a kernel, a copy or a library
+call. A launch is what the host issues: one operation, or a command buffer that replays many.
+
+Three things keep a loop from being one command buffer: EnvPool's send and recv, which wait for
+the host; convolutions, which XLA leaves out by default; and the copy of Atari's frames into the
+rollout, which gets a stream of its own. Most transposes put the convolutions' weights and their
+optimiser's moments into cuDNN's layout and back, once in an update.
+"""
 
 from collections.abc import Iterator
 

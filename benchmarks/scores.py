@@ -1,0 +1,310 @@
+"""Every score in the manual: how it is trained and scored, and the table that shows it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@dataclass(frozen=True)
+class Score:
+    experiment: str
+    env: str
+    steps: int
+    seeds: tuple[int, ...] = (1, 2, 3)
+    flags: str = ""
+    variant: str = ""  # tells apart the scores of one experiment and environment
+    label: str = ""  # the variant in words, where its name says too little
+    published: str = ""  # others' figures, with the keys that the manual gives their sources
+    teacher: str = ""  # for cloning: the name of the score whose run plays the demonstrations
+    source: str = ""  # for fine-tuning: the name of the score whose run it starts from
+    keep_policy: bool = False
+    episodes: int | None = None  # None: the evaluator's default
+
+    @property
+    def name(self) -> str:
+        """Such as ppo_atari/Qbert-cleanrl. Its runs are NAME/seed1 and so on."""
+        env = self.env.replace("/", "_")
+        return f"{self.experiment}/{env}" + (f"-{self.variant}" if self.variant else "")
+
+    @property
+    def actions(self) -> str:
+        """How it is scored. PPO's scores on these pictures are those of its likeliest actions.
+
+        On Procgen those get stuck, so there it samples, as it does on Atari.
+        """
+        fixed = any(name in self.env for name in ("D1Basic", "MiniGrid", "MinAtar"))
+        return "deterministic" if fixed and self.experiment.startswith("ppo") else "auto"
+
+    def run(self, seed: int) -> str:
+        return f"{self.name}/seed{seed}"
+
+    def demonstrations(self, seed: int, runs: Path) -> Path:
+        return runs / self.name / f"demonstrations{seed}"
+
+    def command(self, seed: int, runs: Path) -> list[str]:
+        """What follows `python -m` to train one seed in a folder under `runs`."""
+        package = "examples" if (EXAMPLES / f"{self.experiment}.py").exists() else "experiments"
+        words = [f"{package}.{self.experiment}", "--env", self.env, "--seed", str(seed)]
+        words += ["--total-steps", str(self.steps), *self.flags.split()]
+        if self.teacher:
+            words += ["--demonstrations", str(self.demonstrations(seed, runs))]
+        if self.source:
+            words += ["--init-from", str(runs / self.source / f"seed{seed}")]
+        return [*words, "--run-dir", str(runs / self.run(seed))]
+
+    def narrowed_to(self, parts: tuple[str, ...]) -> "Score":
+        """Keeps the seeds whose run has one of these parts in its name, if any are given."""
+        kept = (x for x in self.seeds if any(part in self.run(x) for part in parts))
+        return replace(self, seeds=tuple(kept)) if parts else self
+
+
+def _preset(name: str, score: Score) -> Score:
+    return replace(score, flags=f"--preset {name} {score.flags}".strip(), variant=name)
+
+
+ONCE = (1,)
+
+ATARI = [
+    Score("ppo_atari", "Pong", 500_000, (4, 5, 6, 7, 8), published="20.4 at 10M (C)"),
+    _preset("accelerator", Score("ppo_atari", "Pong", 1_000_000, ONCE)),
+    Score("trpo_atari", "Pong", 1_000_000, ONCE),
+    *(
+        Score(experiment, "Pong", steps, ONCE, f"--schedule-steps {schedule}", published=published)
+        for experiment, steps, schedule, published in (
+            ("impala_atari", 500_000, "2.5e6", "20.4 at 50M (Espeholt et al. 2018)"),
+            ("dqn_atari", 150_000, "1e6", "20.3 at 10M (C), 19.8 at 900k (T)"),
+            ("pqn_atari", 500_000, "2e6", "20.5 at 10M (C)"),
+        )
+    ),
+    Score("ppo_atari", "Breakout", 2_000_000, ONCE, published="about 38 to 55 (C)", episodes=100),
+    *(
+        score
+        for game, random in (("Qbert", 164), ("BeamRider", 364), ("Seaquest", 68))
+        for score in (
+            Score("ppo_atari", game, 1_000_000, ONCE, published=f"random {random}"),
+            _preset("cleanrl", Score("ppo_atari", game, 1_000_000, ONCE, "--schedule-steps 1e7")),
+        )
+    ),
+    *(
+        _preset("atari100k", Score("rainbow_atari", game, 100_000, ONCE, published=published))
+        for game, published in (
+            ("Freeway", "27.9 (H), random 0"),
+            ("MsPacman", "1,204 (H), random 307"),
+        )
+    ),
+]
+
+
+def _minatar(experiment: str, game: str, steps: int, published: str = "") -> Score:
+    flags = "--env-option sticky_actions=0"
+    return Score(experiment, f"gymnax/{game}-MinAtar", steps, flags=flags, published=published)
+
+
+MINATAR = [  # these need the gymnax extra
+    *(
+        _minatar(experiment, game, 1_000_000)
+        for game in ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders")
+        for experiment in ("rainbow_control", "dqn_control")
+    ),
+    _minatar("ppo_control", "Breakout", 10_000_000, "about 40 (PureJaxRL), 28 (G)"),
+    _minatar("ppo_control", "SpaceInvaders", 10_000_000, "131 (G)"),
+    replace(_minatar("pqn_atari", "Breakout", 2_000_000), seeds=ONCE),
+]
+
+CARTPOLE = "CartPole-v1"
+CLASSIC = [
+    Score("ppo_control", CARTPOLE, 100_000, published="500 (Z)"),
+    _preset("accelerator", Score("ppo_control", CARTPOLE, 500_000)),
+    Score("trpo_control", CARTPOLE, 100_000, published="500 (Z)"),
+    Score(
+        "trpo_control",
+        CARTPOLE,
+        100_000,
+        flags="--agent.baseline linear",
+        variant="linear",
+        label="linear baseline",
+    ),
+    Score("a2c_control", CARTPOLE, 500_000, published="500 (Z)"),
+    *(_preset(name, Score("a2c_control", CARTPOLE, 500_000)) for name in ("a3c", "impala")),
+    Score("dqn_control", CARTPOLE, 100_000, published="500 at 50k (Z)"),
+    *(
+        Score("dqn_control", CARTPOLE, 100_000, flags=flags, variant=variant)
+        for flags, variant in (
+            ("--agent.replay.prioritised", "prioritised"),
+            ("--agent.exploration parameter-noise", "parameter-noise"),
+        )
+    ),
+    Score("cem_control", CARTPOLE, 1_000_000),
+    Score("cma_es_control", CARTPOLE, 1_000_000),
+    *(
+        Score(
+            "ppo_control",
+            CARTPOLE,
+            300_000,
+            flags=f"--transform.keep 0 2 --agent.network.memory {memory} --agent.num-minibatches 4",
+            variant=f"blind-{memory}",
+            label=f"blind, {label}",
+        )
+        for memory, label in (
+            ("lstm", "LSTM"),
+            ("layer-norm-lstm", "layer-norm LSTM"),
+            ("none", "no memory"),
+        )
+    ),
+    Score("ppo_control", "Pendulum-v1", 200_000, published="-172 at 100k (Z)"),
+    Score("ddpg_control", "Pendulum-v1", 20_000, published="-152 (Z)"),
+    Score("td3_control", "Pendulum-v1", 20_000, published="-152 (Z)"),
+    Score("sac_control", "Pendulum-v1", 20_000, published="-157 (Z)"),
+    _preset("accelerator", Score("sac_control", "Pendulum-v1", 20_000)),
+    Score("dqn_control", "Acrobot-v1", 100_000, published="-77 (Z)"),
+    Score("ppo_control", "MountainCar-v0", 500_000),
+    Score("rnd", "MountainCar-v0", 500_000),
+    Score("dqn_control", "LunarLander-v3", 300_000, published="154 at 100k (Z, v2)"),
+]
+
+MUJOCO = [
+    Score("ppo_control", "HalfCheetah-v5", 1_000_000, published="1,443 (C), 5,784 (T)"),
+    Score("ppo_control", "Hopper-v5", 1_000_000, published="2,383 (C), 2,609 (T)"),
+    Score("ppo_control", "Walker2d-v5", 1_000_000, published="2,288 (C), 3,589 (T)"),
+    Score("trpo_control", "HalfCheetah-v5", 1_000_000, published="1,785 (Z), 4,471 (T)"),
+    Score("trpo_control", "Hopper-v5", 1_000_000, published="3,618 (Z), 2,046 (T)"),
+    Score("sac_control", "HalfCheetah-v5", 200_000, published="7,679 (S)"),
+    Score("sac_control", "Hopper-v5", 200_000, published="2,342 (S)"),
+    Score("sac_control", "Walker2d-v5", 200_000, published="1,946 (S)"),
+    Score("td3_control", "HalfCheetah-v5", 100_000, published="5,336 (T)"),
+    Score("td3_control", "Walker2d-v5", 100_000, published="about 310 (C)"),
+    Score("ddpg_control", "HalfCheetah-v5", 100_000, published="about 3,700 (C)"),
+    Score("ddpg_control", "Walker2d-v5", 100_000, published="about 200 (C)"),
+    *(
+        Score(f"{agent}_control", env, steps)
+        for agent, steps in (("sac", 200_000), ("td3", 100_000), ("ddpg", 100_000))
+        for env in ("Ant-v5", "dm.walker.walk")
+    ),
+]
+
+OTHER_MUJOCO = [
+    Score("xqc_control", "Walker2d-v5", 100_000, published="3,612 (X), SAC 690 (S)"),
+    Score("xqc_control", "Hopper-v5", 100_000, published="2,828 (X), SAC 1,103 (S)"),
+    _preset(
+        "paper",
+        Score(
+            "xqc_control",
+            "Hopper-v5",
+            50_000,
+            ONCE,
+            "--schedule-steps 1e6",
+            published="2,735 (X), SAC 530 (S)",
+        ),
+    ),
+    Score("cem_control", "Swimmer-v5", 1_000_000),
+    Score("cma_es_control", "Swimmer-v5", 1_000_000),
+    Score("ppo_control", "CartpoleSwingup-v1", 200_000),
+    Score("ppo_control", "playground/CartpoleBalance", 1_000_000),  # needs the playground extra
+]
+
+PIXELS = [
+    Score("ddpg_pixels", "CarRacing-v3", 50_000, ONCE, "--schedule-steps 1e5", keep_policy=True),
+    *(
+        Score("ddpg_pixels", "CarRacing-v3", 50_000, ONCE, f"--algorithm {name}", name)
+        for name in ("td3", "sac")
+    ),
+    Score("ddpg_pixels", "Duckietown-loop_empty", 50_000, ONCE, episodes=20),  # needs its extra
+    Score("ppo_atari", "D1Basic-v1", 100_000, ONCE),
+    Score("ppo_atari", "CoinrunEasy-v0", 400_000, ONCE),  # Procgen may need Qt
+    Score("ppo_atari", "StarpilotEasy-v0", 400_000, ONCE),
+]
+
+
+def _without_hindsight(score: Score) -> Score:
+    return replace(score, flags="--agent.replay.hindsight off", variant="off", label="no hindsight")
+
+
+GOALS = [
+    Score("sac_her", "FetchReach-v4", 20_000, published="-1.66 (Z, TQC)"),
+    _without_hindsight(Score("sac_her", "FetchReach-v4", 20_000)),
+    Score("sac_her", "parking-v0", 100_000),
+    _without_hindsight(Score("sac_her", "parking-v0", 100_000)),
+    Score("sac_her", "FetchPush-v4", 200_000, ONCE),
+    Score("ppo_control", "MetaWorld/Reach-v3", 200_000),
+    Score("hiro_maze", "PointMaze_UMaze-v3", 300_000),
+    Score(  # as many environments and gradient steps as HIRO's two levels together
+        "td3_control",
+        "PointMaze_UMaze-v3",
+        300_000,
+        flags="--num-envs 16 --agent.replay.steps-per-update 10 --agent.network.norm layer",
+    ),
+    Score(
+        "hiro_maze",
+        "AntMaze",
+        3_000_000,
+        ONCE,
+        "--checkpoint-every 2e5 --keep-checkpoints all",
+        published="99%, the best within 10M (Nachum et al. 2018, their maze)",
+        keep_policy=True,
+    ),
+]
+
+DISCRETE = [
+    Score("ppo_control", "Taxi", 300_000, flags="--backend gymnasium"),
+    Score("dqn_control", "Taxi", 200_000, flags="--backend gymnasium"),
+    Score("ppo_control", "Game2048-v1", 500_000),
+    Score("ppo_control", "Knapsack-v1", 500_000),
+    Score("ppo_control", "MiniGrid-DoorKey-5x5-v0", 100_000),
+    Score("ppo_control", "FrozenLake-v1", 100_000),
+    Score("ppo_control", "highway-fast-v0", 100_000),
+]
+
+_SMALL_SAC = "--agent.discount 0.98 --agent.network.hidden-sizes 128 128 --agent.network.norm layer"
+_EARTH = Score("sac_control", "HalfCheetah-v5", 40_000, flags=_SMALL_SAC, variant="earth")
+_HEAVY = replace(_EARTH, steps=10_000, flags=f"{_SMALL_SAC} --env-param gravity=15")
+TRANSFER = [
+    Score("bc", CARTPOLE, 20_000, teacher="trpo_control/CartPole-v1"),
+    Score("bc", "HalfCheetah-v5", 50_000, teacher="trpo_control/HalfCheetah-v5"),
+    _EARTH,
+    replace(_HEAVY, variant="heavy-tuned", label="heavy, fine-tuned", source=_EARTH.name),
+    replace(_HEAVY, variant="heavy", label="heavy, from scratch"),
+]
+
+# Each stands beside the first score on its environment.
+RANDOM_PLAY = [
+    *(
+        Score("random_agent", env, 1000, ONCE)
+        for env in (
+            "CartpoleSwingup-v1",
+            "D1Basic-v1",
+            "CoinrunEasy-v0",
+            "StarpilotEasy-v0",
+            "MetaWorld/Reach-v3",
+            "PointMaze_UMaze-v3",
+            "Game2048-v1",
+            "Knapsack-v1",
+            "MiniGrid-DoorKey-5x5-v0",
+            "FrozenLake-v1",
+            "highway-fast-v0",
+        )
+    ),
+    Score(  # with the trained car's forward-only wheels
+        "random_agent",
+        "Duckietown-loop_empty",
+        125,
+        ONCE,
+        "--num-envs 1 --env-option frame_skip=4 --transform.action-low 0",
+        episodes=20,
+    ),
+]
+
+# The manual's tables by name. A list has a row for each score. A grid has a row for each
+# environment, and a column for each experiment.
+LISTS = {
+    "atari": ATARI,
+    "classic": CLASSIC,
+    "other-mujoco": OTHER_MUJOCO,
+    "pixels": PIXELS,
+    "goals": GOALS,
+    "discrete": DISCRETE,
+    "transfer": TRANSFER,
+}
+GRIDS = {"minatar": MINATAR, "mujoco": MUJOCO}
+
+SCORES = {x.name: x for table in (*GRIDS.values(), *LISTS.values(), RANDOM_PLAY) for x in table}
