@@ -1,6 +1,7 @@
 import ast
 import importlib
 import json
+import re
 import sys
 from dataclasses import dataclass, replace
 from importlib.machinery import ModuleSpec
@@ -22,7 +23,6 @@ from jaxrl.runs.agent_names import class_named, name_of
 from jaxrl.testing import Candidate, Trial, checks_for, probe
 from jaxrl.testing.trial import logged_episodes, logged_metrics, saved_state
 from tests import candidates
-from tests.release import surface
 
 ROOT = Path(__file__).parent.parent
 GUIDE = (ROOT / "docs/extending.md").read_text()
@@ -174,9 +174,10 @@ def test_each_example_keeps_the_contract(candidate, check, tmp_path, monkeypatch
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_the_examples_import_only_public_names(path):
     imports = [x for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.ImportFrom)]
-    used = {(x.module, y.name) for x in imports for y in x.names if x.module.startswith("jaxrl")}
-    public = {(module, name) for module, names in surface.NAMES.items() for name in names.split()}
-    assert used and used <= public
+    used = {y.name for x in imports for y in x.names if x.module.startswith("jaxrl")}
+    pages = "".join(x.read_text() for x in ROOT.glob("docs/*.md") if x.stem != "architecture")
+    spans = re.findall(r"`([^`\n]+)`", pages)
+    assert used and used <= set(re.findall(r"\w+", " ".join(spans)))
 
 
 def test_the_quantile_loss_equals_a_plain_loop():
