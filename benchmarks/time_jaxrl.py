@@ -30,13 +30,15 @@ from jaxrl.testing.trial import logged_metrics
 
 def _agent(row: Row) -> AgentConfig:
     shared: dict[str, Any] = {"rollout_length": row.rollout_length, "learning_rate": LEARNING_RATE}
-    cnn = NetworkConfig("nature", (512,), "relu")
+    cnn = NetworkConfig(torso="nature", hidden_sizes=(512,), activation="relu")
     if row.agent in ("cem", "cma-es"):
         return (CEMConfig if row.agent == "cem" else CMAESConfig)(rollout_length=row.rollout_length)
     if row.agent == "a2c":
         return A2CConfig(**shared)
     if row.agent == "bc":
-        cloning = CloningConfig(row.batch_size, row.rollout_size // row.steps_per_update)
+        cloning = CloningConfig(
+            batch_size=row.batch_size, updates=row.rollout_size // row.steps_per_update
+        )
         return BCConfig(**shared, cloning=cloning)
     if row.agent == "impala":
         return IMPALAConfig(**shared, shared_torso=True, network=cnn)
@@ -59,10 +61,13 @@ def _agent(row: Row) -> AgentConfig:
             **shared, shared_torso=row.pixels, network=cnn if row.pixels else NetworkConfig()
         )
     shared["replay"] = ReplayConfig(
-        CAPACITY, row.batch_size, row.rollout_size, row.steps_per_update
+        capacity=CAPACITY,
+        batch_size=row.batch_size,
+        warm_up_steps=row.rollout_size,
+        steps_per_update=row.steps_per_update,
     )
     if row.agent == "hiro":
-        return HIROConfig(row.rollout_length, replay=shared["replay"])
+        return HIROConfig(rollout_length=row.rollout_length, replay=shared["replay"])
     if row.agent == "dqn":  # the peers' DQN has none of the extensions
         return DQNConfig(
             **shared,
