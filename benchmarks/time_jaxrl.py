@@ -98,18 +98,24 @@ def record_random_play(env: str, folder: str) -> str:
     return f"{folder}/demonstrations"
 
 
+def _seconds_collecting(run_dir: Path) -> float | None:
+    """Those since the log's line before. Its share is of a time that includes the last pause."""
+    *_, before, last = {"seconds": 0.0}, *logged_metrics(run_dir)
+    share = last.get("collect_share")
+    return share and share * (last["seconds"] - before["seconds"])
+
+
 def train_in_intervals(
     config: Config[Any], interval: int, seeds: int, pause: Callable[[float | None], object]
 ) -> None:
-    """Trains until `pause` raises. After each interval it gets the share spent collecting."""
+    """Trains until `pause` raises. After each interval it gets the seconds spent collecting."""
     paused_at = 0
 
     def callback(progress: Any) -> None:
         nonlocal paused_at
         if progress.step >= paused_at + interval:  # once, however many seeds there are
-            paused_at, row = progress.step, logged_metrics(Path(progress.run_dir))[-1]
-            with progress.logger.off_the_clock():
-                pause(row.get("collect_share"))
+            paused_at = progress.step
+            pause(_seconds_collecting(Path(progress.run_dir)))
 
     with tempfile.TemporaryDirectory() as run_dir:
         config = replace(config, total_steps=10**9, checkpoint_seconds=10**9, run_dir=run_dir)

@@ -200,10 +200,11 @@ def _train(
     began, compiling, warm_up = time.perf_counter(), list[float](), 0.0
     steps = (row.jaxrl_rollouts if library == "jaxrl" else row.peer_rollouts) * row.rollout_size
 
-    def end_interval(collect_share: float | None = None) -> None:
+    def end_interval(seconds_collecting: float | None = None) -> None:
         nonlocal began, warm_up
         seconds, peak = time.perf_counter() - began, _peak_memory_gb()
         warm_up = warm_up or seconds
+        collect_share = seconds_collecting and seconds_collecting / seconds
         pause(Interval(steps * seeds, seconds, collect_share, warm_up, sum(compiling), peak))
         began = time.perf_counter()
 
