@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
@@ -82,7 +82,7 @@ def main(
             shared = Transform(), np.float32(0), jax.random.key(0)
             actors = [
                 Actor(Sleeper(Plan(length)), pool, *shared, compile_rollout=compiled)
-                for pool in (whole, cast(Pool, HalfPools(even, odd)))
+                for pool in (whole, HalfPools(even, odd))
             ]
             rates = []
             for _ in range(turns + 1):

@@ -1,29 +1,26 @@
 """A pool whose step plays one action several times."""
 
 import math
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl.envs.batches import take
-from jaxrl.envs.pool import EnvStep, Pool
+from jaxrl.envs.pool import EnvStep, Pool, PoolWrapper
 
 
-class ActionRepeat:
+class ActionRepeat(PoolWrapper):
     """A pool that plays each action several times.
 
     Rewards are summed. An environment whose game ends or starts sits out the other repeats,
-    and so does one whose mask now forbids the action.
+    and so does one whose mask now forbids the action. EnvPool's compiled step cannot leave
+    environments out, so this pool is stepped from Python.
     """
 
     def __init__(self, pool: Pool, repeat: int) -> None:
-        self._pool, self._repeat = pool, repeat
-        self._over = np.zeros(pool.num_envs, bool)
+        super().__init__(pool)
+        self._repeat, self._over = repeat, np.zeros(pool.num_envs, bool)
         self.time_limit = pool.time_limit and math.ceil(pool.time_limit / repeat)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._pool, name)
 
     def reset(self) -> EnvStep:
         """Starts a new game everywhere."""
@@ -47,9 +44,6 @@ class ActionRepeat:
                 column[going] = rows
         self._over[envs] = total.terminated | total.truncated
         return total
-
-    def traced(self) -> None:
-        """Returns None, since EnvPool's compiled step cannot leave environments out."""
 
     def frame_rate(self) -> float:
         """Returns the agent's steps per second of real time."""

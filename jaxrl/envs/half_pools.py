@@ -1,6 +1,6 @@
 """Two pools that hold the even and the odd environments, so that they can step in turns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,28 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Array, PyTree
-from jaxrl.envs.envpool.pool import EnvPool
-from jaxrl.envs.pool import EnvStep, Pool, TracedEnv
+from jaxrl.envs.pool import EnvStep, Pool, PoolWrapper, TracedEnv
 
 
-class HalfPools:
-    """Both halves as one pool. A rollout takes them apart."""
-
-    stepping_thread = None
+class HalfPools(PoolWrapper):
+    """Two halves as one pool, whose `halves` a rollout steps in turns. The caller closes each."""
 
     def __init__(self, even: Pool, odd: Pool) -> None:
+        super().__init__(even)
         self.halves, self.num_envs = (even, odd), even.num_envs + odd.num_envs
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.halves[0], name)
+        self.stepping_thread = None
 
     def reset(self) -> EnvStep:
         """Starts a new game everywhere."""
         return interleave([half.reset() for half in self.halves], xp=np)
 
-    def step(self, action: np.ndarray) -> EnvStep:
-        """Steps both halves."""
-        steps = list(map(begin_step, self.halves, deal(action, 2)))
+    def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
+        """Steps all environments of both halves."""
+        assert envs is None
+        steps = [x.begin_step(own) for x, own in zip(self.halves, deal(action, 2), strict=True)]
         return interleave([wait() for wait in steps], xp=np)
 
     def traced(self) -> TracedEnv | None:
@@ -43,18 +40,6 @@ class HalfPools:
             return states, interleave(steps)
 
         return TracedEnv((even.state, odd.state), step, halves=(even, odd))
-
-
-def begin_step(pool: Pool, action: Any) -> Callable[[], EnvStep]:
-    """Begins a step, and returns the function that waits for its outcome.
-
-    EnvPool steps in the background. Any other pool reads the action and steps only when it is
-    waited for, so that a device can compute the action until then.
-    """
-    if isinstance(pool, EnvPool):  # a wrapper has its `send` too, but that would bypass its step
-        pool.send(np.asarray(action))
-        return pool.recv
-    return lambda: pool.step(np.asarray(action))
 
 
 def deal(tree: PyTree, count: int) -> list[PyTree]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 
@@ -13,7 +13,7 @@ from jaxrl.envs.action_repeat import ActionRepeat
 from jaxrl.envs.convert.actions import Actions
 from jaxrl.envs.convert.observations import Observations
 from jaxrl.envs.envpool import mujoco_models
-from jaxrl.envs.envpool.options import caveat, limit_to_impose
+from jaxrl.envs.envpool.options import limit_to_impose
 from jaxrl.envs.envpool.pool import EnvPool
 from jaxrl.envs.envpool.registry import is_atari
 from jaxrl.envs.envpool.time_limit import TimeLimit
@@ -41,9 +41,9 @@ class Backend(NamedTuple):
 
 def _open_envpool(task: Task, seeds: Sequence[int], settings: PoolSettings) -> Pool:
     if task.env == ant_maze.ID:
-        return cast(Pool, ant_maze.AntMaze(task, seeds, settings))
+        return ant_maze.AntMaze(task, seeds, settings)
     pool, limit = EnvPool(task, seeds, settings), limit_to_impose(task)
-    return cast(Pool, TimeLimit(pool, limit)) if limit else pool
+    return TimeLimit(pool, limit) if limit else pool
 
 
 BACKENDS = {
@@ -54,7 +54,7 @@ BACKENDS = {
 
 
 def backend_of(task: Task) -> Backend:
-    """Returns the back end of a task. That of one not yet resolved is EnvPool."""
+    """Returns the back end of a task, which is EnvPool until the task is resolved."""
     return BACKENDS["envpool" if task.backend == "auto" else task.backend]
 
 
@@ -68,27 +68,24 @@ def make_pool(task: Task, seeds: Sequence[int], **fields: Any) -> Pool:
     fields["parameters"] = task.parameters | dict(fields.get("parameters", {}))
     pool = backend.open(task, seeds, PoolSettings(**fields))
     pool.actions = pool.actions.within(task.transform.action_low, task.transform.action_high)
-    return pool if repeat == 1 or backend.is_pure else cast(Pool, ActionRepeat(pool, repeat))
+    return pool if repeat == 1 or backend.is_pure else ActionRepeat(pool, repeat)
 
 
-def remarks_on(task: Task, pool: Pool) -> list[str]:
-    """Lists what someone who trains on this pool should know, or may be surprised by."""
-    found = list(getattr(pool, "caveats", []))
-    if task.backend == "envpool" and (text := caveat(task)):
-        found.append(text)
+def remarks_on(pool: Pool) -> list[str]:
+    """Lists the lines that a run prints about its pool: where its mask is, and any warnings."""
     note = [f"Action mask: {pool.actions.mask}"] if pool.actions.mask else []
-    return note + [f"Warning: {text}" for text in found]
+    return note + [f"Warning: {text}" for text in pool.caveats]
 
 
 class Interface(NamedTuple):
-    """What a task's environments show and take, before any transform of their observations."""
+    """The spaces and limits of a task's pools, before any transform. `Pool` explains each."""
 
     observations: Observations
     actions: Actions
     time_limit: int | None
-    most_at_once: int | None  # episodes, if a vector has a fixed size
-    shares_seed: bool  # its environments draw from one generator
-    unsaved_statistics: Sequence[str] = ()  # the wrappers that keep some
+    most_at_once: int | None
+    shares_seed: bool
+    unsaved_statistics: Sequence[str]
 
     def describe(self) -> dict[str, str]:
         """All that a trained policy relies on, in words, for `require_same_interface`."""
@@ -126,9 +123,8 @@ def interface_of(task: Task) -> Interface:
 
 def _open_interface(task: Task) -> Interface:
     with closing(make_pool(task, [0])) as pool:
-        vector = getattr(pool, "most_at_once", None), getattr(pool, "shares_seed", False)
-        unsaved = getattr(pool, "unsaved_statistics", ())
-        return Interface(pool.observations, pool.actions, pool.time_limit, *vector, unsaved)
+        limits = pool.time_limit, pool.most_at_once, pool.shares_seed
+        return Interface(pool.observations, pool.actions, *limits, pool.unsaved_statistics)
 
 
 def find_spec(task: Task, num_envs: int, interface: Interface | None = None) -> Spec:
@@ -155,7 +151,7 @@ def find_spec(task: Task, num_envs: int, interface: Interface | None = None) -> 
 
 
 def _entries_named(names: Sequence[str], obs: PyTree, flag: str) -> tuple[str, ...] | None:
-    """The keys that these names stand for, in order. None if that is all, or none is named."""
+    """The sorted keys at or under these names. Returns None if the whole observation is read."""
     keys = sorted(obs) if isinstance(obs, dict) else []
     for name in names:
         require(

@@ -2,8 +2,9 @@
 
 import math
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -36,15 +37,15 @@ class EnvStep(NamedTuple):
 
 
 class PoolSettings(NamedTuple):
-    """What a pool does beyond its task."""
+    """How a pool is run, apart from its task."""
 
     threads: int | None = None
-    pools: int = 1  # that share the CPUs, if `threads` is None
+    pools: int = 1  # how many share the CPUs, if `threads` is None
     render: Literal["fast", "full"] | None = None
     info: bool = False
     parameters: Mapping[str, Any] = {}  # of the environment, such as its gravity
     workers: int = 0  # processes that step Gymnasium's environments
-    is_first: bool = False  # of a new run, so that slow checks are due
+    is_first: bool = False  # it is a new run's first pool, which makes the slow checks
 
 
 NO_GOAL = -1
@@ -89,7 +90,7 @@ def read_logged(
 
 
 def unknown_info(keys: Sequence[str], known: Collection[str], env: str) -> str:
-    """A sentence on the first key of --log-info that is not a known one, or an empty string."""
+    """Says which key of --log-info the info lacks. Returns an empty string if it has them all."""
     for key in keys:
         if key not in known:
             others = ", ".join(sorted(map(str, known))) or "no entries"
@@ -100,9 +101,9 @@ def unknown_info(keys: Sequence[str], known: Collection[str], env: str) -> str:
 class TracedEnv(NamedTuple):
     """A pool's environments as functions for use under `jax.jit`."""
 
-    state: PyTree  # the first. For EnvPool it is only a handle, and stepping changes the pool
+    state: PyTree  # at the start. EnvPool's is only a handle, and stepping changes the pool
     step: Callable[[PyTree, Array], tuple[PyTree, EnvStep]]  # takes legal actions
-    reset: Callable[[PyTree], tuple[PyTree, EnvStep]] | None = None  # only if `state` is all of it
+    reset: Callable[[PyTree], tuple[PyTree, EnvStep]] | None = None  # if `state` is the whole state
     # A simulator that steps in the background has `step` in two parts too.
     send: Callable[[PyTree, Array], PyTree] | None = None
     recv: Callable[[PyTree], tuple[PyTree, EnvStep]] | None = None
@@ -116,32 +117,80 @@ class TracedEnv(NamedTuple):
         return cls(state, lambda state, action: recv(send(state, action)), None, send, recv)
 
 
-class Pool(Protocol):
+class Pool(ABC):
     """Environments that step together and play whole games.
 
     The step after a game's end ignores its action and returns the next game's first observation.
     """
 
     num_envs: int
-    time_limit: int | None
     observations: Observations
     actions: Actions
-    stepping_thread: int | None  # the system's id, if one thread of its own does all the stepping
+    time_limit: int | None
+    stepping_thread: int | None = None  # the system's id, if one thread does all the stepping
+    caveats: Sequence[str] = ()  # warnings for someone who trains on it
+    unsaved_statistics: Sequence[str] = ()  # wrappers whose running statistics no checkpoint holds
+    most_at_once: int | None = None  # the size of a user's vector, if that is fixed
+    shares_seed: bool = False  # all of its environments draw from one generator
 
+    @abstractmethod
     def reset(self) -> EnvStep:
         """Starts a new game everywhere. It comes before the first step."""
 
+    @abstractmethod
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
         """Plays what `actions.legalise` returned. With `envs`, in those environments only."""
 
+    @abstractmethod
+    def close(self) -> None:
+        """Releases the environments."""
+
+    def begin_step(self, action: Any) -> Callable[[], EnvStep]:
+        """Begins a step, and returns the function that waits for its outcome.
+
+        By default the action is read only then, so a device can compute it in the meantime.
+        """
+        return lambda: self.step(np.asarray(action))
+
     def traced(self) -> TracedEnv | None:
         """Returns the environments for a compiled rollout, or None if stepping needs Python."""
+        return None
 
     def render(self) -> np.ndarray:
         """Draws the first environment as [H, W, 3] bytes."""
+        raise NotImplementedError
 
     def frame_rate(self) -> float:
         """Returns the steps per second of real time."""
+        return UNKNOWN_RATE
+
+    def generator_states(self) -> list[float]:
+        """The next number of each random generator that the first environment is seen to hold."""
+        return []
+
+
+class PoolWrapper(Pool):
+    """A pool that changes another's steps. It is stepped from Python unless it defines `traced`."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self.num_envs, self.time_limit = pool, pool.num_envs, pool.time_limit
+        self.observations, self.actions = pool.observations, pool.actions
+        self.stepping_thread, self.caveats = pool.stepping_thread, pool.caveats
+        self.unsaved_statistics = pool.unsaved_statistics
+        self.most_at_once, self.shares_seed = pool.most_at_once, pool.shares_seed
 
     def close(self) -> None:
-        """Releases the environments."""
+        """Closes the wrapped pool."""
+        self._pool.close()
+
+    def render(self) -> np.ndarray:
+        """Draws the wrapped pool's first environment."""
+        return self._pool.render()
+
+    def frame_rate(self) -> float:
+        """Returns the wrapped pool's steps per second."""
+        return self._pool.frame_rate()
+
+    def generator_states(self) -> list[float]:
+        """Returns those of the wrapped pool."""
+        return self._pool.generator_states()

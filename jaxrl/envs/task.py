@@ -1,4 +1,4 @@
-"""Which environment, and under which protocol."""
+"""The settings that choose an environment and say how it is played."""
 
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
@@ -10,7 +10,7 @@ from jaxrl.user_code.values import as_options, read_options
 MAX_EPISODE_STEPS = 2**31 - 1  # EnvPool counts in 32 bits
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AtariProtocol:
     """How Atari games are played. The defaults are DeepMind's (Mnih et al. 2015)."""
 
@@ -55,7 +55,7 @@ class AtariProtocol:
         return ", ".join(text for text, applies in switches.items() if applies)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TransformConfig:
     """Changes to observations, actions and rewards, in training and evaluation. Scores stay raw."""
 
@@ -78,9 +78,9 @@ class TransformConfig:
     reward_scale: float = 1.0
     """Multiplies the agent's reward."""
     reward_shift: float = 0.0
-    """Is then added to it, at each step."""
+    """Is added to the scaled reward, at each step."""
     tables_as_images: bool = False
-    """A small table beside a camera in a Dict is taken for an image too, and not made flat."""
+    """Keep a small matrix beside a camera in a Dict as an image, instead of flattening it."""
 
     def __post_init__(self) -> None:
         require_range(self, "frame_stack action_repeat", 1, 1000)
@@ -128,8 +128,8 @@ class Task:
     transform: TransformConfig = TransformConfig()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "env", names.name_of(self.env))
-        object.__setattr__(self, "wrapper", _as_name(self.wrapper))
+        for name in "env", "wrapper":
+            object.__setattr__(self, name, names.name_of(getattr(self, name)))
         for name in "env_option", "env_param":
             object.__setattr__(self, name, as_options(getattr(self, name), name))
         for name in "actor_keys", "critic_keys", "log_info":
@@ -145,10 +145,15 @@ class Task:
             self.wrapper is None or ":" in self.wrapper[1:-1],
             f"--wrapper takes module:function, not {self.wrapper!r}.",
         )
+        require(  # `evaluate` can be given a lambda as its `env` again, but takes no wrapper
+            not str(self.wrapper).startswith(names.ANONYMOUS),
+            "A run stores its wrapper by name, so that it can be resumed and evaluated. Define it "
+            "with def at the top level of a module or a script.",
+        )
 
     @property
     def read_keys(self) -> tuple[str, ...]:
-        """The named entries of an observation, if the actor's are named. Others may be anything."""
+        """The actor's and the critic's keys. With no `actor_keys` it is empty, for all entries."""
         return (*self.actor_keys, *self.critic_keys) if self.actor_keys else ()
 
     @property
@@ -165,16 +170,3 @@ class Task:
 def task_of(config: Task) -> Task:
     """The task alone, without the other fields of a config."""
     return Task(**{field.name: getattr(config, field.name) for field in fields(Task)})
-
-
-def _as_name(wrapper: Any) -> Any:
-    """A program may give the function itself."""
-    if not callable(wrapper):
-        return wrapper
-    module, name = getattr(wrapper, "__module__", ""), getattr(wrapper, "__qualname__", "<>")
-    require(
-        "<" not in name and module != "__main__",
-        "A run stores its wrapper by name, so that it can be resumed and evaluated. Define it with "
-        'def at the top level of a module, and give it or wrapper="module:function".',
-    )
-    return f"{module}:{name}"

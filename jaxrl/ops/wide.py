@@ -1,6 +1,7 @@
 """Runs a function in 64-bit mode within a program that is not in it.
 
 `jax.enable_x64` covers only the tracing, and JAX would batch and lower the result without it.
+The call declares no effects to JAX, whatever the function has. EnvPool's rollouts rely on that.
 """
 
 from collections.abc import Callable, Sequence

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -200,7 +200,7 @@ class ActorGroup:
 
     def remarks(self) -> list[str]:
         """What a user should know about the environments."""
-        return remarks_on(self._config, self.actors[0].pool)
+        return remarks_on(self.actors[0].pool)
 
     def latest_observations(self) -> PyTree:
         """Some that an actor has seen. One in a thread may be busy, so those are its first."""
@@ -290,7 +290,7 @@ class ActorGroup:
         indices = (step, number) if number else (step,)
         return Actor(
             self._setup.agent,
-            cast(Pool, HalfPools(*pools)) if len(pools) > 1 else pools[0],
+            HalfPools(*pools) if len(pools) > 1 else pools[0],
             Transform.for_training(config),
             policy,
             self._axis.stack([derive_key(seed, Stream.ACTING, *indices) for seed in self._seeds]),

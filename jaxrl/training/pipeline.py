@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Array, PyTree, Trajectory
-from jaxrl.envs.half_pools import begin_step, deal, interleave
+from jaxrl.envs.half_pools import deal, interleave
 from jaxrl.envs.pool import EnvStep, Pool
 from jaxrl.ops.bundles import bundle, unbundle
 from jaxrl.training import rollout
@@ -131,13 +131,13 @@ class PythonRollout:
     def __call__(self, policy: PyTree, actor: ActorState, warming_up: Array) -> Played:
         """Plays on from `actor`, like `rollout.rollout`."""
         parts, actions = self._begin(policy, actor, warming_up)
-        waits = list(map(begin_step, self._pools, actions))
+        waits = [pool.begin_step(x) for pool, x in zip(self._pools, actions, strict=True)]
         for _ in range(self._length - 1):
             if self._stops():
                 raise CancelledError
             for i, pool in enumerate(self._pools):
                 parts[i], action = self._advance(policy, parts[i], _pack(waits[i]()), warming_up)
-                waits[i] = begin_step(pool, action)
+                waits[i] = pool.begin_step(action)
         return self._finish(actor, parts, [_pack(wait()) for wait in waits])
 
 

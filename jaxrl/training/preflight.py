@@ -56,7 +56,7 @@ def _first_state(task: Task, is_first: bool = False) -> object:
     """The first observation, and the state of each generator that the environment holds."""
     with closing(make_pool(task, [0], is_first=is_first)) as pool:
         obs = [np.asarray(x).tobytes() for x in jax.tree.leaves(pool.reset().obs)]
-        return obs, getattr(pool, "generator_states", list)()
+        return obs, pool.generator_states()
 
 
 def _require_actors_suit(setup: Setup) -> None:

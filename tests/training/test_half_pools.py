@@ -94,9 +94,12 @@ def test_a_half_steps_while_the_other_s_actions_are_computed(compiled, monkeypat
 
     def halves(*pools):
         for index, pool in enumerate(pools):
-            own = pool.traced() if compiled else pool
+            own = pool.traced() if compiled else pool._pool
             parts = {name: noted(name, index, getattr(own, name)) for name in ("send", "recv")}
-            pool.__dict__.update({"_traced": own._replace(**parts)} if compiled else parts)
+            if compiled:
+                pool._traced = own._replace(**parts)
+            else:
+                vars(own).update(parts)
         return real(*pools)
 
     real = HalfPools

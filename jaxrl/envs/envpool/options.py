@@ -138,14 +138,14 @@ def _ignores_limit(env_id: str) -> bool:
     return whole_family or env_id.startswith(("Catch", "CliffWalking", "tabular/CliffWalking"))
 
 
-def caveat(task: Task) -> str | None:
-    """Says how an EnvPool task silently differs from the suite that it is named after, if so."""
-    if families().get(task.env) == "mujoco.myosuite" and import_envpool().__version__ == "1.2.5":
-        return (
+def caveats_of(task: Task) -> list[str]:
+    """Lists the ways in which an EnvPool task silently differs from the suite of its name."""
+    if families()[task.env] == "mujoco.myosuite" and import_envpool().__version__ == "1.2.5":
+        return [
             "On EnvPool 1.2.5 every MyoSuite episode starts alike, in the Random tasks too. "
             "EnvPool 1.2.7, on Python 3.12 or later, draws the starts."
-        )
-    return None
+        ]
+    return []
 
 
 def _atari_arguments(protocol: AtariProtocol) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import itertools
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,13 @@ from jaxrl.envs.convert.actions import Actions
 from jaxrl.envs.convert.nesting import parts_of
 from jaxrl.envs.convert.observations import Observations
 from jaxrl.envs.envpool import mujoco_models, taxi, vizdoom
-from jaxrl.envs.envpool.effects import without_effects
 from jaxrl.envs.envpool.frame_rates import envpool_frame_rate
 from jaxrl.envs.envpool.lockstep import Link
-from jaxrl.envs.envpool.options import default_options, opening, pool_arguments
+from jaxrl.envs.envpool.options import caveats_of, default_options, opening, pool_arguments
 from jaxrl.envs.envpool.registry import GL_ADVICE, families, import_envpool, is_atari
 from jaxrl.envs.pool import (
     EnvStep,
+    Pool,
     PoolSettings,
     TracedEnv,
     numbers_in,
@@ -37,6 +37,7 @@ from jaxrl.envs.sketch import sketch
 from jaxrl.envs.task import MAX_EPISODE_STEPS, Task
 from jaxrl.errors import InputError, require
 from jaxrl.ops import switch
+from jaxrl.ops.wide import in_64_bits
 from jaxrl.process.machine import available_cpus, thread_ids
 
 # A step of these costs less than handing it to a second thread.
@@ -44,8 +45,10 @@ _CHEAP_FAMILIES = ("classic_control", "toy_text")
 _NUMBERS = itertools.count()  # of traced pools
 
 
-class EnvPool:
+class EnvPool(Pool):
     """A pool of EnvPool's C++ environments, which its own threads step."""
+
+    caveats: list[str]  # `traced` may add one, which the wrappers that share the list then have too
 
     def __init__(
         self, task: Task, seeds: Sequence[int], settings: PoolSettings, **own: Any
@@ -55,7 +58,7 @@ class EnvPool:
         self._env_id = task.env
         self._atari = is_atari(task.env)
         self._ram = self._atari and task.atari.ram
-        self._keeps_info, self.caveats = settings.info, list[str]()
+        self._keeps_info, self.caveats = settings.info, caveats_of(task)
         self._scratch = tempfile.TemporaryDirectory()
         cheap = families()[task.env] in _CHEAP_FAMILIES
         threads = settings.threads or (1 if cheap else max(available_cpus() // settings.pools, 1))
@@ -73,7 +76,7 @@ class EnvPool:
         # EnvPool starts its workers last.
         self.stepping_thread = max(thread_ids() - others, default=None) if threads == 1 else None
         limit = self._pool.config["max_episode_steps"]
-        self.time_limit: int | None = limit if 0 < limit < MAX_EPISODE_STEPS else None
+        self.time_limit = limit if 0 < limit < MAX_EPISODE_STEPS else None
         with warnings.catch_warnings(action="ignore"):  # about the precision of its own bounds
             observed, action = self._pool.observation_space, self._pool.action_space
         self.observations = Observations(
@@ -94,13 +97,10 @@ class EnvPool:
         result = self._pool.step(action, envs if envs is None else envs.astype(np.int32))
         return self._noted(self._outcome(*result), envs)
 
-    def send(self, action: np.ndarray) -> None:
-        """Begins a step of all environments, which goes on in the background."""
-        self._pool.send(action)
-
-    def recv(self) -> EnvStep:
-        """Waits for the step that was sent."""
-        return self._noted(self._outcome(*self._pool.recv()), None)
+    def begin_step(self, action: Any) -> Callable[[], EnvStep]:
+        """Begins a step in the background, and returns the function that waits for its outcome."""
+        self._pool.send(np.asarray(action))
+        return lambda: self._noted(self._outcome(*self._pool.recv()), None)
 
     def _noted(self, outcome: EnvStep, envs: np.ndarray | None) -> EnvStep:
         if envs is None or envs[0] == 0:
@@ -129,12 +129,15 @@ class EnvPool:
         with jax.enable_x64(True):
             first_handle, pool_recv, pool_send, _ = self._pool.xla()
 
-        @without_effects
+        # `in_64_bits` also hides the calls' effects from JAX, though not from XLA. JAX dispatches a
+        # program with effects from Python, which takes longer than a short rollout. The calls are
+        # kept all the same, since each passes on the handle that the rollout returns.
+        @in_64_bits
         def send(link: Link, action: Array) -> Link:
             action = action.astype(self._pool.spec._action_spec[-1][0])
             return link._replace(handle=pool_send(link.handle, action))
 
-        @without_effects
+        @in_64_bits
         def recv(link: Link) -> tuple[Link, EnvStep]:
             # For a GPU, JAX 0.11 repeats a call whose result goes straight into a scan's.
             handle, result = jax.lax.optimization_barrier(pool_recv(link.handle))
@@ -198,11 +201,11 @@ class EnvPool:
 
 
 def actions_of(task: Task, observed: Any, action: Any, spec: Any) -> Actions:
-    """The actions of an EnvPool task with these spaces and this spec, with any mask."""
+    """An EnvPool task's actions, with the mask that its observation or its info holds, if any."""
     if not masks.is_wanted(task, action):
         return Actions(action)
-    if taxi.is_taxi(task.env):
-        return Actions(action, masks.Mask("method", (taxi.ACTIONS,)))
+    if task.env.startswith("Taxi-v"):
+        return Actions(action, masks.Mask("method", (int(action.n),)))
     sources: dict[masks.Source, Any] = {"obs": parts_of(observed) or {}, "info": _info(spec)}
     for source, specs in sources.items():
         for name in sorted(masks.NAMES & specs.keys()):

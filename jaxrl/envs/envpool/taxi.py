@@ -5,13 +5,6 @@ from typing import Any
 
 import numpy as np
 
-ACTIONS = 6
-
-
-def is_taxi(env_id: str) -> bool:
-    """Whether this is a version of EnvPool's Taxi."""
-    return env_id.startswith("Taxi-v")
-
 
 def masks_of(states: Any) -> Any:
     """The mask of each state, as NumPy or traced arrays."""

@@ -1,24 +1,25 @@
 """A time limit for the EnvPool environments that ignore their own setting for it."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxrl.envs.batches import concatenate, take
 from jaxrl.envs.envpool.pool import EnvPool
-from jaxrl.envs.pool import EnvStep
+from jaxrl.envs.pool import EnvStep, PoolWrapper
 
 
-class TimeLimit:
-    """Cuts a game after `limit` steps, and starts the next one in the step after that."""
+class TimeLimit(PoolWrapper):
+    """Cuts a game after `limit` steps, and starts the next one in the step after that.
+
+    It is stepped from Python, since EnvPool's compiled step cannot restart a game.
+    """
+
+    _pool: EnvPool
 
     def __init__(self, pool: EnvPool, limit: int) -> None:
-        self._pool, self._limit = pool, limit
+        super().__init__(pool)
+        self._limit = limit
         self._played = np.zeros(pool.num_envs, int)  # -1 once a game has ended by itself
         self.time_limit = min(limit, pool.time_limit or limit)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._pool, name)
 
     def reset(self) -> EnvStep:
         """Starts a new game everywhere."""
@@ -37,6 +38,3 @@ class TimeLimit:
         over = outcome.terminated | outcome.truncated
         self._played[envs] = np.where(over, -1, played)
         return outcome._replace(truncated=outcome.truncated | ((played == self._limit) & ~over))
-
-    def traced(self) -> None:
-        """Returns None, since EnvPool's compiled step cannot restart a game."""

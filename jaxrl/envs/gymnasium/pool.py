@@ -37,6 +37,7 @@ from jaxrl.envs.gymnasium.parameters import reset_with
 from jaxrl.envs.pool import (
     UNKNOWN_RATE,
     EnvStep,
+    Pool,
     PoolSettings,
     numbers_in,
     read_logged,
@@ -51,10 +52,8 @@ from jaxrl.process.jax_settings import users_settings
 WATCHED_STEPS = 16  # after which it shows whether the global generators are used
 
 
-class GymnasiumPool:
+class GymnasiumPool(Pool):
     """A pool of Gymnasium environments, whose results are checked against what they declare."""
-
-    caveats = ()
 
     def __init__(
         self, task: Task, seeds: Sequence[int], settings: PoolSettings, first: Any
@@ -75,7 +74,6 @@ class GymnasiumPool:
         self._frames, self._rate = Frames(self._name), env.metadata.get("render_fps")
         self._over = np.zeros(self.num_envs, bool)
         self.time_limit = time_limit_of(env, task)
-        self.stepping_thread: int | None = None
         if not self._atari and masks.is_wanted(task, env.action_space):
             self._find_mask()
 
@@ -118,9 +116,6 @@ class GymnasiumPool:
     def generator_states(self) -> list[float]:
         """The next number of each random generator that the first environment holds."""
         return generator_states(self._envs[0])
-
-    def traced(self) -> None:
-        """Returns None, since stepping needs Python."""
 
     def render(self) -> np.ndarray:
         """Draws the first environment as [H, W, 3] bytes, always of one size."""

@@ -27,6 +27,7 @@ from jaxrl.envs.gymnasium.pool import InfoWatch, spaces_of, time_limit_of
 from jaxrl.envs.pool import (
     UNKNOWN_RATE,
     EnvStep,
+    Pool,
     PoolSettings,
     numbers_in,
     read_logged,
@@ -37,10 +38,8 @@ from jaxrl.errors import InputError, require
 from jaxrl.process.jax_settings import users_settings
 
 
-class VectorPool:
+class VectorPool(Pool):
     """The first `len(seeds)` environments of a vector. Any others play idle actions, unseen."""
-
-    stepping_thread, caveats = None, ()
 
     def __init__(self, task: Task, seeds: Sequence[int], settings: PoolSettings, env: Any) -> None:
         self._task, self._settings, self._env, self._name = task, settings, env, task.env
@@ -105,9 +104,6 @@ class VectorPool:
         self._over = ended | self._cut
         self._watch.note({**info, **info.get("final_info", {})}, self._over.any())
         return take(step._replace(truncated=step.truncated | self._cut), envs)
-
-    def traced(self) -> None:
-        """Returns None, since stepping needs Python."""
 
     def render(self) -> np.ndarray:
         """Draws the first environment as [H, W, 3] bytes."""

@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, cast
+from typing import Any
 
 import cloudpickle
 import gymnasium
@@ -36,7 +36,6 @@ from jaxrl.user_code import names
 CLOSE_SECONDS = 5
 # Its input ends when the run does, however that ends. It then kills a worker that is still busy.
 _WATCHDOG = f"trap '' INT TERM USR1; read _; sleep {CLOSE_SECONDS // 2}; kill -9 -$0"
-_FACTS = "observations", "actions", "time_limit", "unsaved_statistics", "caveats"
 # A signal to the whole job stops the run, which needs its workers until it has saved. Unlike
 # SIG_IGN, a handler is not passed on to the simulators that an environment starts.
 _START = f"""
@@ -52,28 +51,30 @@ serve(int(sys.argv[1]))
 def open_gymnasium(task: Task, seeds: Sequence[int], settings: PoolSettings) -> Pool:
     """Opens a task's environments: in workers if it asks for some, or else in this process."""
     if settings.workers:
-        return WorkerPool(task, seeds, settings)  # type: ignore[return-value]
+        return WorkerPool(task, seeds, settings)
     with global_random.seeded(seeds[0]), users_settings(), ExitStack() as stack:
         env = stack.enter_context(closing(make_env(task, settings, len(seeds))))
         if is_gymnax_vector(env):
-            return cast(Pool, SteppedJaxPool(task, seeds, settings))
-        kind: Any = VectorPool if isinstance(env, gymnasium.vector.VectorEnv) else GymnasiumPool
-        pool: Pool = kind(task, seeds, settings, env)
+            return SteppedJaxPool(task, seeds, settings)
+        kind = VectorPool if isinstance(env, gymnasium.vector.VectorEnv) else GymnasiumPool
+        pool = kind(task, seeds, settings, env)
         stack.pop_all()
         return pool
 
 
-class WorkerPool:
-    """A pool for training, whose steps are those of one pool with the same seeds."""
+class WorkerPool(Pool):
+    """A pool whose environments step in worker processes, just as they would in one process.
 
-    stepping_thread = None
+    It is for training, and cannot draw.
+    """
 
     def __init__(self, task: Task, seeds: Sequence[int], settings: PoolSettings) -> None:
         self.num_envs = len(seeds)
         shares = np.array_split(np.arange(len(seeds)), min(settings.workers, len(seeds)))
         self._workers: list[_Worker] = []
         # A script or a notebook may have defined what no worker can import.
-        known = _users_specs(), names.given.get(task.env)
+        given = {x: names.given[x] for x in (task.env, task.wrapper) if x in names.given}
+        known = _users_specs(), given
         try:
             for share in shares:
                 self._workers.append(worker := _Worker(share, task.env))
@@ -83,12 +84,13 @@ class WorkerPool:
         except BaseException:
             self.close()
             raise
-        vars(self).update(facts)
+        self.observations, self.actions, self.time_limit = facts[:3]
+        self.caveats, self.unsaved_statistics = facts[3:]
 
     def reset(self) -> EnvStep:
         """Starts a new game everywhere."""
         for worker in self._workers:
-            worker.send(pickle.dumps(("reset",)))
+            worker.send(pickle.dumps(()))
         return concatenate([worker.receive() for worker in self._workers])
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
@@ -97,12 +99,9 @@ class WorkerPool:
         for worker in self._workers:
             first, last = worker.share[[0, -1]]
             if (own := (first <= envs) & (envs <= last)).any():
-                worker.send(pickle.dumps(("step", action[own], envs[own] - first)))
+                worker.send(pickle.dumps((action[own], envs[own] - first)))
                 busy.append(worker)
         return concatenate([worker.receive() for worker in busy])
-
-    def traced(self) -> None:
-        """Returns None, since stepping needs Python."""
 
     def close(self) -> None:
         """Lets each worker close its environments, and kills whatever is left of it."""
@@ -166,17 +165,18 @@ class _Worker:
 
 
 def serve(descriptor: int) -> None:
-    """A worker's whole life: it opens its pool, and calls the methods that it is sent."""
+    """Runs a worker: opens its pool, and then steps or resets it for each message."""
     with Connection(descriptor) as connection, suppress(EOFError, ConnectionError):
         setup = connection.recv_bytes()
         with _reporting(connection), closing(_opened(*pickle.loads(setup))) as pool:
-            connection.send({name: getattr(pool, name) for name in _FACTS})
-            while message := _next_call(connection):
-                connection.send(getattr(pool, message[0])(*message[1:]))
+            facts = pool.observations, pool.actions, pool.time_limit
+            connection.send((*facts, pool.caveats, pool.unsaved_statistics))
+            while (arguments := _next_message(connection)) is not None:
+                connection.send(pool.step(*arguments) if arguments else pool.reset())
 
 
-def _next_call(connection: Connection) -> Any:
-    """A method's name and arguments, or None once the parent has closed the connection."""
+def _next_message(connection: Connection) -> Any:
+    """A step's arguments, or () for a reset. Returns None once the parent has hung up."""
     with suppress(EOFError, ConnectionError):
         return connection.recv()
 
@@ -192,18 +192,17 @@ def _reporting(connection: Connection) -> Iterator[None]:
 
 
 def _opened(
-    task: Task, seeds: Sequence[int], settings: PoolSettings, specs: list[bytes], factory: Any
+    task: Task, seeds: Sequence[int], settings: PoolSettings, specs: list[bytes], given: Any
 ) -> Pool:
     warnings.filterwarnings("ignore", ".*Overriding environment")  # as a module is imported
     for pickled in specs:
         with suppress(Exception):  # it may be of no use here
             spec = pickle.loads(pickled)
             gymnasium.registry.setdefault(spec.id, spec)
-    if factory:
-        names.given[task.env] = factory
+    names.given.update(given)
     pool = open_gymnasium(task, seeds, settings)
     require(
-        not getattr(pool, "shares_seed", False),
+        not pool.shares_seed,
         f"{task.env} is a vector with one seed for all, so workers would change its episodes. "
         "Leave out --env-workers.",
     )
@@ -226,7 +225,8 @@ def _pickled(task: Task, setup: object) -> bytes:
     try:
         return cloudpickle.dumps(setup)
     except (pickle.PicklingError, TypeError) as error:
+        code = " or ".join(filter(None, (task.env, task.wrapper)))
         raise InputError(
-            f"Cannot send {task.env} to a worker ({error}). Define it at the top level of a "
+            f"Cannot send {code} to a worker ({error}). Define it at the top level of a "
             "module, or leave out --env-workers."
         ) from error

@@ -17,7 +17,7 @@ from jaxrl.envs.gymnasium.checks import checked_frame
 from jaxrl.envs.jax.env import EnvState, JaxEnv, as_users_code, select
 from jaxrl.envs.jax.gymnax import is_gymnax_class
 from jaxrl.envs.jax.suites import construct, constructor_of
-from jaxrl.envs.pool import UNKNOWN_RATE, EnvStep, PoolSettings, TracedEnv
+from jaxrl.envs.pool import UNKNOWN_RATE, EnvStep, Pool, PoolSettings, TracedEnv
 from jaxrl.envs.sketch import sketch
 from jaxrl.envs.task import Task, TransformConfig
 from jaxrl.errors import InputError, require
@@ -25,7 +25,7 @@ from jaxrl.ops.switch import cpu_device
 from jaxrl.user_code.values import read_value
 
 
-class JaxPool:
+class JaxPool(Pool):
     """A pool whose whole state is a tree of arrays. It applies the task's action repeat itself."""
 
     def __init__(self, task: Task, seeds: Sequence[int], settings: PoolSettings) -> None:
@@ -45,7 +45,6 @@ class JaxPool:
         self.num_envs, self._wants_info = len(seeds), settings.info
         self.observations, self.actions = env.observations, env.actions
         self.time_limit = env.limit and math.ceil(env.limit / self._repeat)
-        self.stepping_thread: int | None = None
         self._state = env.unstarted(np.array(seeds))
 
     def reset(self) -> EnvStep:
@@ -64,7 +63,7 @@ class JaxPool:
         self._state, step = self._step_each(self._state, actions, chosen)
         return self._arrived(step, envs)
 
-    def traced(self) -> TracedEnv:
+    def traced(self) -> TracedEnv | None:
         """The same environments as a batch, with a pure reset."""
         return TracedEnv(self._state, partial(_step_all, self._env), jax.vmap(self._env.reset))
 
@@ -98,14 +97,13 @@ class JaxPool:
 class SteppedJaxPool(JaxPool):
     """A JAX environment on the Gymnasium back end, which steps it from Python."""
 
-    unsaved_statistics = ()
     caveats = ("this is a JAX environment, and --backend jax trains on it far faster.",)
 
     def __init__(self, task: Task, seeds: Sequence[int], settings: PoolSettings) -> None:
         require(not task.wrapper, f"{task.env} gives a JAX environment, which takes no --wrapper.")
         super().__init__(replace(task, transform=TransformConfig()), seeds, settings)
 
-    def traced(self) -> None:  # type: ignore[override]
+    def traced(self) -> None:
         """Returns None, as any pool of this back end does."""
 
 

@@ -17,7 +17,7 @@ from jaxrl.envs.convert.observations import Observations
 from jaxrl.envs.envpool.mujoco_models import as_xml_file
 from jaxrl.envs.envpool.options import default_options
 from jaxrl.envs.envpool.pool import EnvPool
-from jaxrl.envs.pool import EnvStep, PoolSettings, TracedEnv
+from jaxrl.envs.pool import EnvStep, PoolSettings, PoolWrapper, TracedEnv
 from jaxrl.envs.task import Task
 from jaxrl.errors import require
 
@@ -38,7 +38,7 @@ def for_evaluation(task: Task) -> tuple[str, ...]:
     return (f"goal={json.dumps(FAR_GOAL)}",) if task.env == ID and not task.options else ()
 
 
-class AntMaze:
+class AntMaze(PoolWrapper):
     """A pool of ants that must each walk to a goal in a maze.
 
     The reward is minus the distance to the goal, and nothing but time ends an episode.
@@ -53,7 +53,7 @@ class AntMaze:
             env_option=(),
             max_episode_steps=task.max_episode_steps or EPISODE_STEPS,
         )
-        self._ant = EnvPool(
+        ants = EnvPool(
             ant,
             seeds,
             settings,
@@ -63,6 +63,7 @@ class AntMaze:
             use_contact_force=False,
             post_constraint=False,
         )
+        super().__init__(ants)
         sizes = {"observation": 27, "achieved_goal": 2, "desired_goal": 2}
         self.observations = Observations(
             spaces.Dict({name: spaces.Box(-np.inf, np.inf, (n,)) for name, n in sizes.items()})
@@ -71,23 +72,20 @@ class AntMaze:
         self._goals = _Goals(keys, np.ones(len(seeds), bool))
         self._jitted_judge = jax.jit(self._judge)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ant, name)
-
     def reset(self) -> EnvStep:
         """Starts a new episode everywhere, each with its goal."""
         self._goals.over[:] = True
-        return self._judge_from_python(self._ant.reset(), slice(None))
+        return self._judge_from_python(self._pool.reset(), slice(None))
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
         """Steps the ants, and pays each by its distance to its goal."""
         return self._judge_from_python(
-            self._ant.step(action, envs), slice(None) if envs is None else envs
+            self._pool.step(action, envs), slice(None) if envs is None else envs
         )
 
     def traced(self) -> TracedEnv | None:
         """Returns the ants and their goals for a compiled rollout, if EnvPool has such a step."""
-        ants: Any = self._ant.traced()
+        ants: Any = self._pool.traced()
         if ants is None:
             return None
 
