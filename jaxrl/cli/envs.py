@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import tyro
 
 from jaxrl.cli.running import parse
-from jaxrl.envs.envpool.catalogue import entries
+from jaxrl.envs.catalogue import entries
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,10 +12,10 @@ from jaxrl.process.jax_settings import users_settings
 
 
 class Streams:
-    """NumPy's generator as each environment of a pool sees it, and one `random` for all.
+    """A pool's global generators: one `np.random` for each environment, and one `random` for all.
 
-    The first is a pointer to swap. The second's state takes as long to swap as a cheap step, so a
-    pool keeps it until another pool or the user's code takes over.
+    Swapping `np.random` only moves a pointer. Swapping `random` takes as long as a cheap step, so
+    a pool keeps it until another pool or the user's code takes over.
     """
 
     def __init__(self, seeds: Sequence[int]) -> None:
@@ -39,7 +39,7 @@ class Streams:
             np.random.set_bit_generator(users)  # type: ignore[attr-defined]
 
     def is_drawn_from(self) -> bool:
-        """Whether anything has been drawn, by the time that another pool last took over."""
+        """Whether either has been used. A use of `random` shows only after another's take-over."""
         unused, own = np.random.MT19937(self._seed), copy.copy(self._streams[0])
         return (
             unused.random_raw() != own.random_raw()
@@ -47,7 +47,7 @@ class Streams:
         )
 
     def take_over(self) -> None:
-        """Gives `random` this state, and puts the one that it had away."""
+        """Gives `random` this pool's state, and saves the state of its last holder."""
         global _holder
         if _holder is not self:
             _holder._state, _holder = random.getstate(), self
@@ -74,7 +74,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def as_the_user(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A callback or a policy of the user's, with their process's `random` and JAX settings."""
+    """Wraps a user's callback or policy, to run with their own `random` and JAX settings."""
 
     def call(*arguments: Any) -> Any:
         give_back()

@@ -1,4 +1,4 @@
-"""What an environment would have paid, had its goal been another. Hindsight replay needs it."""
+"""Computes an environment's reward for another goal than its own, for hindsight replay."""
 
 import copy
 import weakref
@@ -37,7 +37,7 @@ PARKED = -0.12  # a greater reward is a success
 
 
 class Goals(NamedTuple):
-    """An environment's rule for goals."""
+    """How an environment rewards the reaching of a goal."""
 
     judge: Judge
     reward_scale: float = 1.0  # the transform's
@@ -103,7 +103,7 @@ _RULES = {"fetch": _arm, "handreach": _arm, "pointmaze": _point_maze, "parking":
 
 
 def _of_envpool(task: Task) -> Judge:
-    """EnvPool does not offer its reward functions, so these are jaxrl's own."""
+    """Returns jaxrl's copy of a task's reward function, since EnvPool does not offer its own."""
     if task.env == ant_maze.ID:
         return lambda achieved, desired, info: (-_distance(achieved, desired), False)
     for prefix, rule in _RULES.items():
@@ -167,7 +167,7 @@ def _as_wrapped(env: Any, compute_reward: Any) -> Any:
 
 
 def _on_batches(task: Task, method: Any, trial: tuple[Any, ...]) -> Callable[..., np.ndarray]:
-    """A user's method as a function of batches. It gets them whole only if that gives the same."""
+    """Makes a user's method take batches. It is called row by row unless a whole batch agrees."""
 
     def at_once(*batch: Any) -> np.ndarray:
         return np.asarray(method(*batch), np.float32).reshape(len(batch[0]))  # not one for all

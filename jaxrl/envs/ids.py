@@ -1,4 +1,4 @@
-"""From the id that a person types to one environment on one back end."""
+"""Resolves the id that a person types to one environment on one back end."""
 
 import re
 from collections.abc import Collection
@@ -85,7 +85,7 @@ def _resolve_jax(task: AnyTask, typed: str) -> AnyTask:
     require(
         task.backend in ("auto", "jax") and not task.wrapper and task.atari == AtariProtocol(),
         f"{typed} is taken for a JAX environment, which has no other --backend, no --wrapper and "
-        "no --atari flags. To change it, write a class around it: see docs/environments.md.",
+        "no --atari flags. To change it, write a class around it: see docs/jax-environments.md.",
     )
     if ":" in typed:
         return replace(task, env=typed, backend="jax")

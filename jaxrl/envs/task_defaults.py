@@ -28,6 +28,6 @@ def with_defaults(task: AnyTask) -> AnyTask:
 
 
 def kept(options: Iterable[str], task: Task) -> tuple[str, ...]:
-    """Those of `options` that have a default here, and that the task leaves open."""
+    """Selects the `options` whose keys are in `KEYS`, and which the task does not set itself."""
     open_keys = KEYS - task.options.keys() - task.parameters.keys()
     return tuple(x for x in options if x.partition("=")[0].strip() in open_keys)

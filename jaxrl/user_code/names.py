@@ -66,7 +66,7 @@ def resolve(name: str, what: str) -> Any:
 
 
 def loaded(name: str) -> Any:
-    """What module:name stands for, or None if that needs an import."""
+    """Returns what module:name stands for, or None if that would need an import."""
     module, _, attribute = name.partition(":")
     found, known = None, given.get(name)
     with suppress(KeyError, AttributeError):
@@ -79,7 +79,7 @@ def loaded(name: str) -> Any:
 
 
 def _content(value: Any, within: tuple[int, ...] = ()) -> Any:
-    """What a value holds or a function does and reads, without places in files or in memory."""
+    """Returns what to hash of a value or a function, leaving out line numbers and addresses."""
     if id(value) in within or inspect.ismodule(value):
         return getattr(value, "__name__", None)
     parts: Any

@@ -17,9 +17,9 @@ from gymnasium import spaces
 from jaxrl import InputError
 from jaxrl.cli.main import main
 from jaxrl.envs import ids
+from jaxrl.envs.catalogue import entries
 from jaxrl.envs.convert.observations import Observations
 from jaxrl.envs.envpool import vizdoom
-from jaxrl.envs.envpool.catalogue import entries
 from jaxrl.envs.envpool.lockstep import LOST
 from jaxrl.envs.envpool.options import opening, pool_arguments
 from jaxrl.envs.envpool.registry import families, import_envpool

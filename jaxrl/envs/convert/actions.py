@@ -1,4 +1,4 @@
-"""Between an agent's actions and an environment's.
+"""Converts between an agent's actions and an environment's.
 
 An action has three forms. The agent's is an array of `Actions.space`. The legal one, which pools
 take and logs hold, is one array in the environment's units. The native one differs from that only

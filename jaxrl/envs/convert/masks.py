@@ -17,12 +17,8 @@ from jaxrl.errors import InputError, require
 
 KEY = "action_mask"
 NAMES = frozenset({KEY, "action_masks", "legal_action_mask", "valid_action_mask"})
-DOUBTFUL = (
-    "mask",
-    "avail_actions",
-    "legal_actions",
-    "valid_actions",
-)  # are masks only if they look it
+# An entry with one of these names is a mask only if it has a flag for each choice.
+DOUBTFUL = "mask", "avail_actions", "legal_actions", "valid_actions"
 METHODS = "action_masks", KEY, "valid_action_mask"
 OFF = "or use --action-masks off"
 
@@ -67,7 +63,7 @@ def find(
     named = sorted((x for x, _ in found if x.place[-1] in NAMES), key=lambda x: x.place != (KEY,))
     named += [Mask("method", (), (name,)) for name in METHODS if has_method(name)]
     doubtful = ((mask, x) for mask, x in found if mask.place[-1] in DOUBTFUL)
-    named += [x for x, value in doubtful if _looks_it(space, x, value[0] if is_batch else value)]
+    named += [x for x, value in doubtful if _is_flags(space, x, value[0] if is_batch else value)]
     if not named:
         return None
     if (mask := named[0]).place[-1] == "mask":  # it may as well mark padding
@@ -92,7 +88,7 @@ def _entries(tree: Any, place: Place) -> Iterator[tuple[Place, Any]]:
             yield from _entries(x, (*place, key))
 
 
-def _looks_it(space: Any, mask: Mask, value: Any) -> bool:
+def _is_flags(space: Any, mask: Mask, value: Any) -> bool:
     """Whether a value has a flag for each choice. A list of the legal actions' numbers has not."""
     discrete = (x for x in entries(space, "action").values() if not isinstance(x, spaces.Box))
     count = sum(choices(x)[1].sum() for x in discrete)
@@ -140,7 +136,7 @@ def is_joint(space: Any, sizes: tuple[int, ...], mask: Mask) -> bool:
 
 
 def with_a_choice(mask: Any, sizes: tuple[int, ...]) -> Any:
-    """Flat masks [B, choices], in which a part with no legal choice has all of them."""
+    """Allows every choice of a part that has no legal one, in flat masks [B, choices]."""
     ends = np.cumsum(sizes)
     so_far = mask.cumsum(axis=1)
     last, first = np.repeat(ends - 1, sizes), np.repeat(ends - sizes, sizes)

@@ -1,4 +1,4 @@
-"""Gymnasium's Dict and Tuple spaces, and their values, as entries by their paths."""
+"""Flattens Gymnasium's Dict and Tuple spaces to entries with paths, and nests values again."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -38,7 +38,7 @@ def entries(space: Any, kind: str, place: Place = ()) -> dict[Place, Any]:
 
 
 def arrays_only(space: Any, kept: Sequence[str] = (), place: Place = ()) -> Any:
-    """A space in which each entry that is no array is empty, unless it is under a `kept` key."""
+    """Empties each entry of a space that is not an array, unless it is under a `kept` key."""
     if (parts := parts_of(space)) is None:
         is_kept = any(is_under(joined(place), key) for key in kept)
         return space if is_kept or isinstance(space, ARRAYS) else spaces.Dict()

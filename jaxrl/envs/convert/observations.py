@@ -1,4 +1,4 @@
-"""From an environment's observations to the plain arrays that agents get."""
+"""Converts an environment's observations to the plain arrays that agents get."""
 
 import reprlib
 import textwrap
@@ -101,7 +101,7 @@ class _Entry:
         return x.reshape(batch + self.space.shape)
 
     def as_declared(self, x: Any) -> Any:
-        """Raises ValueError unless `x` plainly is a value of it. A Box's bounds do not count."""
+        """Returns `x` in the declared shape, or raises ValueError. A Box's bounds are ignored."""
         shape, dtype = self.native.shape, self.space.dtype
         if x.dtype.kind not in "biuf":
             raise ValueError

@@ -30,7 +30,7 @@ _CALL = re.compile(
 
 
 class Link(NamedTuple):
-    """A compiled program's hold on one pool."""
+    """The state that a compiled program carries for one EnvPool."""
 
     handle: Any  # each call passes it on, which is what orders the calls
     # [B]: the number of each environment's next step in its game, or LOST. It is XORed with the
@@ -38,7 +38,7 @@ class Link(NamedTuple):
     due: Any
 
     def received(self, pool: int, env_id: Any, number: Any, over: Any) -> "Link":
-        """The link after this pool gave these rows. What is lost stays lost."""
+        """Returns the link after a `recv`. A row that is not the one due becomes LOST for good."""
         is_next = ((number ^ pool) == self.due) & (self.due != LOST)
         is_next &= env_id == jnp.arange(len(env_id))
         return self._replace(due=jnp.where(is_next, jnp.where(over, 0, number + 1) ^ pool, LOST))
@@ -60,7 +60,7 @@ def require_in_step(due: list[np.ndarray]) -> None:
 
 
 def pool_calls(program: str) -> list[tuple[str, str]]:
-    """The pool and "send" or "recv" of each call in compiled HLO, with two passes of each loop."""
+    """Lists the (pool, "send" or "recv") calls in compiled HLO, going through each loop twice."""
     found = _COMPUTATION.findall(program)
     bodies = {name: body for _, name, body in found}
 

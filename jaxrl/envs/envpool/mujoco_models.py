@@ -29,7 +29,7 @@ def gym_model(config: Mapping[str, Any]) -> Path:
 
 
 def as_xml_file(model: Path, config: Mapping[str, Any]) -> str:
-    """Returns a model's path from EnvPool's own models, the only kind that EnvPool takes."""
+    """Returns a model's path relative to EnvPool's own models, since it takes no other path."""
     return os.path.relpath(model.resolve(), _gym_assets(config).resolve())
 
 
@@ -104,7 +104,7 @@ def _set_physics(model: ElementTree.Element, parameters: Mapping[str, Any]) -> N
 
 
 def _drop_effects(model: ElementTree.Element) -> None:
-    """Shadows, antialiasing and reflections are nine tenths of a frame in software."""
+    """Removes shadows, antialiasing and reflections: nine tenths of a software frame's time."""
     _child(_child(model, "visual"), "quality").attrib.update(shadowsize="0", offsamples="0")
     for material in model.iter("material"):
         material.set("reflectance", "0")

@@ -182,7 +182,7 @@ def _checked(env_id: str, defaults: dict[str, Any], key: str, value: Any) -> Any
 
 @cache
 def _try_in_subprocess(env_id: str, arguments: str, typed: str) -> None:
-    """No list names every value that aborts or hangs a simulator, so a child process finds out."""
+    """Tries the options in a child process, since a bad value may abort or hang a simulator."""
     command = [sys.executable, "-c", _TRIAL, env_id, arguments]
     problem = f"{env_id} does not run with --env-option {typed}"
     try:

@@ -1,4 +1,4 @@
-"""EnvPool's catalogue. Importing EnvPool takes seconds, so it happens here, on first use."""
+"""The ids of EnvPool and of Gymnasium. EnvPool takes seconds to import, so it is lazy."""
 
 import ctypes
 import sys

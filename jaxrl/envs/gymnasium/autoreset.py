@@ -1,6 +1,6 @@
-"""Finds out that a vector environment resets in the same step, where it does not say so.
+"""Detects a vector environment that resets in the step that ends an episode, and does not say so.
 
-Taken for one that resets in the next, it would lose the first step of each episode.
+If it were taken to reset in the next step, each episode would lose its first step.
 """
 
 from collections.abc import Callable, Mapping
@@ -34,7 +34,10 @@ def require_idle(name: str, was_over: np.ndarray, *reward_and_flags: np.ndarray)
 def require_next_step(
     env: Any, name: str, seed: Any, step: Callable[[bool], tuple[Any, ...]]
 ) -> None:
-    """Plays to an episode's end and beyond. `step` plays the usual actions, or else others."""
+    """Plays past an episode's end, and refuses a vector that has already reset by then.
+
+    `step(True)` plays the usual actions, and `step(False)` others.
+    """
 
     def rows(obs: Any) -> np.ndarray:
         leaves = (np.asarray(x) for x in jax.tree.leaves(obs))

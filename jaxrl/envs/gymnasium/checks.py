@@ -1,4 +1,4 @@
-"""Holds a Gymnasium environment to what it declares. What is plainly meant is taken."""
+"""Checks what a Gymnasium environment returns, and converts it where the meaning is clear."""
 
 import copy
 import inspect
@@ -22,7 +22,7 @@ _RETURNS = {
 }
 _SIGNATURES = {"reset": "reset(self, *, seed=None, options=None)", "render": "render(self)"}
 _MOMENTS = {"mean", "var"}
-_OVERSHOOT = 0.05  # of a picture's range, that a renderer's floats may pass it by
+_OVERSHOOT = 0.05  # the fraction by which a renderer's floats may exceed a picture's range
 
 
 def layers_of(env: Any) -> Iterator[Any]:
@@ -34,7 +34,7 @@ def layers_of(env: Any) -> Iterator[Any]:
 
 
 def with_checks(env: gymnasium.Env[Any, Any], name: str) -> gymnasium.Env[Any, Any]:
-    """Checks the environment under the wrappers of `gymnasium.make`, which unpack its results."""
+    """Puts a check of the results beneath the wrappers of `gymnasium.make`, which unpack them."""
     *wrappers, bare = layers_of(env)
     require_signature(bare, "reset", name)
     if wrappers:
@@ -71,9 +71,9 @@ def require_spaces(env: Any, name: str, prefix: str = "") -> None:
         )
 
 
-def one_number(reward: Any) -> float | None:
-    """A reward as a float, or None if it is not one number."""
-    array = np.asarray(reward)
+def one_number(value: Any) -> float | None:
+    """A value as a float, or None if it is not one number."""
+    array = np.asarray(value)
     return float(array.item()) if array.size == 1 and array.dtype.kind in "biuf" else None
 
 
@@ -114,7 +114,7 @@ class CheckedObservations(gymnasium.ObservationWrapper[Any, Any, Any]):
 
 
 class _CheckedCalls(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Counts the values only: a wrapper may yet pick one player's from each."""
+    """Checks only how many values a call returns, since a wrapper may yet pick one player's."""
 
     def __init__(self, env: gymnasium.Env[Any, Any], name: str) -> None:
         super().__init__(env)
@@ -152,13 +152,12 @@ def checked_flag(flag: Any, name: str) -> bool:
     """Converts a step's terminated or truncated to a bool, and refuses anything else."""
     if isinstance(flag, bool | np.bool_):
         return bool(flag)
-    x = np.asarray(flag)
     require(
-        x.size == 1 and x.dtype.kind in "biuf" and x.item() in (0, 1),
+        (number := one_number(flag)) in (0, 1),
         f"The terminated and truncated of {name} must each be True or False, not "
         f"{reprlib.repr(flag)}.",
     )
-    return bool(x.item())
+    return bool(number)
 
 
 def checked_frame(frame: Any, name: str) -> np.ndarray:
@@ -185,28 +184,10 @@ def checked_frame(frame: Any, name: str) -> np.ndarray:
     return np.broadcast_to(x[..., :3], (*x.shape[:2], 3)).astype(np.uint8)
 
 
-class Frames:
-    """Checks an environment's frames, which must all have one size."""
-
-    def __init__(self, name: str) -> None:
-        self._name, self._shape = name, tuple[int, ...]()
-
-    def checked(self, frame: Any) -> np.ndarray:
-        """The frame as [H, W, 3] bytes."""
-        frame = checked_frame(frame, self._name)
-        self._shape = self._shape or frame.shape
-        require(
-            frame.shape == self._shape,
-            f"{self._name} drew a frame of {self._shape} and then one of {frame.shape}. A video "
-            "needs one size.",
-        )
-        return frame
-
-
 def unsaved_statistics(env: gymnasium.Env[Any, Any]) -> list[str]:
     """Names the wrappers whose running statistics shape what is seen or scored.
 
-    No checkpoint holds those. Above a `ScoreKeeper`, scaled rewards are no score.
+    No checkpoint holds those. A reward wrapper above a `ScoreKeeper` leaves the score alone.
     """
     *wrappers, bare = layers_of(env)
     found, scored = [], not any(isinstance(x, ScoreKeeper) for x in wrappers)

@@ -1,4 +1,4 @@
-"""An episode's parameters, on their way into a Gymnasium environment.
+"""Passes an episode's parameters to a Gymnasium environment.
 
 A name is a constructor's argument, `reset.<option>`, or `call.<method>`.
 """
@@ -41,7 +41,7 @@ def _named(prefix: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class WatchedOptions(dict[str, Any]):
-    """Environments pass over options that they do not know, so this notes which are read."""
+    """Options for `reset` that record which are read, since environments ignore unknown ones."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         super().__init__(options)

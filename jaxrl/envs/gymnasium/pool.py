@@ -1,7 +1,7 @@
 """Any Gymnasium environment, stepped one after another in this process."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import takewhile
@@ -15,12 +15,11 @@ from gymnasium.spaces import Discrete
 from jaxrl.envs import global_random
 from jaxrl.envs.convert import masks
 from jaxrl.envs.convert.actions import Actions
-from jaxrl.envs.convert.observations import Observations
 from jaxrl.envs.envpool.registry import is_atari
 from jaxrl.envs.gymnasium.autoreset import FINAL_KEYS
+from jaxrl.envs.gymnasium.base import CheckedPool
 from jaxrl.envs.gymnasium.checks import (
     CheckedObservations,
-    Frames,
     ScoreKeeper,
     checked_flag,
     checked_result,
@@ -28,52 +27,34 @@ from jaxrl.envs.gymnasium.checks import (
     layers_of,
     one_number,
     require_signature,
-    require_spaces,
-    unsaved_statistics,
     with_checks,
 )
 from jaxrl.envs.gymnasium.make import make_env, wrap
 from jaxrl.envs.gymnasium.parameters import reset_with
-from jaxrl.envs.pool import (
-    UNKNOWN_RATE,
-    EnvStep,
-    Pool,
-    PoolSettings,
-    numbers_in,
-    read_logged,
-    read_success,
-    unknown_info,
-)
+from jaxrl.envs.pool import EnvStep, PoolSettings, numbers_in, read_logged, read_success
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
 from jaxrl.process.console import say
 from jaxrl.process.jax_settings import users_settings
 
-WATCHED_STEPS = 16  # after which it shows whether the global generators are used
+WATCHED_STEPS = 16  # by then it is clear whether an environment uses the global generators
 
 
-class GymnasiumPool(Pool):
+class GymnasiumPool(CheckedPool):
     """A pool of Gymnasium environments, whose results are checked against what they declare."""
 
     def __init__(
         self, task: Task, seeds: Sequence[int], settings: PoolSettings, first: Any
     ) -> None:
         """`first` is an environment of the task, which the pool takes over."""
-        self.num_envs = len(seeds)
-        self._task, self._settings, self._watch = task, settings, InfoWatch(task)
-        self._seeds, self._steps = seeds, 0
-        self._streams: global_random.Streams | None = None  # from the first reset on
-        self._atari = is_atari(task.env)
-        self._name = task.env + (f" under {task.wrapper}" if task.wrapper else "")
         self._keepers: list[ScoreKeeper] = []
         self._envs: list[gymnasium.Env[Any, Any]] = []
-        self._add(first)
-        env = self._envs[0]
-        self.observations, self.actions = spaces_of(env, task, self._name)
-        self.unsaved_statistics = unsaved_statistics(env)
-        self._frames, self._rate = Frames(self._name), env.metadata.get("render_fps")
+        self._add(first, task)
+        super().__init__(task, seeds, settings, env := self._envs[0])
+        self._seeds, self._steps, self._atari = seeds, 0, is_atari(task.env)
+        self._reset_seeds: Sequence[int | None] = seeds
+        self._streams = global_random.Streams([x + 1 for x in seeds])
         self._over = np.zeros(self.num_envs, bool)
-        self.time_limit = time_limit_of(env, task)
         if not self._atari and masks.is_wanted(task, env.action_space):
             self._find_mask()
 
@@ -81,13 +62,12 @@ class GymnasiumPool(Pool):
         """Starts a new game everywhere. The first call makes the environments."""
         for seed in self._seeds[len(self._envs) :]:
             with global_random.seeded(seed), users_settings():
-                self._add(make_env(self._task, self._settings))
+                self._add(make_env(self._task, self._settings), self._task)
         require(
             len({id(env.unwrapped) for env in self._keepers}) == self.num_envs,
             f"{self._task.env} returns the same environment each time. It must make a new one.",
         )
-        seeds = [None] * self.num_envs if self._streams else self._seeds  # later games go on
-        self._streams = self._streams or global_random.Streams([x + 1 for x in self._seeds])
+        seeds, self._reset_seeds = self._reset_seeds, [None] * self.num_envs  # later games go on
         with self._streams.in_use(), users_settings():
             rows = [self._reset(index, seed) for index, seed in enumerate(seeds)]
         return self._stack(rows)
@@ -95,7 +75,6 @@ class GymnasiumPool(Pool):
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
         """Steps all environments, or those in `envs`."""
         indices = range(self.num_envs) if envs is None else envs
-        assert self._streams
         with self._streams.in_use(), users_settings():
             rows = [
                 self._reset(index, None) if self._over[index] else self._step(index, one)
@@ -128,11 +107,7 @@ class GymnasiumPool(Pool):
             raise
         if frame is None:
             require_signature(self._envs[0], "render", self._name)
-        return self._frames.checked(frame)
-
-    def frame_rate(self) -> float:
-        """Returns the steps per second of real time."""
-        return float(self._rate or UNKNOWN_RATE)
+        return self._checked_frame(frame)
 
     def close(self) -> None:
         """Closes the environments."""
@@ -146,9 +121,9 @@ class GymnasiumPool(Pool):
             return step
         return step._replace(action_mask=self.actions.read_masks(step.action_mask))
 
-    def _add(self, env: gymnasium.Env[Any, Any]) -> None:
-        self._keepers.append(ScoreKeeper(with_checks(env, self._task.env)))
-        self._envs.append(wrap(self._keepers[-1], self._task))
+    def _add(self, env: gymnasium.Env[Any, Any], task: Task) -> None:
+        self._keepers.append(ScoreKeeper(with_checks(env, task.env)))
+        self._envs.append(wrap(self._keepers[-1], task))
 
     def _find_mask(self) -> None:
         """Resets the first environment to look for a mask, and then discards it."""
@@ -157,10 +132,10 @@ class GymnasiumPool(Pool):
             obs, info = self._started(env, 0)
             self.observations.checked(obs, self._name)
             if not (mask := masks.find(env.action_space, obs, info, partial(has_mask_method, env))):
-                self._watch.looks_for_mask = True
+                self._refuses_mask = True
                 return
             is_array = mask.source == "method" and not callable(env.get_wrapper_attr(mask.place[0]))
-            self._watch.looks_for_mask = is_array  # which may be a leftover that never changes
+            self._refuses_mask = is_array  # the array may be a leftover that never changes
             shape = self._given_mask(mask, env, obs, info).shape
             self.actions = Actions(env.action_space, mask._replace(shape=shape))
             above = [*takewhile(lambda layer: layer is not keeper, layers_of(env))]
@@ -188,7 +163,6 @@ class GymnasiumPool(Pool):
         return checked_result("reset", result, self._name)
 
     def _reset(self, index: int, seed: int | None) -> EnvStep:
-        assert self._streams
         self._streams.switch_to(index)
         obs, info = self._started(self._envs[index], seed)
         self._keepers[index].take(0.0)
@@ -196,7 +170,6 @@ class GymnasiumPool(Pool):
         return self._outcome(index, obs, 0.0, 0.0, False, False, info)
 
     def _step(self, index: int, action: np.ndarray) -> EnvStep:
-        assert self._streams
         self._streams.switch_to(index)
         result = self._envs[index].step(self.actions.as_native(action))
         obs, paid, *flags, info = checked_result("step", result, self._name)
@@ -213,7 +186,7 @@ class GymnasiumPool(Pool):
             raise InputError(
                 f'The info["raw_reward"] of {self._name} must be one number, not {stated!r}.'
             )
-        self._watch.note(info, terminated or truncated)
+        self._check_info(info, terminated or truncated)
         if truncated and not self._task.wrapper:  # it may have reset itself
             obs = next((info[key] for key in FINAL_KEYS if info.get(key) is not None), obs)
         return self._outcome(index, obs, reward, score, terminated, truncated, info)
@@ -252,23 +225,6 @@ def _stacked(*column: Any) -> np.ndarray:
     return np.stack(column) if column[0].dtype == object else np.array(column)  # which is quicker
 
 
-def spaces_of(env: Any, task: Task, name: str, prefix: str = "") -> tuple[Observations, Actions]:
-    """An environment's spaces, without a mask. Those of a vector have the prefix "single_"."""
-    require_spaces(env, name, prefix)
-    observed = getattr(env, f"{prefix}observation_space")
-    try:
-        observations = Observations(observed, task.read_keys)
-    except InputError as error:
-        flatten = ""
-        with suppress(NotImplementedError):  # a space of the user's own does not say
-            flatten = ", such as gymnasium.wrappers:FlattenObservation" * observed.is_np_flattenable
-        raise InputError(f"{error} A --wrapper can convert it{flatten}.") from None
-    try:
-        return observations, Actions(getattr(env, f"{prefix}action_space"))
-    except InputError as error:
-        raise InputError(f"{error} A --wrapper can convert it.") from None
-
-
 def has_mask_method(env: gymnasium.Env[Any, Any], name: str) -> bool:
     """Whether the environment or a wrapper has this method without arguments, or such an array."""
     own = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
@@ -296,31 +252,3 @@ def _seed_generators(env: gymnasium.Env[Any, Any], seed: int) -> None:
     for offset, name in enumerate(("action_space", "observation_space"), 2):
         if isinstance(space := getattr(bare, name, None), gymnasium.Space):
             space.seed(seed + offset)
-
-
-def time_limit_of(env: Any, task: Task) -> int | None:
-    """The least of the task's limit and those that the environment or its wrappers state."""
-    limits = [x.spec and x.spec.max_episode_steps for x in layers_of(env)]
-    return min(filter(None, [task.max_episode_steps, *limits]), default=None)
-
-
-class InfoWatch:
-    """Warns of a key that the first episode's infos lack, and refuses a mask that comes late."""
-
-    def __init__(self, task: Task) -> None:
-        self._task, self._seen, self._watching = task, set[str](), True
-        self.looks_for_mask = False  # set it if a reset had none
-
-    def note(self, info: Mapping[str, Any], ended: bool) -> None:
-        """Notes the keys of a step's info."""
-        env = self._task.env
-        if self.looks_for_mask and masks.is_named_in(info):
-            raise InputError(
-                f"{env} has an action mask in the info of step, but none for the first action. "
-                f"Give it in the info of reset too, {masks.OFF}."
-            )
-        if self._watching:
-            self._seen.update(info)
-            self._watching = not ended
-            if ended and (typo := unknown_info(self._task.log_info, self._seen, env)):
-                say(f"Warning: {typo} It counts as 0 wherever it is missing.")  # it may be rare

@@ -2,7 +2,7 @@
 
 A pool starts a game in the step after the last one's end, and ignores that step's action. Only the
 mode NEXT_STEP does so itself. In the others no environment can sit out a step, so one whose game
-has ended plays it for nothing, and is then reset through Gymnasium's `reset_mask`.
+has ended plays a step that is ignored, and is then reset through Gymnasium's `reset_mask`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,59 +13,45 @@ import jax
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from jaxrl.core import PyTree
 from jaxrl.envs import global_random
-from jaxrl.envs.batches import take
+from jaxrl.envs.batches import select, take
 from jaxrl.envs.convert import masks
 from jaxrl.envs.convert.actions import Actions
 from jaxrl.envs.convert.nesting import value_at
 from jaxrl.envs.gymnasium import autoreset
-from jaxrl.envs.gymnasium.checks import Frames, checked_result, unsaved_statistics
+from jaxrl.envs.gymnasium.base import CheckedPool
+from jaxrl.envs.gymnasium.checks import checked_result
 from jaxrl.envs.gymnasium.make import takes_num_envs
 from jaxrl.envs.gymnasium.parameters import WatchedOptions, for_constructor
-from jaxrl.envs.gymnasium.pool import InfoWatch, spaces_of, time_limit_of
-from jaxrl.envs.pool import (
-    UNKNOWN_RATE,
-    EnvStep,
-    Pool,
-    PoolSettings,
-    numbers_in,
-    read_logged,
-    read_success,
-)
+from jaxrl.envs.pool import EnvStep, PoolSettings, numbers_in, read_logged, read_success
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
 from jaxrl.process.jax_settings import users_settings
 
 
-class VectorPool(Pool):
+class VectorPool(CheckedPool):
     """The first `len(seeds)` environments of a vector. Any others play idle actions, unseen."""
 
     def __init__(self, task: Task, seeds: Sequence[int], settings: PoolSettings, env: Any) -> None:
-        self._task, self._settings, self._env, self._name = task, settings, env, task.env
-        self.num_envs, self._size, self._watch = len(seeds), env.num_envs, InfoWatch(task)
-        self._require_suitable()
+        _require_suitable(task, settings, env.num_envs, len(seeds))
+        super().__init__(task, seeds, settings, env, "single_")
+        self._env, self._size = env, env.num_envs
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._has_copies = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         self.most_at_once = None if takes_num_envs(task) else self._size
         self.shares_seed = not self._has_copies
         # Gymnasium gives a seed to each copy of an environment, and one to any other vector.
         self._seed: Any = np.resize(seeds, self._size).tolist() if self._has_copies else seeds[0]
-        self.observations, self.actions = spaces_of(env, task, task.env, "single_")
         self._inspect()
         self._idle = np.stack([self.actions.idle] * self._size)
         zeros: Any = np.zeros((self._size, *self.actions.space.shape), np.float32)
         self._first_legal = jax.jit(partial(self.actions.legalise, zeros))
-        self._frames, self.unsaved_statistics = Frames(task.env), unsaved_statistics(env)
-        self.time_limit = time_limit_of(env, task)
-        self._streams: global_random.Streams | None = None  # from the first reset on
-        self._first_seed = seeds[0]
+        self._streams = global_random.Streams([seeds[0] + 1])
         if settings.is_first and "autoreset_mode" not in env.metadata:
             self._try_to_an_end()
 
     def reset(self) -> EnvStep:
         """Starts a new game everywhere."""
-        self._streams = self._streams or global_random.Streams([self._first_seed + 1])
         seed, self._seed = self._seed, None
         self._time = np.zeros(self._size, int)
         self._over, self._cut = np.zeros((2, self._size), bool)
@@ -76,7 +62,6 @@ class VectorPool(Pool):
 
     def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
         """Steps all environments. With `envs`, the others' games are given up."""
-        assert self._streams
         with self._streams.in_use(), users_settings():
             return self._step(action, np.arange(self.num_envs) if envs is None else envs)
 
@@ -97,12 +82,12 @@ class VectorPool(Pool):
         if self._mode == AutoresetMode.SAME_STEP and (ended := terminated | truncated).any():
             step = self._with_final(step, ended, info)
         if restart.any():
-            step = _where(restart, self._restart(restart), step)
+            step = select(restart, self._restart(restart), step)
         self._time = np.where(over, 0, self._time + 1)
         ended = step.terminated | step.truncated
         self._cut = (self._time == self._task.max_episode_steps) & ~ended
         self._over = ended | self._cut
-        self._watch.note({**info, **info.get("final_info", {})}, self._over.any())
+        self._check_info({**info, **info.get("final_info", {})}, self._over.any())
         return take(step._replace(truncated=step.truncated | self._cut), envs)
 
     def render(self) -> np.ndarray:
@@ -111,11 +96,7 @@ class VectorPool(Pool):
             frames = self._env.render()
         except NotImplementedError:
             frames = None
-        return self._frames.checked(None if frames is None else frames[0])
-
-    def frame_rate(self) -> float:
-        """Returns the steps per second of real time."""
-        return float(self._env.metadata.get("render_fps") or UNKNOWN_RATE)
+        return self._checked_frame(None if frames is None else frames[0])
 
     def close(self) -> None:
         """Closes the vector."""
@@ -135,23 +116,6 @@ class VectorPool(Pool):
 
         if not self.actions.mask:  # or these actions may be illegal
             autoreset.require_next_step(self._env, self._name, self._seed, step)
-
-    def _require_suitable(self) -> None:
-        task, parameters = self._task, self._settings.parameters
-        obstacles = {
-            "--wrapper": task.wrapper,
-            "--transform.action-repeat": task.transform.action_repeat > 1,
-            "reset. or call. parameters": len(for_constructor(parameters)) < len(parameters),
-        }
-        found = " or ".join(name for name, present in obstacles.items() if present)
-        require(
-            not found, f"A vector environment takes no {found}. Do that within {task.env} instead."
-        )
-        require(
-            self._size >= self.num_envs,
-            f"{task.env} makes {self._size} environments, and {self.num_envs} are needed. Give it "
-            f"an argument num_envs, or use --num-envs {self._size}.",
-        )
 
     def _inspect(self) -> None:
         """Resets the vector, to see whether it has an action mask and heeds a `reset_mask`."""
@@ -180,7 +144,7 @@ class VectorPool(Pool):
         if mask := masks.find(space, obs, info, has_method, is_batch=True):
             shape = self._given_masks(mask, obs, info).shape[1:]
             self.actions = Actions(space, mask._replace(shape=shape))
-        self._watch.looks_for_mask = not mask
+        self._refuses_mask = not mask
 
     def _given_masks(self, mask: masks.Mask, obs: Any, info: Any) -> np.ndarray:
         vector, (source, shape, _) = self._env.unwrapped, mask
@@ -196,12 +160,12 @@ class VectorPool(Pool):
         return np.stack([np.ones(shape) if x is None else masks.as_array(space, x) for x in given])
 
     def _idle_actions(self) -> np.ndarray:
-        """What an environment plays for nothing. It must be legal where that now stands."""
+        """The actions for steps that are ignored. Each is legal in its environment's state."""
         return np.array(self._idle if self._masks is None else self._first_legal(self._masks))
 
     def _restart(self, flags: np.ndarray) -> EnvStep:
         first = self._started(options={"reset_mask": flags.copy()})
-        self._masks = _where(flags, first.action_mask, self._masks)
+        self._masks = select(flags, first.action_mask, self._masks)
         return first
 
     def _started(self, **arguments: Any) -> EnvStep:
@@ -220,7 +184,7 @@ class VectorPool(Pool):
         if step.action_mask is not None:
             mask, source = self.actions.mask, info.get("final_info", {})
             assert mask
-            # A method now speaks of the next game, and nothing is known to be illegal.
+            # A method would give the next game's mask, so then every action counts as legal.
             given = np.ones((self._size, *mask.shape))
             if mask.source == "info":
                 given = self._given_masks(mask, None, source)
@@ -229,7 +193,7 @@ class VectorPool(Pool):
                     self.actions.native, value_at(info["final_obs"][i], mask.place)
                 )
             last = last._replace(action_mask=self.actions.read_masks(given))
-        step = _where(ended, last, step)
+        step = select(ended, last, step)
         for i in np.flatnonzero(ended):
             obs = self.observations.checked(info["final_obs"][i], self._name)
             for column, row in zip(*map(jax.tree.leaves, (step.obs, obs)), strict=True):
@@ -274,5 +238,17 @@ class VectorPool(Pool):
         return x.astype(dtype).reshape(self._size)
 
 
-def _where(flags: np.ndarray, if_so: PyTree, otherwise: PyTree) -> PyTree:
-    return jax.tree.map(lambda x, y: np.where(flags, x.T, y.T).T, if_so, otherwise)
+def _require_suitable(task: Task, settings: PoolSettings, size: int, needed: int) -> None:
+    parameters = settings.parameters
+    obstacles = {
+        "--wrapper": task.wrapper,
+        "--transform.action-repeat": task.transform.action_repeat > 1,
+        "reset. or call. parameters": len(for_constructor(parameters)) < len(parameters),
+    }
+    found = " or ".join(name for name, present in obstacles.items() if present)
+    require(not found, f"A vector environment takes no {found}. Do that within {task.env} instead.")
+    require(
+        size >= needed,
+        f"{task.env} makes {size} environments, and {needed} are needed. Give it an argument "
+        f"num_envs, or use --num-envs {size}.",
+    )

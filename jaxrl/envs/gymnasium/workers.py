@@ -118,7 +118,7 @@ class WorkerPool(Pool):
 
 
 class _Worker:
-    """A process, and the connection to it. It ends when that closes, as when its parent dies."""
+    """A worker process and its connection. The process ends once the connection closes."""
 
     def __init__(self, share: np.ndarray, env: str) -> None:
         self.share, self._env = share, env

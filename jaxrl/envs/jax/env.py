@@ -1,4 +1,4 @@
-"""One JAX environment as the pure functions that a pool maps: checked, limited and repeated."""
+"""One JAX environment as pure functions, with its checks, time limit and action repeat."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Array, PyTree
+from jaxrl.envs.batches import select
 from jaxrl.envs.convert import masks
 from jaxrl.envs.convert.actions import Actions
 from jaxrl.envs.convert.observations import Observations
@@ -31,7 +32,7 @@ _RETURNS = {
 
 
 def as_users_code(function: Callable[P, T]) -> Callable[P, T]:
-    """Has an environment's code run in the user's 64-bit mode, with exact products of matrices.
+    """Wraps an environment's code, to use the user's 64-bit mode and full-precision matmuls.
 
     By default a GPU rounds their factors to 10 bits and a TPU to 7, which breaks physics.
     """
@@ -45,7 +46,7 @@ def as_users_code(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def in_users_precision(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Has a function of arrays compile in 64-bit mode, if that is the user's."""
+    """Wraps a function of arrays to compile in 64-bit mode, if the user has turned that on."""
     return in_64_bits(function) if wants_64_bits() else function
 
 
@@ -225,15 +226,6 @@ def _from_words(x: Array, like: Any) -> Array:
 
 def _is_wide(like: Any) -> bool:
     return like.dtype in (np.float64, np.int64, np.uint64)
-
-
-def select(flag: Array, if_so: PyTree, otherwise: PyTree) -> PyTree:
-    """One of two trees, by a flag for all of it or for each entry of a batch."""
-
-    def choose(x: Array, y: Array) -> Array:
-        return jnp.where(flag.reshape(flag.shape + (1,) * (x.ndim - flag.ndim)), x, y)
-
-    return jax.tree.map(choose, if_so, otherwise)
 
 
 def _next_key(state: EnvState) -> Array:

@@ -30,7 +30,7 @@ def is_gymnax_vector(made: Any) -> bool:
 
 
 def adapted(made: Any) -> Any:
-    """What a user's constructor returned: as a `Gymnax` if it is any of gymnax's, else as it is."""
+    """Wraps what a user's constructor returned in `Gymnax`, if it is one of gymnax's classes."""
     if is_gymnax_vector(made):  # it resets in the same step, and cannot leave one environment out
         made = made._env, made.env_params
     env, *params = made if isinstance(made, tuple) and len(made) == 2 else [made]
@@ -69,7 +69,7 @@ def require_known(env_id: str, options: dict[str, Any], known: list[str]) -> Non
 
 
 class Gymnax:
-    """A gymnax environment with its parameters. By the chance `sticky`, an action repeats."""
+    """A gymnax environment with its parameters. `sticky` is the chance that an action repeats."""
 
     def __init__(self, env: Any, params: Any, name: str = "", sticky: float = 0.0) -> None:
         from gymnax.environments import environment, spaces

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Array, PyTree
-from jaxrl.envs.batches import take
+from jaxrl.envs.batches import select, take
 from jaxrl.envs.gymnasium.checks import checked_frame
-from jaxrl.envs.jax.env import EnvState, JaxEnv, as_users_code, select
+from jaxrl.envs.jax.env import EnvState, JaxEnv, as_users_code
 from jaxrl.envs.jax.gymnax import is_gymnax_class
 from jaxrl.envs.jax.suites import construct, constructor_of
 from jaxrl.envs.pool import UNKNOWN_RATE, EnvStep, Pool, PoolSettings, TracedEnv
@@ -108,7 +108,7 @@ class SteppedJaxPool(JaxPool):
 
 
 def option_names(task: Task) -> list[str]:
-    """The names that the environment's constructor is known to take."""
+    """Lists the options that the environment is known to take."""
     constructor = constructor_of(task.env)
     if ":" in task.env and not is_gymnax_class(constructor):
         return list(inspect.signature(constructor).parameters)
@@ -116,7 +116,7 @@ def option_names(task: Task) -> list[str]:
 
 
 def forget_environments() -> None:
-    """Has the next pools make their environments anew, from files and globals as they are then."""
+    """Clears the cache of environments, so that later pools see edited files and globals."""
     _made.cache_clear()
 
 
@@ -147,7 +147,7 @@ def _step_all(env: JaxEnv, state: EnvState, action: Array) -> tuple[EnvState, En
     return with_resets(stepped)
 
 
-# A batch rounds otherwise at another size. One at a time, an episode is the same in any pool.
+# Rounding depends on the size of a batch. One at a time, an episode is the same in any pool.
 def _reset_each(env: JaxEnv, state: EnvState) -> tuple[EnvState, EnvStep]:
     return jax.lax.map(env.reset, state)
 

@@ -1,4 +1,4 @@
-"""The environments that EnvPool has, with their spaces or the reason why one is refused."""
+"""What `jaxrl envs` lists: ids, with their spaces or the reason why one is refused."""
 
 import fnmatch
 import warnings
@@ -57,7 +57,7 @@ def entries(pattern: str) -> Iterator[Entry]:
 
 
 def _spaces(env: str) -> tuple[PyTree, PyTree]:
-    """From EnvPool's description, since starting each simulator would take an hour."""
+    """Reads the spaces from EnvPool's spec, since starting each simulator would take an hour."""
     task = ids.resolve(Task(env=env))
     if env == ant_maze.ID:
         spec = find_spec(task, 1)
