@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from jaxrl import InputError, evaluate
@@ -88,3 +91,33 @@ def test_bad_modules_are_named_and_leave_no_folder(run, user_module, tmp_path):
         with pytest.raises(InputError, match=message):
             run(**settings)
     assert not (tmp_path / "run").exists()
+
+
+SCRIPT = """
+import gymnasium, jaxrl
+from jaxrl.agents.uniform import RandomConfig
+
+def pay_two(env):
+    class Paying(gymnasium.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:4], {"raw_reward": 2.0}
+
+    return Paying(env)
+
+if __name__ == "__main__":
+    settings = {"num_envs": 1, "env_workers": 1, "total_steps": 64, "run_dir": "run"}
+    jaxrl.train(jaxrl.Config(agent=RandomConfig(16), env="CartPole", wrapper=pay_two, **settings))
+"""
+
+
+def test_a_script_s_own_wrapper_reaches_workers_and_another_process(tmp_path, monkeypatch):
+    (tmp_path / "paying_script.py").write_text(SCRIPT)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    subprocess.run([sys.executable, "paying_script.py"], check=True)
+    rows = logged_episodes(tmp_path / "run")
+    assert rows and all(row["return"] == 2 * row["length"] for row in rows)
+    with pytest.raises(InputError, match="paying_script:pay_two"):
+        evaluate("run")
+    result = evaluate("run", episodes=1, trust=True)
+    assert result.returns == [2 * result.lengths[0]]

@@ -85,7 +85,7 @@ def test_action_repeat_sums_rewards_and_stops_at_an_end():
     with closing(make_pool(task, [0])) as pool:
         pool.reset()
         outcomes = [pool.step(np.array([action])) for action in (5, 6, 7, 5)]
-        assert pool._envs[0].unwrapped.actions == [5, 5, 5, 6, 6, 5, 5, 5]
+        assert pool._pool._envs[0].unwrapped.actions == [5, 5, 5, 6, 6, 5, 5, 5]
     found = [(*o.obs[0, 1:], o.reward[0], o.score[0], o.truncated[0]) for o in outcomes]
     assert found == [(0, 3, 3, 3, 0), (0, 5, 2, 2, 1), (1, 0, 0, 0, 0), (1, 3, 3, 3, 0)]
 

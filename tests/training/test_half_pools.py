@@ -92,14 +92,17 @@ def test_a_half_steps_while_the_other_s_actions_are_computed(compiled, monkeypat
 
         return call
 
+    def begun(index, begin_step):
+        return lambda action: noted("recv", index, noted("send", index, begin_step)(action))
+
     def halves(*pools):
         for index, pool in enumerate(pools):
-            own = pool.traced() if compiled else pool._pool
-            parts = {name: noted(name, index, getattr(own, name)) for name in ("send", "recv")}
             if compiled:
+                own = pool.traced()
+                parts = {name: noted(name, index, getattr(own, name)) for name in ("send", "recv")}
                 pool._traced = own._replace(**parts)
             else:
-                vars(own).update(parts)
+                pool.begin_step = begun(index, pool.begin_step)
         return real(*pools)
 
     real = HalfPools
