@@ -9,8 +9,6 @@ import time
 from functools import cache
 from pathlib import Path
 
-from jaxrl.errors import require
-
 THREADS = Path("/proc/self/task")
 _RLIMITS = resource.RLIMIT_AS, resource.RLIMIT_DATA
 _CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -35,16 +33,6 @@ def available_bytes() -> int:
     limits = [limit for group in _groups("memory") for limit in _numbers(group, *files)]
     limits += {resource.getrlimit(x)[0] for x in _RLIMITS} - {resource.RLIM_INFINITY}
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
-
-
-def require_fits(needed: int, subject: str, flags: str) -> None:
-    """Raises if `needed` bytes exceed the usable memory, naming the flags that would lower it."""
-    installed = available_bytes()
-    require(
-        needed <= installed,
-        f"{subject} {needed / 1e9:,.1f} GB, and this machine has {installed / 1e9:,.1f} GB. "
-        f"Lower {flags}.",
-    )
 
 
 def thread_ids() -> set[int]:
