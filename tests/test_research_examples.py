@@ -1,4 +1,4 @@
-"""The examples of resets, a cost critic and saliency, and the page on functions, run and are right."""
+"""The examples of resets, a cost critic and saliency, and the page on functions."""
 
 import importlib
 import re
