@@ -22,8 +22,8 @@ from jaxrl.errors import RunError, require, require_range
 from jaxrl.process.console import as_score, counted, say
 from jaxrl.runs.admission import describe_edits
 from jaxrl.runs.code import edited_files
-from jaxrl.runs.folder import sole_use
 from jaxrl.runs.identity import Identity, differences
+from jaxrl.runs.locks import sole_use
 from jaxrl.sweeps.grid import make_methods, read_seeds
 from jaxrl.sweeps.job_status import JobStatus, in_slurm_queue, read_job_status, write_job_status
 from jaxrl.sweeps.jobs import Job, code_of_scores, idle_jobs

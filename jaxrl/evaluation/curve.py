@@ -16,7 +16,7 @@ from jaxrl.process.console import say
 from jaxrl.runs.checkpoints import Checkpoints, latest_record
 from jaxrl.runs.deleter import note_written
 from jaxrl.runs.files import as_json
-from jaxrl.runs.folder import is_training
+from jaxrl.runs.locks import is_training
 from jaxrl.runs.replacement import newest
 
 POLL_SECONDS, START_SECONDS = 1, 120

@@ -1,29 +1,26 @@
-"""A run folder's config.json, and its lock."""
+"""A run folder's config.json, and the claim on the folder."""
 
-import fcntl
 import platform
 import subprocess
-import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
 
 from jaxrl.config import ReplayPlace
-from jaxrl.errors import InputError, require
+from jaxrl.errors import require
 from jaxrl.runs.code import Code
 from jaxrl.runs.files import as_json, read_versioned, write_atomically
+from jaxrl.runs.locks import sole_use
 from jaxrl.runs.migrations import upgrade_manifest
 
 FORMAT_VERSION = 2
 RESULT_VERSION = 1  # of what an evaluation writes
 CONFIG_FILE = "config.json"
-LOCK_FILE = ".lock"
 STAGE = ".fresh"  # where a run begins that is to replace the folder's
 _PACKAGES = ["jaxrl", "jax", "flax", "optax", "envpool", "gymnasium", "orbax-checkpoint", "numpy"]
 
@@ -109,49 +106,6 @@ def _require_run_or_empty(run_dir: Path) -> None:
             not any(run_dir.glob("[!.]*")),
             f"{run_dir} holds files but no {CONFIG_FILE}. Choose a new or empty --run-dir.",
         )
-
-
-@contextmanager
-def sole_use(
-    folder: Path, flag: str, check: Callable[[Path], None] = lambda _: None
-) -> Iterator[None]:
-    """Creates the folder that `flag` names, and locks it. `check` may refuse it before that."""
-    with ExitStack() as stack:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            check(folder)
-            # A file, not the folder: NFS locks only what is open for writing.
-            lock = stack.enter_context((folder / LOCK_FILE).open("ab"))
-            if not _lock(lock, fcntl.LOCK_EX):
-                time.sleep(0.2)  # `is_training` holds the lock for a moment
-                require(
-                    _lock(lock, fcntl.LOCK_EX),
-                    f"Another process is using {folder}. Stop it, or choose another {flag}.",
-                )
-        except OSError as error:
-            raise InputError(f"Cannot use {folder} ({error}). Choose another {flag}.") from error
-        yield
-
-
-def is_training(run_dir: Path) -> bool:
-    """Whether a process holds the run folder's lock."""
-    return is_locked(run_dir / LOCK_FILE)
-
-
-def is_locked(path: Path) -> bool:
-    """Whether a process holds this file's lock."""
-    if not path.exists():
-        return False
-    with path.open("rb") as lock:
-        return not _lock(lock, fcntl.LOCK_SH)
-
-
-def _lock(file: BinaryIO, kind: int) -> bool:
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 @cache

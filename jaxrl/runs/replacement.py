@@ -6,7 +6,8 @@ from pathlib import Path
 from jaxrl.process.console import counted
 from jaxrl.runs import contents, deleter
 from jaxrl.runs.checkpoints import Checkpoints
-from jaxrl.runs.folder import CONFIG_FILE, STAGE, is_training
+from jaxrl.runs.folder import CONFIG_FILE, STAGE
+from jaxrl.runs.locks import is_training
 
 
 def newest(run_dir: Path) -> Path:

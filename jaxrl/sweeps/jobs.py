@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from jaxrl.runs.checkpoints import latest_record
-from jaxrl.runs.folder import CONFIG_FILE, is_locked, is_training
+from jaxrl.runs.folder import CONFIG_FILE
 from jaxrl.runs.identity import Identity
+from jaxrl.runs.locks import is_locked, is_training
 from jaxrl.sweeps.job_status import in_slurm_queue, log_of
 from jaxrl.sweeps.progress import Budget, evaluation_at, identity_of_score
 

@@ -1,6 +1,5 @@
 """Runs a sweep's jobs on this machine, several at once."""
 
-import fcntl
 import math
 import os
 import re
@@ -12,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TextIO
@@ -22,7 +21,8 @@ from jaxrl.process.console import say
 from jaxrl.process.machine import available_cpus
 from jaxrl.process.signals import StopRequest, stop_requests
 from jaxrl.runs.code import edited_files
-from jaxrl.runs.folder import CONFIG_FILE, is_training
+from jaxrl.runs.folder import CONFIG_FILE
+from jaxrl.runs.locks import is_training, try_lock
 from jaxrl.sweeps.job_status import log_of, read_job_status, write_job_status
 from jaxrl.sweeps.jobs import Job, lone_environment
 from jaxrl.sweeps.packs import joined_commands, make_packs
@@ -105,8 +105,8 @@ def share_machine(count: int, cpus: int, gpus: Sequence[str]) -> list[dict[str, 
 
 def _run(job: Job, environment: dict[str, str], stop: StopRequest) -> str | None:
     """Runs a job's remaining commands, and returns the cause of any failure."""
-    with _open_log(job) as log:
-        if not _try_lock(log) or is_training(job.run_dir):
+    with ExitStack() as stack:
+        if not (log := _claim(job, stack)):
             say(f"{job.run_dir}: another process is on it")
             return None
         if not (failed := _run_stages([job], environment, log, stop)):
@@ -120,12 +120,12 @@ def _run_pack(pack: list[Job], environment: dict[str, str], stop: StopRequest) -
     """Runs a pack's commands. If that fails, returns smaller packs, which find the run at fault."""
     alone, first = [[job] for job in pack], pack[0].run_dir
     with ExitStack() as stack:
-        log, *other_logs = logs = [stack.enter_context(_open_log(job)) for job in pack]
-        if not all(map(_try_lock, logs)) or any(is_training(job.run_dir) for job in pack):
+        logs = [log for job in pack if (log := _claim(job, stack))]
+        if len(logs) < len(pack):
             return alone
-        for other in other_logs:
+        for other in logs[1:]:
             print(f"Packed with {first}. See {log_of(first)}", file=other, flush=True)
-        if not (failed := _run_stages(pack, environment, log, stop)):
+        if not (failed := _run_stages(pack, environment, logs[0], stop)):
             return []
     if stop.signal:
         say(f"{first} and its pack could not save. See {log_of(first)}")
@@ -152,9 +152,14 @@ def _run_stages(
     return None
 
 
-def _open_log(job: Job) -> TextIO:
+def _claim(job: Job, stack: ExitStack) -> TextIO | None:
+    """Opens and locks a run's log until `stack` closes. None if another process has the run.
+
+    The log's lock covers a run that is starting or being scored, when its folder is not locked.
+    """
     try:
-        return log_of(job.run_dir).open("a")
+        log = stack.enter_context(log_of(job.run_dir).open("a"))
+        return log if try_lock(log) and not is_training(job.run_dir) else None
     except OSError as error:
         raise RunError(f"Cannot write the log of {job.run_dir}: {error}") from error
 
@@ -165,19 +170,6 @@ def _describe_failure(job: Job, stage: str, status: int) -> str:
         return f"{_REFUSED} {said.removeprefix('error: ')}"
     cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     return f"{stage} failed ({cause})."
-
-
-def _try_lock(log: TextIO) -> bool:
-    """Tries to lock a run's log, and returns False if another sweep holds it.
-
-    That covers a run that is starting or being scored, when its folder is not locked.
-    """
-    with suppress(OSError):  # a file system without locks
-        try:
-            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-    return True
 
 
 def _call(command: list[str], environment: dict[str, str], log: TextIO, stop: StopRequest) -> int:

@@ -9,7 +9,8 @@ from typing import Literal, TypeAlias
 from jaxrl.errors import InputError, require
 from jaxrl.runs.checkpoints import latest_record
 from jaxrl.runs.events import read_events
-from jaxrl.runs.folder import CONFIG_FILE, LOCK_FILE, STAGE, is_training
+from jaxrl.runs.folder import CONFIG_FILE, STAGE
+from jaxrl.runs.locks import LOCK_FILE, is_training
 from jaxrl.sweeps.job_status import STATUS_FILE, in_slurm_queue, log_of, read_job_status
 from jaxrl.sweeps.progress import Budget, evaluation_at, read_budget
 

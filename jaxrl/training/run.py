@@ -16,8 +16,9 @@ from jaxrl.runs import admission, agent_names, contents, deleter, folder, replac
 from jaxrl.runs.action_log import ActionLog, Mark, is_intact
 from jaxrl.runs.checkpoints import Checkpoints, Record
 from jaxrl.runs.events import Event, EventKind, add_event
-from jaxrl.runs.folder import CONFIG_FILE, LOCK_FILE, STAGE, Defaults, Manifest, Start
+from jaxrl.runs.folder import CONFIG_FILE, STAGE, Defaults, Manifest, Start
 from jaxrl.runs.identity import SOURCE, Identity, inputs_of
+from jaxrl.runs.locks import LOCK_FILE
 from jaxrl.training.metrics import is_finished
 from jaxrl.training.setup import Setup
 
