@@ -1,6 +1,7 @@
 """Errors that reach the user as one message, and the checks that raise them."""
 
 import difflib
+import importlib.util
 import math
 from collections.abc import Iterable
 
@@ -31,6 +32,14 @@ def require_range(config: object, names: str, low: float, high: float = math.inf
             value is None or (math.isfinite(value) and low <= value <= high),
             f"{name.replace('_', '-')} must be {allowed}, not {value}.",
         )
+
+
+def require_extra(extra: str, module: str, user: str) -> None:
+    """Raises `InputError` unless the extra's `module` is installed. `user` is what needs it."""
+    require(
+        importlib.util.find_spec(module),
+        f'{user} needs the {extra} extra. In the checkout: pip install ".[{extra}]"',
+    )
 
 
 def near_matches(typed: str, known: Iterable[str]) -> str:

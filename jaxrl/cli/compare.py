@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import tyro
 
-from jaxrl.cli.running import parse, take_repeated
+from jaxrl.cli.running import parse
 from jaxrl.compare.comparison import Comparison, checked, compare
 from jaxrl.compare.curves import (
     EVALUATION,
@@ -69,8 +69,7 @@ class CompareFlags(Style):
 
 def run(args: Sequence[str]) -> None:
     """Compares the runs that `args` name, writes the figures and tables, and prints the tables."""
-    repeated, args = take_repeated(args, "label", "colour")
-    flags = replace(parse(CompareFlags, args, prog="jaxrl compare"), **repeated)
+    flags = parse(CompareFlags, args, "label", "colour", prog="jaxrl compare")
     found = [x for typed in flags.sources for x in read_source(typed, flags.score, flags.window)]
     results = [x for x in found if isinstance(x, Result)]
     methods = [result.method for result in results]

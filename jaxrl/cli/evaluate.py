@@ -10,7 +10,7 @@ from pathlib import Path
 
 import tyro
 
-from jaxrl.cli.running import parse, split_at_and, take_repeated
+from jaxrl.cli.running import parse, split_at_and
 from jaxrl.evaluation.evaluator import evaluate_as_before
 from jaxrl.evaluation.options import EvaluationOptions
 from jaxrl.evaluation.result import EvaluationResult, describe_means
@@ -35,11 +35,12 @@ def run(args: Sequence[str]) -> None:
 
 
 def _evaluate(args: Sequence[str]) -> None:
-    repeated, args = take_repeated(args, "env_option", "env_param", "log_info")
-    options = parse(EvaluateFlags, args, prog="jaxrl evaluate")
+    options = parse(
+        EvaluateFlags, args, "env_option", "env_param", "log_info", prog="jaxrl evaluate"
+    )
     if options.chosen_device == "cpu":
         open_only_the_cpu()
-    flags = asdict(options) | repeated
+    flags = asdict(options)
     as_json = flags.pop("json")
     with redirect_stdout(sys.stderr):  # whatever an environment prints
         result = evaluate_as_before(**flags)

@@ -1,17 +1,18 @@
 """An experiment's config as a command line."""
 
-import argparse
 import json
 import re
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext, redirect_stdout
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Annotated, Any, NoReturn, TypeVar
+
+import tyro
 
 from jaxrl.cli.deadline import deadline_after_signals
-from jaxrl.cli.running import exit_with, parse, split_at_and, take_repeated, whole_number
+from jaxrl.cli.running import exit_with, parse, split_at_and, take, whole_number
 from jaxrl.cli.short_help import short_help
 from jaxrl.config import Config, config_type
 from jaxrl.core import AgentConfig
@@ -23,6 +24,19 @@ from jaxrl.training.train import Request, train_requests
 from jaxrl.user_code.names import name_of_main
 
 T = TypeVar("T")
+
+
+@dataclass
+class _EarlyFlags:
+    """The flags that are not fields of a config, or are needed before its defaults are known."""
+
+    preset: str | None = None
+    algorithm: str | None = None
+    env: str | None = None
+    seed: tuple[str, ...] | None = None
+    json: bool = False
+    help: Annotated[bool, tyro.conf.arg(aliases=["-h"])] = False
+    help_all: bool = False
 
 
 def run_experiment(
@@ -63,10 +77,10 @@ def _read(
     args: Sequence[str],
 ) -> tuple[Request, bool]:
     """One run's flags as a request, and whether they ask for JSON."""
-    added, args = take_repeated(args, "env_option", "env_param", "log_info")
-    early, args = _early_parser().parse_known_args(args)
+    early, args = take(tyro.conf.DisallowNone[_EarlyFlags], args)
+    require(early.seed != (), "--seed takes one number or several.")
     try:
-        seeds = [whole_number(seed) for seed in early.seed]
+        seeds = [whole_number(seed) for seed in early.seed or ()]
     except ValueError as error:
         raise InputError(f"--seed takes one number or several: {error}.") from error
     if early.env is not None:
@@ -99,9 +113,8 @@ def _read(
     args += ["--help"] * early.help_all
 
     def apply_flags(default: Config[Any]) -> Config[Any]:
-        shape = config_type(type(agent))
-        config = parse(shape, args, default=default, prog=prog, description=description)
-        return replace(config, **{k: (*getattr(config, k), *x) for k, x in added.items()})
+        shape, repeated = config_type(type(agent)), ("env_option", "env_param", "log_info")
+        return parse(shape, args, *repeated, default=default, prog=prog, description=description)
 
     bases = defaults, *presets.values()
     command = Command(
@@ -112,19 +125,6 @@ def _read(
         is_sized_for_cpu=early.preset is None and "accelerator" in presets,
     )
     return Request(command.config, seeds or [command.config.seed], command), early.json
-
-
-def _early_parser() -> argparse.ArgumentParser:
-    """Reads the flags that are not fields, or that are needed before the defaults are known."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
-    parser.add_argument("--preset")
-    parser.add_argument("--algorithm")
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("-h", "--help", action="store_true")
-    parser.add_argument("--help-all", action="store_true")
-    parser.add_argument("--env")
-    parser.add_argument("--seed", nargs="+", default=[])
-    return parser
 
 
 def _preset_named_by(env: str, presets: Collection[str]) -> str | None:

@@ -1,12 +1,12 @@
 """jaxrl plot: draws learning curves."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import tyro
 
-from jaxrl.cli.running import parse, take_repeated
+from jaxrl.cli.running import parse
 from jaxrl.compare.curves import (
     RETURN,
     Along,
@@ -42,8 +42,7 @@ class PlotFlags(Style):
 
 def run(args: Sequence[str]) -> None:
     """Plots the runs that `args` name, and prints the figure's path."""
-    repeated, args = take_repeated(args, "label", "colour")
-    flags = replace(parse(PlotFlags, args, prog="jaxrl plot"), **repeated)
+    flags = parse(PlotFlags, args, "label", "colour", prog="jaxrl plot")
     require(flags.runs, "Name a run folder, or a folder that holds some.")
     require_range(flags, "window", 1, 10**15)
     out, logs = Path(flags.out or "curves.png").expanduser(), list(read_logs(flags.runs).values())

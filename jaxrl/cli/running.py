@@ -1,16 +1,20 @@
 """What every command shares: flags from a dataclass, and exit statuses."""
 
-import argparse
 import gc
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import make_dataclass, replace
 from decimal import Decimal, InvalidOperation
-from typing import Any, NoReturn
+from itertools import chain
+from typing import Any, NoReturn, TypeAlias
 
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
-from jaxrl.errors import InputError, RunError
+from jaxrl.errors import InputError, RunError, require
+
+# The words of each time that the flag is given; tyro would keep only the last.
+Repeated: TypeAlias = tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]]
 
 _RULES = ConstructorRegistry()
 
@@ -39,19 +43,32 @@ def whole_number(text: str) -> int:
     raise ValueError(f"{text!r} is not a whole number such as 1000000 or 1e6")
 
 
-def parse(shape: Any, args: Sequence[str], **options: Any) -> Any:
-    """Parses `args` into the dataclass `shape` with tyro, accepting integers such as 1e6."""
-    return tyro.cli(shape, args=args, registry=_RULES, **options)
+def parse(shape: Any, args: Sequence[str], *repeated: str, **options: Any) -> Any:
+    """Parses `args` into the dataclass `shape` with tyro, accepting integers such as 1e6.
+
+    The flags of the `repeated` fields add their words to the default each time that they are given.
+    """
+    if not repeated:
+        return tyro.cli(shape, args=args, registry=_RULES, **options)
+    found, args = take(make_dataclass("Repeats", [(x, Repeated, ()) for x in repeated]), args)
+    flags, added = parse(shape, args, **options), {}
+    for name, times in vars(found).items():
+        require(all(times), f"--{name.replace('_', '-')} takes at least one value.")
+        added[name] = tuple(chain(getattr(flags, name), *times))
+    return replace(flags, **added)
 
 
-def take_repeated(args: Sequence[str], *fields: str) -> tuple[dict[str, Any], list[str]]:
-    """Splits `args` into all values of these fields' flags, and the rest. tyro keeps the last."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
-    for field in fields:
-        flags = dict.fromkeys([f"--{field.replace('_', '-')}", f"--{field}"])
-        parser.add_argument(*flags, action="extend", nargs="+", default=[])
-    found, others = parser.parse_known_args(args)
-    return {field: tuple(values) for field, values in vars(found).items()}, others
+def take(shape: Any, args: Sequence[str]) -> tuple[Any, list[str]]:
+    """Parses the flags of `shape` before any --, and returns them with all other words."""
+    own, rest = split_at_dashes(args)
+    flags, others = parse(shape, own, add_help=False, return_unknown_args=True)
+    return flags, [*others, *rest]
+
+
+def split_at_dashes(args: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """Splits the words before the first -- from the rest, which begins with it."""
+    end = args.index("--") if "--" in args else len(args)
+    return args[:end], args[end:]
 
 
 def split_at_and(args: Sequence[str]) -> list[list[str]]:

@@ -1,13 +1,13 @@
 """An experiment's --help: the flags that matter most, the agent's first."""
 
-import ast
 import inspect
-import itertools
 import textwrap
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any
+
+import docstring_parser
 
 from jaxrl.config import Config
 
@@ -60,11 +60,8 @@ def _entry(config: Config[Any], name: str) -> tuple[str, str] | None:
 
 def _docstring(owner: type, field: str) -> str:
     for base in owner.__mro__:
-        with suppress(OSError, TypeError):  # a class without a source file
-            [definition] = ast.parse(textwrap.dedent(inspect.getsource(base))).body
-            for pair in itertools.pairwise(getattr(definition, "body", [])):
-                match pair:
-                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                        if name == field:
-                            return " ".join(text.split())
+        with suppress(TypeError):  # a class without a source file
+            for attribute in docstring_parser.parse_from_object(base).params:
+                if attribute.arg_name == field:
+                    return " ".join((attribute.description or "").split())
     return ""

@@ -1,7 +1,6 @@
 """jaxrl sweep: trains many runs, here or on SLURM."""
 
 import shlex
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -10,13 +9,13 @@ from typing import Annotated
 
 import tyro
 
-from jaxrl.cli.workers import Repeated, WorkerFlags, parse_own
+from jaxrl.cli.running import Repeated
+from jaxrl.cli.workers import WorkerFlags, parse_own
 from jaxrl.errors import RunError, require
 from jaxrl.process.console import say
 from jaxrl.runs.admission import describe_edits
 from jaxrl.runs.identity import differences_among
 from jaxrl.sweeps.grid import make_methods, read_seeds
-from jaxrl.sweeps.job_status import JobStatus, write_job_status
 from jaxrl.sweeps.jobs import Job, code_of_scores, idle_jobs
 from jaxrl.sweeps.planning import plan
 
@@ -28,7 +27,7 @@ class SweepFlags(WorkerFlags):
 
     experiments: Annotated[tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="NAME...")]
     """Built-in names such as ppo_control, modules, or .py files."""
-    seeds: Annotated[Repeated, tyro.conf.arg(metavar="N...", aliases=["--seed"])] = ()
+    seeds: Annotated[Repeated, tyro.conf.arg(metavar="N...")] = ()
     """Numbers and ranges. Without any, 1-5."""
     vary: Annotated[Repeated, tyro.conf.arg(metavar="FLAG VALUE...")] = ()
     """As in --vary agent.learning-rate 1e-3 3e-4. Several give every combination."""
@@ -45,10 +44,8 @@ class SweepFlags(WorkerFlags):
 def run(args: Sequence[str]) -> None:
     """Plans the sweep that `args` describe, and runs or submits the jobs that are not done."""
     flags, shared = parse_own(SweepFlags, args, "sweep")
-    root, methods = (
-        Path(flags.dir).expanduser(),
-        make_methods(flags.experiments, flags.vary, shared),
-    )
+    root = Path(flags.dir).expanduser()
+    methods = make_methods(flags.experiments, flags.vary, shared)
     seeds = read_seeds([*chain(*flags.seeds)] if flags.seeds else ["1-5"])
     planned = plan(methods, [*chain(*flags.env)], seeds, root, flags.episodes)
     _report_edits(planned, flags.allow_edits)
@@ -59,20 +56,10 @@ def run(args: Sequence[str]) -> None:
         return
     if not jobs:
         return
-    for job in jobs:
-        write_job_status(job.run_dir, JobStatus())
+    if failures := flags.start(jobs, root):
+        raise RunError("\n  ".join([f"{len(failures)} of the runs failed:", *failures]))
     if flags.slurm:
-        array = flags.submit(jobs, root)
-        say(f"Submitted SLURM job {array}. Follow it with: jaxrl status {shlex.quote(str(root))}")
         return
-    outcome = flags.run_here(jobs)
-    if outcome.signal:
-        say("\n".join([*outcome.failures, "Stopped. The same command goes on from here."]))
-        sys.exit(128 + outcome.signal)
-    if outcome.failures:
-        raise RunError(
-            "\n  ".join([f"{len(outcome.failures)} of the runs failed:", *outcome.failures])
-        )
     if any(job.remaining() for job in planned):
         say(f"Other processes have the rest. See: jaxrl status {shlex.quote(str(root))}")
     elif mixed := [x for cell in _cells(planned) for x in differences_among(code_of_scores(cell))]:

@@ -1,11 +1,9 @@
 """jaxrl tune: searches an experiment's flags, and scores the best setting on fresh seeds."""
 
-import importlib.util
 import json
 import re
 import shlex
 import statistics
-import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -17,15 +15,16 @@ from typing import Annotated
 
 import tyro
 
-from jaxrl.cli.workers import Repeated, WorkerFlags, parse_own
-from jaxrl.errors import RunError, require, require_range
+from jaxrl.cli.running import Repeated
+from jaxrl.cli.workers import WorkerFlags, parse_own
+from jaxrl.errors import RunError, require, require_extra, require_range
 from jaxrl.process.console import as_score, counted, say
 from jaxrl.runs.admission import describe_edits
 from jaxrl.runs.code import edited_files
 from jaxrl.runs.identity import Identity, differences
 from jaxrl.runs.locks import sole_use
 from jaxrl.sweeps.grid import make_methods, read_seeds
-from jaxrl.sweeps.job_status import JobStatus, in_slurm_queue, read_job_status, write_job_status
+from jaxrl.sweeps.job_status import in_slurm_queue, read_job_status
 from jaxrl.sweeps.jobs import Job, code_of_scores, idle_jobs
 from jaxrl.sweeps.planning import describe
 
@@ -47,7 +46,7 @@ class TuneFlags(WorkerFlags):
     """Trials that train side by side, before the sampler sees their scores."""
     rungs: int = 3
     """Scores of a trial, at budgets that double. At each but the last, the worse half is pruned."""
-    seeds: Annotated[Repeated, tyro.conf.arg(metavar="N...", aliases=["--seed"])] = ()
+    seeds: Annotated[Repeated, tyro.conf.arg(metavar="N...")] = ()
     """Those of each trial, as numbers and ranges. Without any, 1-2."""
     fresh_seeds: int = 5
     """How many further seeds score the best setting."""
@@ -66,10 +65,7 @@ class TuneFlags(WorkerFlags):
 def run(args: Sequence[str]) -> None:
     """Runs the search that `args` describe, and prints the best setting's score and command."""
     flags, shared = parse_own(TuneFlags, args, "tune")
-    require(
-        importlib.util.find_spec("optuna"),
-        'jaxrl tune needs the tune extra. In the checkout: pip install ".[tune]"',
-    )
+    require_extra("tune", "optuna", "jaxrl tune")
     from jaxrl.tuning import choices, search, space, trials
 
     root, envs = Path(flags.dir).expanduser(), [*chain(*flags.env)]
@@ -98,11 +94,8 @@ def run(args: Sequence[str]) -> None:
         "the steps at each rung": budgets,
     }
     asked = trials.Search(definition, identities={k: x.identity for k, x in described.items()})
-    files = (
-        {}
-        if flags.allow_edits
-        else {k: x for own in described.values() for k, x in own.files.items()}
-    )
+    watched = [] if flags.allow_edits else described.values()
+    files = {path: digest for own in watched for path, digest in own.files.items()}
 
     def check(jobs: list[Job]) -> None:
         first = Identity({}, code=tuple(x for own in record.identities.values() for x in own.code))
@@ -112,10 +105,8 @@ def run(args: Sequence[str]) -> None:
                 return trials.refuse_edits(what, flags.allow_edits)
         return None
 
-    horizon, finish = (
-        config.schedule_steps or config.total_steps,
-        partial(_finish, flags, root, files),
-    )
+    horizon = config.schedule_steps or config.total_steps
+    finish = partial(_finish, flags, root, files)
     tuner = search.Tuner(base, envs, root, flags.episodes, budgets, horizon, finish, check)
     with sole_use(root, "--dir"):
         record = trials.open_search(root, asked, flags.allow_edits)
@@ -127,11 +118,8 @@ def run(args: Sequence[str]) -> None:
         say(f"Trial {number} is the best. It now trains on fresh seeds.")
         scores = tuner.rerun(number, best, fresh)
 
-    module, file = base.experiment.module, base.experiment.file
-    program = ["python", *(["-m", module] if module else [str(file)])]
-    commands = [
-        shlex.join([*program, "--env", x, *tuner.method("", best.values).flags]) for x in envs
-    ]
+    program, best_flags = ["python", *base.experiment.target], tuner.method("", best.values).flags
+    commands = [shlex.join([*program, "--env", env, *best_flags]) for env in envs]
     if flags.json:
         result = {"trial": number, "values": best.values, "seeds": fresh, "scores": scores}
         print(json.dumps(result | {"commands": commands}))
@@ -149,15 +137,9 @@ def _finish(flags: TuneFlags, root: Path, files: dict[Path, str], jobs: list[Job
         if not (idle := idle_jobs(left)):
             time.sleep(POLL_SECONDS)
             continue
-        for job in idle:
-            write_job_status(job.run_dir, JobStatus())
-        if flags.slurm:
-            say(f"Submitted SLURM job {flags.submit(idle, root)}.")
-            while in_slurm_queue([job.run_dir for job in idle]):
-                time.sleep(POLL_SECONDS)
-        elif signal := flags.run_here(idle).signal:
-            say("Stopped. The same command goes on from here.")
-            sys.exit(128 + signal)
+        flags.start(idle, root)
+        while flags.slurm and in_slurm_queue([job.run_dir for job in idle]):
+            time.sleep(POLL_SECONDS)
         if (edited := edited_files(files)) and any(job.remaining() for job in idle):
             raise RunError(
                 f"{describe_edits([str(x) for x in edited])}, so the search stops here. Undo the "

@@ -1,30 +1,30 @@
 """The flags with which `jaxrl sweep` and `jaxrl tune` choose where their runs go."""
 
 import shlex
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 import tyro
 
-from jaxrl.cli.running import parse
+from jaxrl.cli.running import Repeated, parse, split_at_dashes
 from jaxrl.config import MAX_EPISODES
 from jaxrl.errors import require, require_range
+from jaxrl.process.console import say
 from jaxrl.sweeps import packs, slurm
+from jaxrl.sweeps.job_status import JobStatus, write_job_status
 from jaxrl.sweeps.jobs import Job
-from jaxrl.sweeps.local import SweepResult, run_here
-
-# The words of each time that the flag is given; tyro would keep only the last.
-Repeated: TypeAlias = tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]]
+from jaxrl.sweeps.local import run_here
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerFlags:
     """What both commands take."""
 
-    env: Annotated[Repeated, tyro.conf.arg(metavar="ID...", aliases=["--envs"])] = ()
+    env: Annotated[Repeated, tyro.conf.arg(metavar="ID...")] = ()
     """The environments."""
     episodes: int | None = None
     """For each run's score. None is as for jaxrl evaluate."""
@@ -50,22 +50,33 @@ class WorkerFlags:
         require_range(self, "episodes", 1, MAX_EPISODES)
         require_range(self, "array_limit", 1, 2**31 - 1)
 
-    def run_here(self, jobs: Sequence[Job]) -> SweepResult:
-        """Runs the jobs on this machine."""
-        return run_here(jobs, self.jobs, self.pack or packs.DEFAULT_SIZE)
+    def start(self, jobs: Sequence[Job], root: Path) -> list[str]:
+        """Submits the jobs to SLURM, or else runs them here and returns their failures.
 
-    def submit(self, jobs: Sequence[Job], root: Path) -> str:
-        """Submits the jobs to SLURM, and returns the array's id."""
-        options = slurm.read_sbatch_options([*chain(*self.sbatch)])
-        return slurm.submit(jobs, root, self.jobs or 1, self.pack or 1, self.array_limit, options)
+        After a signal it exits, once the runs have saved.
+        """
+        for job in jobs:
+            write_job_status(job.run_dir, JobStatus())
+        if self.slurm:
+            options = slurm.read_sbatch_options([*chain(*self.sbatch)])
+            at_once, pack = self.jobs or 1, self.pack or 1
+            array = slurm.submit(jobs, root, at_once, pack, self.array_limit, options)
+            status = shlex.join(["jaxrl", "status", str(root)])
+            say(f"Submitted SLURM job {array}. Follow it with: {status}")
+            return []
+        outcome = run_here(jobs, self.jobs, self.pack or packs.DEFAULT_SIZE)
+        if outcome.signal:
+            say("\n".join([*outcome.failures, "Stopped. The same command goes on from here."]))
+            sys.exit(128 + outcome.signal)
+        return outcome.failures
 
 
 def parse_own(shape: Any, args: Sequence[str], verb: str) -> tuple[Any, Sequence[str]]:
     """Parses a command's own flags, and returns them with the runs' flags, which follow --."""
-    end = args.index("--") if "--" in args else len(args)
-    flags, unknown = parse(shape, args[:end], prog=f"jaxrl {verb}", return_unknown_args=True)
+    own, rest = split_at_dashes(args)
+    flags, unknown = parse(shape, own, prog=f"jaxrl {verb}", return_unknown_args=True)
     require(
         not unknown,
         f"jaxrl {verb} does not know {shlex.join(unknown)}. Flags for the runs go last, after --.",
     )
-    return flags, args[end + 1 :]
+    return flags, rest[1:]

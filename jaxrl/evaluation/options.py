@@ -22,13 +22,22 @@ class PolicyOptions:
     """The latest, the best, or a kept step."""
     actions: ActionChoice = "auto"
     """Auto gives Q-learners their evaluation epsilon. Others sample where they would get stuck."""
-    seed: int = 0
-    """With its number, determines each episode."""
     trust: bool = False
     """Import the agent, wrapper or environment module that the run folder names."""
 
+
+@dataclass(frozen=True, kw_only=True)
+class RecordOptions:
+    """Which episodes to keep as demonstrations."""
+
+    record: str | None = None
+    """Keep finished episodes in this folder, as demonstrations for experiments.bc."""
+    min_return: float | None = None
+    """Record only the episodes that score at least this."""
+
     def __post_init__(self) -> None:
-        require_range(self, "seed", 0)
+        require_range(self, "min_return", -1e300)
+        require(self.record or self.min_return is None, "--min-return is for --record DIR.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,12 +72,12 @@ class VideoOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluationOptions(VideoOptions, PolicyOptions):
+class EvaluationOptions(RecordOptions, VideoOptions, PolicyOptions):
     """The options of `jaxrl evaluate` and `jaxrl.evaluate`."""
 
     episodes: int | None = None
     """None is 100, or 20 on Atari, or 3 if each is drawn or saved, or one per row of parameters."""
-    seed: int | None = None  # type: ignore[assignment]
+    seed: int | None = None
     """With its number, determines each episode. None is 0, or for --record 2."""
     steps: int | None = None
     """Instead, play whole episodes until they add up to this many steps."""
@@ -96,10 +105,6 @@ class EvaluationOptions(VideoOptions, PolicyOptions):
     """Save each episode as npz, and its vector data as CSV."""
     plots: bool = False
     """Plot each episode's observations, actions and rewards over time."""
-    record: str | None = None
-    """Keep the episodes in this folder, as demonstrations for experiments.bc."""
-    min_return: float | None = None
-    """Record only the episodes that score at least this."""
     out: str | None = None
     """A new or empty folder for the result; None makes one under RUN_DIR/evaluation."""
     device: DeviceName = "auto"
@@ -119,13 +124,12 @@ class EvaluationOptions(VideoOptions, PolicyOptions):
         require_range(self, "num_envs", 1, MAX_ENVS)
         require_range(self, "fps", 0.1, 1000)
         require_range(self, "scale", 1, 16)
-        require_range(self, "min_return", -1e300)
+        require_range(self, "seed", 0)
         require(not (self.episodes and self.steps), "Give --episodes or --steps, not both.")
         require(
             not (self.record and self.env_params),
             "--record is for the run's own environment. Leave out --env-params.",
         )
-        require(self.record or self.min_return is None, "--min-return is for --record DIR.")
         require(
             not self.follow or self.checkpoint in ("latest", "all"),
             "--follow starts at --checkpoint latest or all.",

@@ -11,38 +11,28 @@ import numpy as np
 from jaxrl.envs import ids
 from jaxrl.envs.pool import EnvStep, Pool
 from jaxrl.envs.task import Task
-from jaxrl.errors import require, require_range
+from jaxrl.errors import require_range
 from jaxrl.evaluation.episodes import EpisodeRunner
 from jaxrl.evaluation.frames import frame_rate
+from jaxrl.evaluation.options import RecordOptions
 from jaxrl.evaluation.players import Choice
 from jaxrl.evaluation.recording import Recorder
 from jaxrl.interactive.keymaps import Keymap, keymap
-from jaxrl.interactive.window import CONTROLS, SPEEDS, Closed, Window, WindowPlayer
+from jaxrl.interactive.window import CONTROLS, Closed, Window, WindowOptions, WindowPlayer
 from jaxrl.process.console import say
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlayOptions(Task):
+class PlayOptions(WindowOptions, RecordOptions, Task):
     """Play by keyboard. Give the --transform and --atari flags of the agent that will clone you."""
 
-    record: str | None = None
-    """Keep finished episodes in this folder, for experiments.bc."""
-    min_return: float | None = None
-    """Only those that score at least this."""
-    episodes: int | None = None
-    """Close after this many. None goes on until you quit."""
-    speed: float = 1.0
-    """1 is real time."""
     seed: int | None = None
     """Determines the episodes' starts. None gives new ones each time."""
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range(self, "speed", *SPEEDS)
-        require_range(self, "episodes", 1)
+        for base in Task, WindowOptions, RecordOptions:
+            base.__post_init__(self)
         require_range(self, "seed", 0)
-        require_range(self, "min_return", -1e300)
-        require(self.record or self.min_return is None, "--min-return is for --record DIR.")
 
 
 class _Keyboard:

@@ -16,7 +16,7 @@ from jaxrl.evaluation.inference import InferencePolicy
 from jaxrl.evaluation.options import PolicyOptions
 from jaxrl.evaluation.players import Choice, PolicyPlayer
 from jaxrl.evaluation.saved import at_step, open_inference_policy
-from jaxrl.interactive.window import CONTROLS, SPEEDS, Closed, Window, WindowPlayer
+from jaxrl.interactive.window import CONTROLS, Closed, Window, WindowOptions, WindowPlayer
 from jaxrl.parallel.runtime import find_device, use_compilation_cache
 from jaxrl.process.console import say
 from jaxrl.runs.checkpoints import Checkpoints
@@ -25,20 +25,17 @@ LOOK_SECONDS = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class WatchOptions(PolicyOptions):
+class WatchOptions(WindowOptions, PolicyOptions):
     """Which policy to watch, and how to show it."""
 
-    speed: float = 1.0
-    """1 is real time."""
-    episodes: int | None = None
-    """Close after this many. None goes on until you quit."""
+    seed: int = 0
+    """With its number, determines each episode."""
     quality: Literal["fast", "full"] = "fast"
     """Fast draws MuJoCo without shadows and reflections."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range(self, "speed", *SPEEDS)
-        require_range(self, "episodes", 1)
+        require_range(self, "seed", 0)
 
 
 class _FollowingPlayer(PolicyPlayer):

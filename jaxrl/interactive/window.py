@@ -4,12 +4,13 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jaxrl.envs.pool import EnvStep, Pool
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, require_extra, require_range
 from jaxrl.evaluation.frames import caption
 from jaxrl.evaluation.players import Choice, EpisodePlayer
 
@@ -17,6 +18,20 @@ CONTROLS = "P pauses, N steps while paused, + and - change the speed, Esc quits.
 SPEEDS = 1 / 16, 64
 HEIGHT = 630  # small pictures grow by whole factors toward this
 MAX_DRAWS_PER_SECOND = 60
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowOptions:
+    """How fast and how long episodes are shown."""
+
+    speed: float = 1.0
+    """1 is real time."""
+    episodes: int | None = None
+    """Close after this many. None goes on until you quit."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "speed", *SPEEDS)
+        require_range(self, "episodes", 1)
 
 
 class Closed(Exception):
@@ -30,12 +45,9 @@ class Window:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         # With it, SDL would take the thread's GL context away from MuJoCo.
         os.environ.setdefault("SDL_FRAMEBUFFER_ACCELERATION", "0")
-        try:
-            import pygame
-        except ImportError as error:
-            raise InputError(
-                'A window needs the viewer extra. In the checkout: pip install ".[viewer]"'
-            ) from error
+        require_extra("viewer", "pygame", "A window")
+        import pygame
+
         no_display = InputError(
             "There is no display for a window. Set DISPLAY (ssh -X does), or write a video with "
             "jaxrl evaluate --video."

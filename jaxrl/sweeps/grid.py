@@ -36,9 +36,9 @@ class Experiment:
         return [sys.executable] if self.folder else [sys.executable, "-P"]
 
     @property
-    def command(self) -> list[str]:
-        """The command that runs the experiment, before its flags."""
-        return [*self.python, *(["-m", self.module] if self.module else [str(self.file)])]
+    def target(self) -> list[str]:
+        """The words that name the experiment to the interpreter."""
+        return ["-m", self.module] if self.module else [str(self.file)]
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,13 @@ import os
 import runpy
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
+from unittest.mock import patch
 
 from jaxrl.config import Config
 from jaxrl.core import Spec
@@ -106,11 +107,8 @@ def _dry_run(
     method: Method, flags: list[str], use: Callable[[Config[Any], Command | None], T]
 ) -> T:
     """Runs the experiment's own file up to its training, since only it knows its flags."""
-    module, file, folder = (
-        method.experiment.module,
-        method.experiment.file,
-        method.experiment.folder,
-    )
+    module, file = method.experiment.module, method.experiment.file
+    folders = [str(method.experiment.folder)] if method.experiment.folder else []
     shown = shlex.join([method.experiment.name, *flags])
 
     def instead(config: Config[Any], command: Command | None) -> NoReturn:
@@ -120,7 +118,9 @@ def _dry_run(
     try:
         with (
             instead_of_training(instead),
-            _as_a_process(["", *flags], [str(folder)] if folder else []),
+            # As in the experiment's own process.
+            patch.multiple(sys, argv=["", *flags], path=[*folders, *sys.path]),
+            patch.dict(os.environ, lone_environment(), clear=True),
             jax_option("jax_platforms", "cpu"),  # the GPUs are for the runs
             redirect_stdout(sys.stderr),
         ):
@@ -137,21 +137,6 @@ def _dry_run(
     raise InputError(f"{module or file} trains nothing. It must call jaxrl.run_experiment.")
 
 
-@contextmanager
-def _as_a_process(arguments: list[str], folders: list[str]) -> Iterator[None]:
-    """Gives the experiment's file the arguments, path and variables that its own process gets."""
-    before, variables, alone = (sys.argv, sys.path), dict(os.environ), lone_environment()
-    sys.argv, sys.path = arguments, [*folders, *sys.path]
-    os.environ.clear()
-    os.environ.update(alone)
-    try:
-        yield
-    finally:
-        sys.argv, sys.path = before
-        os.environ.clear()
-        os.environ.update(variables)
-
-
 def _jobs(
     method: Method,
     flags: list[str],
@@ -166,7 +151,7 @@ def _jobs(
     spec = find_spec(config, config.num_envs)
     needs = config.agent.build(spec).plan  # it refuses spaces that do not suit it
     require(not config.fresh, "With --fresh, every resume would start again. Choose another --dir.")
-    program = method.experiment.command
+    program = [*method.experiment.python, *method.experiment.target]
     kind = kind_of([*program, *flags], config, spec, needs)
 
     scorer = [*method.experiment.python, "-m", "jaxrl", "evaluate", "--trust"]

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from jaxrl.errors import InputError, RunError, require
+from jaxrl.errors import InputError, RunError, require, require_extra
 from jaxrl.process.console import say
 from jaxrl.runs.checkpoints import latest_record
 from jaxrl.sweeps.job_status import JobStatus, write_job_status
@@ -45,12 +45,9 @@ def submit(
     options: dict[str, str | bool],
 ) -> str:
     """Submits the jobs as a SLURM array with `at_once` packs in each task, and returns its id."""
-    try:
-        import submitit
-    except ImportError as error:
-        raise InputError(
-            '--slurm needs the slurm extra. In the checkout: pip install ".[slurm]"'
-        ) from error
+    require_extra("slurm", "submitit", "--slurm")
+    import submitit
+
     require(shutil.which("sbatch"), "There is no sbatch here. Use a login node, or drop --slurm.")
     folder = root.absolute() / "slurm"
     require("%" not in str(folder), f"SLURM reads the % in {folder}. Choose another --dir.")
