@@ -10,7 +10,8 @@ import numpy as np
 
 from benchmarks import records
 from benchmarks.scores import SCORES
-from jaxrl.evaluation.plots import drawing, shorten_counts
+from jaxrl.figures.canvas import drawing
+from jaxrl.figures.curves import shorten_counts
 
 LIBRARIES = {"jaxrl": "jaxrl", "sb3": "Stable-Baselines3", "sbx": "SBX"}
 COLUMNS = 4  # of learning curves

@@ -1,9 +1,14 @@
-"""The one reader of tables that users give us, as spreadsheets, pandas and NumPy save them."""
+"""CSV files: reads them as spreadsheets, pandas and NumPy save them, and writes them.
+
+The separator is the one that yields the header. The sniffers of `csv` and CleverCSV judge by the
+shape of all lines instead, and so miss it under a title, or split one column at its decimal comma.
+"""
 
 import csv
 import io
+import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import dropwhile, islice
 from pathlib import Path
@@ -161,9 +166,21 @@ def read_rows(
     return rows
 
 
-def escaped(text: str) -> str:
-    """Escapes a cell so that a spreadsheet takes it for no formula. It reads back as `text`."""
-    return f"'{text}" if _FORMULA.match(text) else text
+def as_csv(rows: Iterable[Iterable[object]]) -> str:
+    """Writes rows as CSV, with NaN left empty. A spreadsheet takes no text for a formula."""
+
+    def safe(cell: object) -> object:
+        if isinstance(cell, float) and math.isnan(cell):
+            return ""
+        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(safe, x) for x in rows)
+    return text.getvalue()
+
+
+def with_ends(name: str) -> list[str]:
+    """The headings of a column of means, and of the ends of their intervals."""
+    return [name, f"{name} low", f"{name} high"]
 
 
 def _unescaped(cell: str) -> str:
@@ -216,9 +233,6 @@ def _marks(cells: Sequence[str], separator: str, columns: int) -> tuple[str, str
     def showing(mark: str, other: str) -> Iterator[str]:
         return (x for x in cells if _as_plain(x, mark) and not _as_plain(x, other))
 
-    if not any("," in cell or cell.count(".") > 1 for cell in cells):
-        in_doubt = separator == ";" and columns > 1 and not any(showing(".", ","))
-        return ".", "." if in_doubt else None
     points, commas = len(list(showing(".", ","))), len(list(showing(",", ".")))
     if commas > points:  # between commas, that is too rare to make thousands of 12.345
         return ",", "." if separator == "," else None

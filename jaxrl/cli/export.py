@@ -12,20 +12,27 @@ import tyro
 from jaxrl.cli.running import parse
 from jaxrl.errors import require
 from jaxrl.evaluation.exported import write_export
-from jaxrl.evaluation.options import PolicyOptions
+from jaxrl.evaluation.inference import ActionChoice
 from jaxrl.evaluation.saved import open_inference_policy
 from jaxrl.ops.switch import without_kernel
 from jaxrl.parallel.runtime import find_device
+from jaxrl.runs.checkpoints import CheckpointName
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportFlags(PolicyOptions):
+class ExportFlags:
     """Write a policy as one file that runs on a CPU with only JAX and flatbuffers."""
 
     run_dir: tyro.conf.Positional[str]
     """The run folder."""
     out: str | None = None
     """A new file. None is RUN_DIR/policy-<step>.zip."""
+    checkpoint: CheckpointName = "latest"
+    """The latest, the best, or a kept step."""
+    actions: ActionChoice = "auto"
+    """As for jaxrl evaluate."""
+    trust: bool = False
+    """Import the agent, wrapper or environment module that the run folder names."""
 
 
 def run(args: Sequence[str]) -> None:

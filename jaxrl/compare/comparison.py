@@ -42,6 +42,11 @@ class Comparison:
     warnings: list[str]
 
     @property
+    def runs(self) -> list[Result]:
+        """All the results."""
+        return [run for row in self.cells.values() for runs in row.values() for run in runs]
+
+    @property
     def statistics(self) -> list[str]:
         """The names of the aggregates that it has."""
         return [*next(iter(self.aggregates.values()))]

@@ -3,17 +3,19 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from jaxrl.compare import statistics
-from jaxrl.compare.results import Episodes
+from jaxrl.compare.results import Episodes, Log
 from jaxrl.compare.scales import Scale, choose_scale
-from jaxrl.compare.statistics import Estimate, bootstrap
-from jaxrl.errors import near_matches, require
+from jaxrl.errors import near_matches, require, require_range
 from jaxrl.evaluation.result import mean_interval
+from jaxrl.figures.curves import Chart, Curve, Curves, MeanCurve
+from jaxrl.figures.style import Style
 from jaxrl.process.console import say
 from jaxrl.runs.files import damaged
 
@@ -25,40 +27,18 @@ RETURN, EVALUATION = "return", "evaluation"
 _PERIODIC = "evaluation/"
 
 
-class Curve(NamedTuple):
-    """One run's values, and the steps, episodes or minutes at which it had them."""
+@dataclass(frozen=True, kw_only=True)
+class CurveOptions(Style):
+    """What the curves of `jaxrl plot` and `jaxrl compare` show."""
 
-    x: np.ndarray
-    y: np.ndarray
+    metric: str = RETURN
+    """The training return, evaluation, evaluation/success_rate, or a key of metrics.jsonl."""
+    window: int = 100
+    """Episodes in the moving average of the training return, and in a training score."""
 
-
-class MeanCurve(NamedTuple):
-    """A curve over several runs, with its 95% interval, which is NaN for one run."""
-
-    x: np.ndarray
-    y: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-
-
-# By method and environment, a curve for each seed.
-Curves: TypeAlias = dict[str, dict[str, list[Curve]]]
-
-
-class Log(NamedTuple):
-    """What one run has logged. Another library's has no folder."""
-
-    method: str
-    env: str
-    episodes: Episodes | None
-    run_dir: Path | None
-    together: int = 1  # runs in its process
-
-
-def label_of(metric: str) -> str:
-    """The words for a metric on an axis."""
-    words = {RETURN: "training return", EVALUATION: "evaluation return"}
-    return words.get(metric, metric.replace("_", " ").replace("/", " "))
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "window", 1, 10**15)
 
 
 def curves_of(logs: Sequence[Log], metric: str, window: int) -> dict[Along, Curves]:
@@ -102,11 +82,12 @@ def shared_time(logs: Sequence[Log]) -> dict[str, str]:
     return {method: f"up to {count} runs at once" for method, count in most.items() if count > 1}
 
 
-def mark_shared_time(curves: Curves, logs: Sequence[Log], lines: dict[str, Any]) -> Curves:
-    """Adds any such note to the names of curves against time. `lines` gets the new names too."""
-    names = {method: f"{method} ({note})" for method, note in shared_time(logs).items()}
-    lines |= {name: lines[method] for method, name in names.items() if method in lines}
-    return {names.get(method, method): row for method, row in curves.items()}
+def chart_of(logs: Sequence[Log], curves: Curves, along: Along, metric: str, style: Style) -> Chart:
+    """The figure of these runs' curves along one axis."""
+    words = {RETURN: "training return", EVALUATION: "evaluation return"}
+    label = words.get(metric, metric.replace("_", " ").replace("/", " "))
+    x, notes = ("minutes", shared_time(logs)) if along == "time" else (along, {})
+    return Chart(mean_curves(curves, style.band, style.log_x), x, label, curves, notes)
 
 
 def moving_average(values: np.ndarray, window: int) -> np.ndarray:
@@ -170,14 +151,19 @@ def _grid(runs: Sequence[Curve], most: int, log: bool = False) -> np.ndarray:
     return own if len(own) <= most else spaced(start, end, most)
 
 
+def _on(grid: np.ndarray, runs: Sequence[Curve]) -> np.ndarray:
+    """The runs' values at these places, as [places, runs]."""
+    return np.array([np.interp(grid, *run) for run in runs]).T
+
+
 def mean_curve(runs: Sequence[Curve], band: str = "interval", log: bool = False) -> MeanCurve:
     """The mean over runs, with a t interval, or if `band` is "range" with their extremes."""
     grid = _grid(runs, POINTS if len(runs) > 1 else POINTS_OF_ONE, log)
-    values = np.array([np.interp(grid, *run) for run in runs])
+    values = _on(grid, runs)
     if band == "range":
-        return MeanCurve(grid, values.mean(0), values.min(0), values.max(0))
-    bounds = np.array([mean_interval(x) or (np.nan, np.nan) for x in values.T.tolist()])
-    return MeanCurve(grid, values.mean(0), *bounds.T)
+        return MeanCurve(grid, values.mean(1), values.min(1), values.max(1))
+    bounds = np.array([mean_interval(x) or (np.nan, np.nan) for x in values.tolist()])
+    return MeanCurve(grid, values.mean(1), *bounds.T)
 
 
 def mean_curves(
@@ -190,9 +176,9 @@ def mean_curves(
     }
 
 
-def iqm_curves(curves: Curves, scale: Scale) -> Mapping[str, MeanCurve]:
+def iqm_chart(curves: Curves, scale: Scale) -> Chart:
     """The IQM of normalised returns, for each method that has all the scale's environments."""
-    found = {}
+    means, label = {}, f"IQM of the {scale.label}"
     if scale.is_min_max:  # final scores may lie so close that a curve would start far below 0
         every = {
             env: [x.y for row in curves.values() for x in row.get(env, [])] for env in scale.bounds
@@ -203,13 +189,7 @@ def iqm_curves(curves: Curves, scale: Scale) -> Mapping[str, MeanCurve]:
     for method, row in curves.items():
         if row.keys() >= scale.bounds.keys():
             grid = _grid([run for env in scale.bounds for run in row[env]], IQM_POINTS)
-            scores = [
-                scale.normalise(env, np.array([np.interp(grid, *run) for run in row[env]]))
-                for env in scale.bounds
-            ]
-            points: list[Estimate] = [
-                bootstrap(statistics.iqm, [x[:, i] for x in scores], resamples=IQM_RESAMPLES)
-                for i in range(len(grid))
-            ]
-            found[method] = MeanCurve(grid, *np.array(points).T)
-    return found
+            scores = [scale.normalise(env, _on(grid, row[env])) for env in scale.bounds]
+            estimate = statistics.bootstrap(statistics.iqm, scores, resamples=IQM_RESAMPLES)
+            means[method] = {"": MeanCurve(grid, *estimate)}
+    return Chart(means, "steps", label)

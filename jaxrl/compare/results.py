@@ -1,10 +1,10 @@
 """What a comparison knows of one run, whichever library made it."""
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -35,12 +35,21 @@ class Episodes(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class Log:
+    """What one run has logged. Another library's has no folder."""
+
+    method: str
+    env: str
+    episodes: Episodes | None = None
+    run_dir: Path | None = None
+    together: int = 1  # runs that shared its process, and so its time
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Log):
     """One run's final score, with what is known of how it was obtained."""
 
     source: str  # where a message sends the user
-    method: str
-    env: str
     seed: str
     score: float
     info: dict[str, float] = field(default_factory=dict)  # mean sums, by key of --log-info
@@ -49,9 +58,6 @@ class Result:
     # Only what the source tells: runs are compared on the entries that both have.
     protocol: dict[str, Any] = field(default_factory=dict)  # the same for all on an environment
     identity: Identity | None = None  # if it is jaxrl's
-    episodes: Episodes | None = None
-    run_dir: Path | None = None
-    together: int = 1  # runs that shared its process, and so its time
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,7 @@ class Unusable:
 
 
 Cells: TypeAlias = dict[str, dict[str, list[Result]]]
+LogT = TypeVar("LogT", bound=Log)
 
 
 def loose(name: str) -> str:
@@ -74,6 +81,11 @@ def with_one_spelling(results: Iterable[Result]) -> list[Result]:
     """Gives environments whose names differ only in case or spacing the first of those names."""
     envs: dict[str, str] = {}
     return [replace(x, env=envs.setdefault(loose(x.env), x.env)) for x in results]
+
+
+def renamed(logs: Sequence[LogT], names: Mapping[str, str]) -> list[LogT]:
+    """Gives the runs' methods these names, and puts the runs in their order."""
+    return [replace(x, method=new) for old, new in names.items() for x in logs if x.method == old]
 
 
 def by_method_and_env(results: Iterable[Result]) -> Cells:

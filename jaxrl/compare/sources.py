@@ -4,14 +4,13 @@ A run folder is read as data only. No agent, wrapper or environment that it name
 """
 
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from jaxrl.compare.foreign import MONITOR, read_monitors, read_scores
-from jaxrl.compare.results import PROTOCOL, SCORE_KIND, Episodes, Result, Unusable
+from jaxrl.compare.results import PROTOCOL, SCORE_KIND, Episodes, Log, Result, Unusable
 from jaxrl.envs.ids import full_name
 from jaxrl.errors import require
 from jaxrl.runs.checkpoints import latest_record
@@ -30,36 +29,31 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         manifest = read_manifest(path)
-        self.path, self.config, self.starts = path, manifest.config, manifest.starts
-        self.together = max(start.together for start in self.starts)
+        self.path, config, self.starts = path, manifest.config, manifest.starts
         self.record = latest_record(path)  # before the episodes, which a run in progress adds to
         try:
-            self.experiment, self.seed = str(self.config["experiment"]), str(self.config["seed"])
-            ram = self.config.get("atari", {}).get("ram")
-            self.env = full_name(self.config["env"], ram)
+            experiment, self.seed = str(config["experiment"]), str(config["seed"])
+            env = full_name(config["env"], config.get("atari", {}).get("ram"))
         except (KeyError, TypeError, AttributeError) as error:
             raise damaged(path / CONFIG_FILE, repr(error)) from error
-
-    @cached_property
-    def _log(self) -> np.ndarray:
-        return read_episodes(self.path)
-
-    @property
-    def episodes(self) -> Episodes | None:
-        """The training episodes, if any has ended."""
-        log = self._log
-        return Episodes(log["step"], log["seconds"], log["return"]) if len(log) else None
+        self._rows = rows = read_episodes(path)
+        self.log = Log(
+            method=experiment,
+            env=env,
+            episodes=Episodes(rows["step"], rows["seconds"], rows["return"]) if len(rows) else None,
+            run_dir=path,
+            together=max(start.together for start in self.starts),
+        )
 
     def final_info(self, window: int) -> dict[str, float]:
         """The mean sum of each logged key over the last `window` training episodes, if finite."""
-        names = (x for x in self._log.dtype.names or () if x.startswith(INFO))
-        means = {x.removeprefix(INFO): float(self._log[x][-window:].mean()) for x in names}
+        names = (x for x in self._rows.dtype.names or () if x.startswith(INFO))
+        means = {x.removeprefix(INFO): float(self._rows[x][-window:].mean()) for x in names}
         return {key: mean for key, mean in means.items() if np.isfinite(mean)}
 
     def lost_rows(self) -> str | None:
         """Describes the loss, if episodes.csv has fewer episodes than the checkpoint counts."""
-        count = len(self.episodes.steps) if self.episodes else 0
-        if count >= self.record.episodes:
+        if (count := len(self._rows)) >= self.record.episodes:
             return None
         return (
             f"{self.path}/episodes.csv has {count:,} of the run's {self.record.episodes:,} "
@@ -85,7 +79,7 @@ def read_source(typed: str, score: ScoreKind, window: int) -> list[Result | Unus
         for run_dir in find_planned_runs(path):
             if (run_dir / CONFIG_FILE).exists():
                 run = RunFolder(run_dir)
-                found.append(replace(result_of(run, score, window), method=run.experiment))
+                found.append(replace(result_of(run, score, window), method=run.log.method))
             else:
                 reason = f"{run_dir} has not started. Run its sweep again."
                 found.append(Unusable(reason, run_dir.parent.parent.name))
@@ -114,9 +108,9 @@ def result_of(run: RunFolder, score: ScoreKind, window: int) -> Result | Unusabl
         horizon if is_extended and horizon else None
     )
     if score == "training":
-        if not run.episodes:
+        if not run.log.episodes:
             return Unusable(f"{run_dir} finished no training episode. Use --score evaluation.")
-        value, info = run.episodes.final_score(window), run.final_info(window)
+        value, info = run.log.episodes.final_score(window), run.final_info(window)
     elif evaluation:
         value, info = evaluation.mean_return, {k: x.mean for k, x in evaluation.info.items()}
         protocol["the evaluation's --episodes"] = len(evaluation.returns)
@@ -130,16 +124,12 @@ def result_of(run: RunFolder, score: ScoreKind, window: int) -> Result | Unusabl
             "--score training."
         )
     return Result(
+        **vars(run.log),
         source=str(run_dir),
-        method=run.experiment,
-        env=run.env,
         seed=run.seed,
         score=value,
         info=info,
         budget=budget,
         protocol=protocol,
         identity=identity,
-        together=run.together,
-        episodes=run.episodes,
-        run_dir=run_dir,
     )

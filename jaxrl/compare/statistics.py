@@ -5,7 +5,7 @@ that are kept, so one call serves a batch of resamples.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,11 +15,11 @@ _BATCH = 200  # resamples in memory at once
 
 
 class Estimate(NamedTuple):
-    """A value with its 95% interval, which is NaN where no environment has a second run."""
+    """A value with its 95% interval, which is NaN where there is no second run."""
 
-    value: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
+    value: Any  # a number, or an array of them
+    low: Any = np.nan
+    high: Any = np.nan
 
 
 def iqm(scores: Scores) -> np.ndarray:
@@ -51,9 +51,8 @@ def improvement(ours: Scores, theirs: Scores) -> np.ndarray:
 
 
 def profile(scores: Scores, thresholds: np.ndarray) -> np.ndarray:
-    """Returns the share of runs above each threshold."""
-    shares = ((runs[..., None] > thresholds).sum(-2, np.int32) / runs.shape[-1] for runs in scores)
-    return np.asarray(sum(shares)) / len(scores)
+    """Returns the share of runs above each threshold, with the thresholds along the first axis."""
+    return np.mean([np.less.outer(thresholds, runs).mean(-1) for runs in scores], 0)
 
 
 def bootstrap(statistic: Callable[..., np.ndarray], *methods: Scores, resamples: int) -> Estimate:
@@ -61,12 +60,19 @@ def bootstrap(statistic: Callable[..., np.ndarray], *methods: Scores, resamples:
 
     Percentile intervals, stratified: runs are drawn anew within each method and environment.
     """
-    value, random = statistic(*methods), np.random.default_rng(0)
-    if any(all(len(runs) == 1 for runs in scores) for scores in methods):
+    from scipy import stats
+
+    value, samples = statistic(*methods), [runs for scores in methods for runs in scores]
+    if any(all(runs.shape[-1] == 1 for runs in scores) for scores in methods):
         return Estimate(value, value * np.nan, value * np.nan)
-    drawn = []
-    for start in range(0, resamples, _BATCH):
-        count = min(_BATCH, resamples - start)
-        batch = [[random.choice(x, (count, len(x))) for x in scores] for scores in methods]
-        drawn.append(statistic(*batch))
-    return Estimate(value, *np.percentile(np.concatenate(drawn), [2.5, 97.5], axis=0))
+
+    def resampled(*drawn: np.ndarray, axis: int) -> np.ndarray:
+        own = (new[..., : runs.shape[-1]] for new, runs in zip(drawn, samples, strict=True))
+        return statistic(*([next(own) for _ in scores] for scores in methods))
+
+    # SciPy refuses a sample of one, so a lone run goes in twice and counts once.
+    padded = [runs.repeat(2, -1) if runs.shape[-1] == 1 else runs for runs in samples]
+    result = stats.bootstrap(
+        padded, resampled, n_resamples=resamples, batch=_BATCH, axis=-1, method="percentile", rng=0
+    )
+    return Estimate(value, *result.confidence_interval)

@@ -2,23 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from jaxrl.compare.curves import (
-    RETURN,
-    Along,
-    Curves,
-    Log,
-    MeanCurve,
-    curves_of,
-    mean_curves,
-    shared_time,
-    warn_of_gaps,
-)
-from jaxrl.compare.results import Result
+from jaxrl.compare.curves import RETURN, Along, curves_of, mean_curves, shared_time, warn_of_gaps
+from jaxrl.compare.results import Log, Result
 from jaxrl.compare.sources import RunFolder, ScoreKind, name_and_path, result_of
 from jaxrl.errors import require
+from jaxrl.figures.curves import Curves, MeanCurve
 from jaxrl.process.console import say
 from jaxrl.runs.folder import find_runs
 from jaxrl.runs.identity import Identity, differences_among, stored_identity
@@ -80,8 +71,8 @@ def read_logs(typed: Sequence[str]) -> dict[RunFolder, Log]:
         if lost := run.lost_rows():
             say(f"Warning: {lost}")
         named_identity = str(run.path), stored_identity(run.path, run.record.step)
-        seeds.setdefault(f"Runs of {method} on {run.env}", []).append(named_identity)
-        logs[run] = Log(method, run.env, run.episodes, run.path, run.together)
+        seeds.setdefault(f"Runs of {method} on {run.log.env}", []).append(named_identity)
+        logs[run] = replace(run.log, method=method)
     for subject, identities in seeds.items():
         for difference in differences_among(identities):
             say(f"Warning: {subject} differ in {difference}.")
@@ -99,11 +90,11 @@ def _methods(named: Mapping[RunFolder, str]) -> dict[RunFolder, str]:
     unnamed = [run for run, name in named.items() if not name]
     folders: dict[tuple[str, str], set[Path]] = {}
     for run in unnamed:
-        folders.setdefault((run.experiment, run.env), set()).add(groups[run])
+        folders.setdefault((run.log.method, run.log.env), set()).add(groups[run])
     methods = dict(named)
     for run in unnamed:
-        rivals, folder = folders[run.experiment, run.env], groups[run].relative_to(common)
+        rivals, folder = folders[run.log.method, run.log.env], groups[run].relative_to(common)
         if len({x.name for x in rivals}) == 1 and folder.parent.name:
             folder = folder.parent  # fast/Pong and fast/Qbert are one method
-        methods[run] = run.experiment if len(rivals) == 1 else str(folder)
+        methods[run] = run.log.method if len(rivals) == 1 else str(folder)
     return methods

@@ -1,23 +1,26 @@
 """Scores a run's checkpoints one after another, also while it trains."""
 
-import csv
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from pathlib import Path
 
+import numpy as np
+
 from jaxrl.errors import InputError
-from jaxrl.evaluation import plots
 from jaxrl.evaluation.inference import InferencePolicy
 from jaxrl.evaluation.options import EvaluationOptions
 from jaxrl.evaluation.result import CurvePoint, EvaluationResult, describe_means
 from jaxrl.evaluation.saved import at_step
+from jaxrl.figures.curves import Chart, MeanCurve
+from jaxrl.figures.style import Style
 from jaxrl.process.console import say
 from jaxrl.runs.checkpoints import Checkpoints, latest_record
 from jaxrl.runs.deleter import note_written
 from jaxrl.runs.files import as_json
 from jaxrl.runs.locks import is_training
 from jaxrl.runs.replacement import newest
+from jaxrl.tables import INFO, as_csv, with_ends
 
 POLL_SECONDS, START_SECONDS = 1, 120
 
@@ -59,28 +62,38 @@ def score_curve(
         videos += [f"{name}/{file}" for file in result.videos]
         result = replace(result, curve=curve, videos=videos, missed=missed)
         (out / "result.json").write_bytes(as_json(result))
-        _write_csv(curve, out / "curve.csv")
-        plots.plot_scores(curve, result.env, out / "curve.png")
+        _write_curve(curve, result.env, out)
         note_written(out, out / "result.json", out / "curve.csv", out / "curve.png")
     if missed:
         say("To have every checkpoint scored, train with --keep-checkpoints all.")
     return result
 
 
-def _write_csv(curve: list[CurvePoint], path: Path) -> None:
-    rows = []
-    for point in curve:
-        low, high = point.interval or (None, None)
-        row = {"step": point.step, "mean_return": point.mean_return, "low": low, "high": high}
-        row["success_rate"] = point.success_rate
-        for key, x in point.info.items():
-            names = f"info/{key}", f"info/{key} low", f"info/{key} high"
-            row |= zip(names, (x.mean, *(x.interval or (None, None))), strict=True)
-        rows.append(row)
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, dict.fromkeys(name for row in rows for name in row))
-        writer.writeheader()
-        writer.writerows(rows)
+def _write_curve(curve: list[CurvePoint], env: str, out: Path) -> None:
+    """Writes curve.csv, and draws it as curve.png."""
+    rows = [_as_row(point) for point in curve]
+    names = dict.fromkeys(name for row in rows for name in row)
+    table = [names, *(map(row.get, names) for row in rows)]
+    (out / "curve.csv").write_text(as_csv(table), "utf-8")
+
+    def panel(*columns: str) -> MeanCurve:
+        return MeanCurve(*np.array([[*map(row.get, ("step", *columns))] for row in rows], float).T)
+
+    panels = {"return": panel("mean_return", "low", "high")}
+    if curve[0].success_rate is not None:
+        panels["success rate"] = panel(*["success_rate"] * 3)  # it has no interval
+    for key in curve[-1].info:
+        panels[f"sum of {key}"] = panel(*with_ends(INFO + key))
+    Chart({env: panels}, "steps", "mean, 95% interval").draw(Style(), {env: {}}, out / "curve.png")
+
+
+def _as_row(point: CurvePoint) -> dict[str, float | None]:
+    low, high = point.interval or (None, None)
+    row = {"step": point.step, "mean_return": point.mean_return, "low": low, "high": high}
+    row["success_rate"] = point.success_rate
+    for key, x in point.info.items():
+        row |= zip(with_ends(INFO + key), (x.mean, *(x.interval or (None, None))), strict=True)
+    return row
 
 
 def _checkpoints(

@@ -15,7 +15,7 @@ from jaxrl.envs import ids
 from jaxrl.envs.envpool.registry import is_atari
 from jaxrl.envs.jax.pool import forget_environments
 from jaxrl.errors import InputError, RunError, require
-from jaxrl.evaluation import parameters, plots, video
+from jaxrl.evaluation import parameters, video
 from jaxrl.evaluation.curve import score_curve, wait_for_a_checkpoint
 from jaxrl.evaluation.episodes import Episode, EpisodeRunner
 from jaxrl.evaluation.frames import frame_rate
@@ -26,7 +26,7 @@ from jaxrl.evaluation.recording import Recorder
 from jaxrl.evaluation.result import EvaluationResult, summarise
 from jaxrl.evaluation.saved import open_inference_policy
 from jaxrl.evaluation.stuck import play_unstuck
-from jaxrl.evaluation.trajectories import save_trajectory
+from jaxrl.evaluation.trajectories import plot_episode, save_trajectory
 from jaxrl.evaluation.transfer import changed_task, moved
 from jaxrl.parallel.runtime import (
     arithmetic,
@@ -216,7 +216,7 @@ class _Scorer:
             save_trajectory(episode, stem)
             note_written(self.ledger, stem.with_suffix(".npz"), stem.with_suffix(".csv"))
         if self._options.plots:
-            plots.plot_episode(episode, stem.with_suffix(".png"))
+            plot_episode(episode, stem.with_suffix(".png"))
             note_written(self.ledger, stem.with_suffix(".png"))
         if self._recorder:
             self._recorder.add(episode)

@@ -22,8 +22,13 @@ class PolicyOptions:
     """The latest, the best, or a kept step."""
     actions: ActionChoice = "auto"
     """Auto gives Q-learners their evaluation epsilon. Others sample where they would get stuck."""
+    seed: int = 0
+    """With its number, determines each episode."""
     trust: bool = False
     """Import the agent, wrapper or environment module that the run folder names."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "seed", 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +82,7 @@ class EvaluationOptions(RecordOptions, VideoOptions, PolicyOptions):
 
     episodes: int | None = None
     """None is 100, or 20 on Atari, or 3 if each is drawn or saved, or one per row of parameters."""
-    seed: int | None = None
+    seed: int | None = None  # type: ignore[assignment]
     """With its number, determines each episode. None is 0, or for --record 2."""
     steps: int | None = None
     """Instead, play whole episodes until they add up to this many steps."""
@@ -113,7 +118,8 @@ class EvaluationOptions(RecordOptions, VideoOptions, PolicyOptions):
     """A CPU computes layers with jaxrl's C++ kernel, built on first use, instead of with XLA."""
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        PolicyOptions.__post_init__(self)
+        RecordOptions.__post_init__(self)
         object.__setattr__(self, "env", name_of(self.env))
         for name in "env_option", "env_param":
             object.__setattr__(self, name, as_options(getattr(self, name), name))
@@ -124,7 +130,6 @@ class EvaluationOptions(RecordOptions, VideoOptions, PolicyOptions):
         require_range(self, "num_envs", 1, MAX_ENVS)
         require_range(self, "fps", 0.1, 1000)
         require_range(self, "scale", 1, 16)
-        require_range(self, "seed", 0)
         require(not (self.episodes and self.steps), "Give --episodes or --steps, not both.")
         require(
             not (self.record and self.env_params),

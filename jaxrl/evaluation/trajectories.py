@@ -1,4 +1,4 @@
-"""Episodes as arrays: for `jaxrl.rollout`, and as npz and CSV files."""
+"""Episodes as arrays: for `jaxrl.rollout`, as npz and CSV files, and as plots."""
 
 import csv
 from collections.abc import Callable, Sequence
@@ -21,10 +21,12 @@ from jaxrl.evaluation.episodes import Episode, EpisodeRunner
 from jaxrl.evaluation.loaded import Policy, load
 from jaxrl.evaluation.players import EpisodePlayer, FunctionPlayer, PolicyPlayer
 from jaxrl.evaluation.transfer import changed_task, moved
+from jaxrl.figures.episode import draw_episode
 from jaxrl.process.jax_settings import own_settings
 from jaxrl.runs import stored
 from jaxrl.runs.folder import RESULT_VERSION
 from jaxrl.runs.trees import by_name
+from jaxrl.spaces.shapes import image_axes
 from jaxrl.user_code.names import name_of
 
 MAX_COLUMNS = 1024  # of one entry in a CSV file
@@ -170,3 +172,21 @@ def save_trajectory(episode: Episode, stem: Path) -> None:
     columns = {"step": np.arange(len(episode.actions))} | vector_columns(arrays)
     with stem.with_suffix(".csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([list(columns), *zip(*columns.values(), strict=True)])
+
+
+def plot_episode(episode: Episode, path: Path) -> None:
+    """Draws an episode's observations, actions, rewards and the agent's extras over time."""
+    arrays = step_arrays(episode)
+    observed = by_name({"observations": arrays["observations"]})
+    images = [x for x in observed.values() if image_axes(x.shape[1:])]
+    flat = {k: x.reshape(len(x), -1) for k, x in observed.items() if not image_axes(x.shape[1:])}
+    groups = {
+        "observations": vector_columns(flat),
+        "actions": vector_columns({"actions": episode.actions}),
+        "reward": {"reward": episode.rewards},
+        "cumulative reward": {"sum": np.cumsum(episode.rewards)},
+        **{name: vector_columns({name: x}) for name, x in episode.extras.items()},
+    }
+    groups = {title: columns for title, columns in groups.items() if columns}
+    title = f"episode {episode.number}, return {episode.score:g}"
+    draw_episode(title, groups, images[0] if images else None, path)

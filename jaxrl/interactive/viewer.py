@@ -10,7 +10,6 @@ from typing import Literal
 import numpy as np
 
 from jaxrl.envs.pool import EnvStep
-from jaxrl.errors import require_range
 from jaxrl.evaluation.episodes import EpisodeRunner
 from jaxrl.evaluation.inference import InferencePolicy
 from jaxrl.evaluation.options import PolicyOptions
@@ -28,14 +27,12 @@ LOOK_SECONDS = 1
 class WatchOptions(WindowOptions, PolicyOptions):
     """Which policy to watch, and how to show it."""
 
-    seed: int = 0
-    """With its number, determines each episode."""
     quality: Literal["fast", "full"] = "fast"
     """Fast draws MuJoCo without shadows and reflections."""
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range(self, "seed", 0)
+        PolicyOptions.__post_init__(self)
+        WindowOptions.__post_init__(self)
 
 
 class _FollowingPlayer(PolicyPlayer):

@@ -9,7 +9,8 @@ from jaxrl import AtariProtocol, InputError
 from jaxrl.agents.uniform import RandomConfig
 from jaxrl.compare.foreign import read_monitors, read_scores
 from jaxrl.compare.scales import choose_scale
-from jaxrl.compare.tables import Cell, Table
+from jaxrl.compare.statistics import Estimate
+from jaxrl.compare.tables import Table
 
 SCORES = "method,env,seed,score\nb,cartpole,1,-1.5\nb,Own task,2,2e3\n"
 
@@ -20,7 +21,7 @@ def rows(name):
 
 @pytest.fixture
 def compare(jaxrl, monkeypatch):
-    for name in "draw_figures", "draw_curves":
+    for name in "draw_figures", "Chart.draw":
         monkeypatch.setattr(f"jaxrl.cli.compare.{name}", lambda *_: None)
     return lambda line: jaxrl(f"compare {line} --resamples 100")
 
@@ -264,13 +265,16 @@ def test_scales():
 
 
 def test_names_stay_text_in_each_format():
-    table = Table("Caption.", ["method"], ["a_b"], [(["=[x]|_$\\\n%"], [Cell(-1, -2, 0.5)])])
+    table = Table("Caption.", ["method"], ["a_b"], [(["=[x]|_$\\\n%"], [Estimate(-1, -2, 0.5)])])
     assert table.markdown().splitlines()[2::2] == [
-        "| method | a_b |",
+        "| method           |                    a_b |",
         r"| =\[x\]\|\_\$\\ % | -1.000 [-2.000, 0.500] |",
     ]
-    assert table.latex().splitlines()[3:6:2] == [
+    assert [" ".join(x.split()) for x in table.latex().splitlines()[2:7]] == [
+        r"\toprule",
         r"method & a\_b \\",
+        r"\midrule",
         r"={[}x{]}\textbar{}\_\$\textbackslash{} \% & $-1.000\;[-2.000, 0.500]$ \\",
+        r"\bottomrule",
     ]
     assert table.csv() == 'method,a_b,a_b low,a_b high\n"\'=[x]|_$\\\n%",-1,-2,0.5\n'

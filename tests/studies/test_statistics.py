@@ -5,7 +5,8 @@ import pytest
 
 from jaxrl.compare import statistics
 from jaxrl.compare.comparison import AGGREGATES
-from jaxrl.compare.curves import Curve, mean_curve
+from jaxrl.compare.curves import mean_curve
+from jaxrl.figures.curves import Curve
 
 # [runs, environments], as rliable takes them.
 OURS = np.array([[0.1, 0.9, 1.4], [0.3, 0.7, 0.2], [0.5, 1.1, 0.8], [0.2, 0.4, 2.5], [0.6, 0.9, 1]])
@@ -48,6 +49,11 @@ def test_unequal_numbers_of_seeds_by_hand():
 def test_resampling_stays_within_each_environment():
     scores = [np.zeros(3), np.ones(3)]
     assert statistics.bootstrap(statistics.mean, scores, resamples=250) == (0.5, 0.5, 0.5)
+
+
+def test_an_environment_s_lone_run_counts_once():
+    scores = [np.zeros(1), np.full(2, 3.0)]
+    assert statistics.bootstrap(statistics.iqm, scores, resamples=100) == (2, 2, 2)
 
 
 def test_one_seed_gives_no_interval():

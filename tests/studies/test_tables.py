@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import pytest
 from jaxrl import Config, load_study, train, train_seeds
 from jaxrl.agents.uniform import RandomConfig
 from jaxrl.compare.foreign import canonical_env, read_monitors
-from jaxrl.compare.tables import Cell
+from jaxrl.compare.statistics import Estimate
+from jaxrl.compare.tables import shown
 
 COMPARE = "compare --resamples 100 --format png"
 
@@ -64,7 +66,7 @@ def test_small_scores_keep_their_digits_and_one_environment_has_no_median(jaxrl,
         write_run(method, score=score)
     tables = jaxrl(f"{COMPARE} runs")[1]
     assert "| 0.000110 | 0.000130 |" in tables and "median" not in tables
-    assert str(Cell(-0.0456, -0.05, -0.0412)) == "-0.0456 [-0.0500, -0.0412]"
+    assert shown(Estimate(-0.0456, -0.05, -0.0412)) == "-0.0456 [-0.0500, -0.0412]"
     for method in "ab":
         write_run(method, env="Acrobot-v1")
     assert "median" in jaxrl(f"{COMPARE} runs")[1]
@@ -98,6 +100,10 @@ def logged(**means):
     return {key: {"mean": x, "interval": None, "sums": [x, x]} for key, x in means.items()}
 
 
+def squeezed(text):
+    return re.sub(" +", " ", text)
+
+
 def read(name):
     return Path("comparison", name).read_text()
 
@@ -111,14 +117,15 @@ def test_costs_stand_under_the_return_in_each_format(jaxrl, write_run, write_eva
         write_evaluation(write_run("b", seed=seed, scored=False), 30, **older)
     status, out, said = jaxrl(f"{COMPARE} runs")
     assert status == 0 and "info/cost of b on CartPole-v1 is left empty" in said
-    assert out.splitlines()[2:7] == [
+    assert [x for x in squeezed(out).splitlines()[2:7] if "---" not in x] == [
         "| env | metric | a | b |",
-        "| --- | --- | ---: | ---: |",
         "| CartPole-v1 | return | 20.0 [20.0, 20.0] | 30.0 [30.0, 30.0] |",
-        "| CartPole-v1 | info/cost | 3.00 [-9.71, 15.71] |  |",
-        r'| CartPole-v1 | info/Hit_rate \|50%, "\$" | 7.00 [7.00, 7.00] |  |',
+        "| CartPole-v1 | info/cost | 3.00 [-9.71, 15.71] | |",
+        r'| CartPole-v1 | info/Hit_rate \|50%, "\$" | 7.00 [7.00, 7.00] | |',
     ]
-    assert r'info/Hit\_rate \textbar{}50\%, "\$" & $7.00\;[7.00, 7.00]$ &  \\' in read("scores.tex")
+    assert r'info/Hit\_rate \textbar{}50\%, "\$" & $7.00\;[7.00, 7.00]$ & \\' in squeezed(
+        read("scores.tex")
+    )
     *_, last = csv.reader(read("scores.csv").splitlines())
     assert last == ["CartPole-v1", f"info/{odd}", "7.0", "7.0", "7.0", "", "", ""]
     assert jaxrl(f"{COMPARE} comparison/runs.csv --out again")[1] == out
@@ -134,6 +141,6 @@ def test_a_training_score_has_the_costs_of_the_same_episodes(jaxrl, write_run):
         "20,0,0,20,1,90,0\n50,0,10,30,2,3,0\n100,0,30,50,3,5,nan\n"
     )
     out = jaxrl(f"{COMPARE} runs --score training --window 2")[1]
-    assert "| CartPole-v1 | info/a,b |  | 4.00 |" in out and "broken" not in out
+    assert "| CartPole-v1 | info/a,b | | 4.00 |" in squeezed(out) and "broken" not in out
     study = load_study("runs", score="training", window=1)
     assert study.info == {"plain": {"CartPole-v1": {}}, "safe": {"CartPole-v1": {"a,b": {"1": 5}}}}

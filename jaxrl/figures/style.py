@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from jaxrl.errors import near_matches, require
 
 INCHES_PER_LETTER = 0.09
+
+Lines: TypeAlias = Mapping[str, Mapping[str, str]]  # each method's colour and dashes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +47,7 @@ class Style:
         require(len({*names.values()}) == len(names), "--label gives two methods one name.")
         return names
 
-    def lines(self, methods: Iterable[str]) -> dict[str, dict[str, str]]:
+    def lines(self, methods: Iterable[str]) -> Lines:
         """Matplotlib's colour and dashes for each method, by its shown name."""
         from matplotlib.colors import is_color_like
 

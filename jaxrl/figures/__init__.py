@@ -1,0 +1,1 @@
+"""Draws arrays with Matplotlib. Nothing here knows of runs or agents."""
