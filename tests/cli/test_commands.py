@@ -243,4 +243,4 @@ def test_help_imports_neither_envpool_nor_orbax():
     packages = set(re.findall(r"\| +(\w+)", done.stderr))
     flags = re.findall(r"^  (--\S+)", done.stdout, re.MULTILINE)
     assert flags[0] == "--agent.learning-rate" and "--total-steps" in flags and len(flags) < 15
-    assert "Adam's rate" in done.stdout and packages & {"jax", "envpool", "orbax"} == {"jax"}
+    assert "learning rate at" in done.stdout and packages & {"jax", "envpool", "orbax"} == {"jax"}

@@ -22,7 +22,8 @@ class IdeaConfig(RandomConfig):
     weight: float = 0.0
 
 if __name__ == "__main__":
-    run_experiment(Config(agent=IdeaConfig(16), num_envs=2, total_steps=32, tensorboard=False))
+    agent = IdeaConfig(rollout_length=16)
+    run_experiment(Config(agent=agent, num_envs=2, total_steps=32, tensorboard=False))
 """
 
 
