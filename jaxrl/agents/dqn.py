@@ -236,8 +236,8 @@ class DQN(QLearner):
         """Returns the n-step Q-learning targets [B, ...], with double Q-learning if set."""
         ahead = n_step_lookahead(steps, self.config.discount)
         outputs = self.outputs(target_network, ahead.obs)
-        chooser = self.outputs(network, ahead.obs) if self.config.double else outputs
-        q, backup = self.expected(chooser), jax.vmap(self.backup)
+        choosing = self.outputs(network, ahead.obs) if self.config.double else outputs
+        q, backup = self.expected(choosing), jax.vmap(self.backup)
         if not self.config.munchausen:
             best = masked(q, ahead.action_mask).argmax(-1)
             return backup(ahead.reward, ahead.discount, chosen(outputs, best))
@@ -264,11 +264,11 @@ class DQN(QLearner):
         return loss, jnp.abs(error)
 
     def loss(
-        self, params: PyTree, network: PyTree, inputs: PyTree, batch: Trajectory, target: Array
+        self, params: PyTree, network: PyTree, prepared: PyTree, batch: Trajectory, target: Array
     ) -> tuple[Array, tuple[Array, Array, PyTree]]:
-        """The importance-weighted loss, with Q-values, priorities and new batch statistics."""
+        """The mean loss on `prepared` observations, with Q-values, priorities and statistics."""
         outputs, statistics = self.network.apply(
-            network | {"params": params}, inputs, mutable="batch_stats"
+            network | {"params": params}, prepared, mutable="batch_stats"
         )
         loss, priority = jax.vmap(self.td_loss)(chosen(outputs, batch.action[0]), target)
         chex.assert_equal_shape([loss, priority, batch.weight])

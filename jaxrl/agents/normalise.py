@@ -2,6 +2,7 @@
 
 The statistics are leaves of the policy, so actors, checkpoints and the evaluator get them with
 the weights. They change only after an update, so without lag `learn` sees what `act` saw.
+With replay, they are those of the windows that were drawn.
 """
 
 from dataclasses import dataclass

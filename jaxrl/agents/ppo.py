@@ -192,9 +192,16 @@ class PPO(OnPolicy):
         target = values[:-1] + advantage
         if config.normalise_values:
             scale = scale.update(target, moves.valid)
-        value, target = scale.normalise(values[:-1]), scale.normalise(target)
-        rows = batch.action, batch.extras.log_prob, value, target, advantage, moves.valid
-        sample = Sample(None, *rows, self.added_to_samples(batch))
+        sample = Sample(
+            seen=None,
+            action=batch.action,
+            log_prob=batch.extras.log_prob,
+            value=scale.normalise(values[:-1]),
+            target=scale.normalise(target),
+            advantage=advantage,
+            valid=moves.valid,
+            added=self.added_to_samples(batch),
+        )
         sample = as_samples(self.revise_samples(policy.params, batch, sample), batch.carry)
         return sample._replace(seen=Sequences.of_moves(batch.steps, batch.carry)), scale
 

@@ -217,13 +217,13 @@ class Checkpoints:
         except (OSError, ValueError, KeyError) as error:
             raise self._replay_is_lost(error) from error
 
-    def has_state_dict(self, step: int) -> bool:
-        """Whether the checkpoint holds a state dict for this host."""
-        return self._state_dict_file(step).exists()
+    def has_bookmark(self, step: int) -> bool:
+        """Whether the checkpoint holds what this host needs for an exact resume."""
+        return self._bookmark_file(step).exists()
 
-    def load_state_dict(self, step: int) -> StateDict:
-        """Loads this host's state dict."""
-        with np.load(self._state_dict_file(step)) as arrays:
+    def load_bookmark(self, step: int) -> StateDict:
+        """Loads this host's bookmark."""
+        with np.load(self._bookmark_file(step)) as arrays:
             return StateDict(arrays)
 
     def _folder(self, step: int) -> Path:
@@ -245,7 +245,7 @@ class Checkpoints:
                 break
         return number
 
-    def _state_dict_file(self, step: int) -> Path:
+    def _bookmark_file(self, step: int) -> Path:
         return self._folder(step) / _of_host("bookmark", self._hosts.rank) / "arrays.npz"
 
     def _hosts_items(self, step: int, name: str) -> list[Path]:

@@ -6,7 +6,7 @@ names that `contents` reserves in a run folder, or the ledger of an output folde
 
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,14 +36,16 @@ def walk(folder: Path) -> list[Path]:
     return [Path(place, name) for place, folders, files in tree for name in (*files, *folders)]
 
 
-def move_into(source: Path, target: Path) -> None:
-    """Moves what `source` holds into `target`, beside what is there."""
+def move_into(source: Path, target: Path, staying: Collection[Path] = ()) -> None:
+    """Moves what `source` holds into `target`, beside what is there. Some files may stay."""
+    target.mkdir(exist_ok=True)
     for path in sorted(source.iterdir(), key=Path.is_dir):
-        if path.is_dir() and (target / path.name).is_dir():
-            move_into(path, target / path.name)
-        else:
+        is_shared = (target / path.name).is_dir() or any(path in x.parents for x in staying)
+        if path.is_dir() and is_shared:
+            move_into(path, target / path.name, staying)
+        elif path not in staying:
             shutil.move(path, target / path.name)
-    source.rmdir()
+    delete([source], source.parent)
 
 
 def unused(path: Path) -> Path:

@@ -41,7 +41,11 @@ def take_over(run_dir: Path) -> str:
         Checkpoints(run_dir).remove(step)
     # The config is replaced and not deleted, so that a kill leaves a folder that --fresh takes.
     deleter.delete((x for x in chain(*old.values()) if x.name != CONFIG_FILE), run_dir)
-    (run_dir / STAGE / CONFIG_FILE).replace(run_dir / CONFIG_FILE)
-    deleter.move_into(run_dir / STAGE, run_dir)
+    stage = run_dir / STAGE  # one that a kill left may since have got files of the user's
+    users = {x for x in deleter.walk(stage) if not x.is_dir()}.difference(
+        *contents.run_files(stage).values()
+    )
+    (stage / CONFIG_FILE).replace(run_dir / CONFIG_FILE)
+    deleter.move_into(stage, run_dir, users)
     deleter.delete([run_dir / "checkpoints/0" / contents.REMOVED], run_dir)
     return message

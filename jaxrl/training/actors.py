@@ -237,6 +237,7 @@ class ActorGroup:
         except Exception as error:  # it has parted from the log, whose actions may now be illegal
             if self.actors[0].acting.env:
                 raise
+            self._setup.say(f"Warning: a replayed action raised {error!r}.")
             raise NotRestoredError from error
 
     def examples(self) -> list[Collected]:

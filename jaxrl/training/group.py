@@ -118,8 +118,9 @@ class Group:
 
         def is_due(saved: Record, now: Record) -> bool:
             is_old = self._is_slow or now.seconds - saved.seconds >= self.config.checkpoint_seconds
+            is_new = (now.step, now.evaluation) != (saved.step, saved.evaluation)
             return (
-                now.evaluation not in (None, saved.evaluation if now.step == saved.step else None)
+                (is_new and now.evaluation is not None)
                 or crossed(saved.step, now.step, self._interval)
                 or (is_old and now.step > saved.step)
             )

@@ -77,7 +77,7 @@ def save(group: Group, state: TrainState, parts: Parts, hurry: bool) -> None:
     for seed, member in enumerate(group.members):
         run, record = member.run, member.record
         member.logger.flush_to_disk()
-        if record.step != run.record.step:
+        if record.step != run.record.step:  # which is that of its latest checkpoint
             agent, key = group.axis.pick(local, seed)
             trees, replay = {"learning_key": key}, parts.source.saved_replay(state, seed)
             if replay and setup.dataset:  # its rows stay in their own folder
@@ -107,7 +107,7 @@ def restore(group: Group, stop: StopRequest, stack: ExitStack) -> tuple[TrainSta
     start = _start_of(group)
     for seed, (run, own) in enumerate(zip(runs, agents, strict=True)):
         run.begin(group.replay_on, start)
-        if not run.earlier:
+        if not run.resumed:
             run.checkpoints.save(run.record, own)
         agents[seed] = own._replace(policy=setup.as_trained(run.config, own.policy))
     agent = setup.mesh.replicate(axis.stack(agents))
@@ -132,7 +132,7 @@ def restore(group: Group, stop: StopRequest, stack: ExitStack) -> tuple[TrainSta
 
 def _load_agent(setup: Setup, run: Run) -> State:
     """The agent's state at the latest checkpoint, or a new one."""
-    if not run.earlier:
+    if not run.resumed:
         return setup.initial_state(run.config)
     try:
         return run.checkpoints.load_state(run.record.step, setup.template)
@@ -150,7 +150,7 @@ def _load_replay(setup: Setup, run: Run, columns: dict[str, np.ndarray]) -> Save
     checkpoints, step = run.checkpoints, run.record.step
     if step and not setup.dataset:
         return checkpoints.load_replay(step, columns)
-    saved = checkpoints.load_state_dict(step) if checkpoints.has_state_dict(step) else {}
+    saved = checkpoints.load_bookmark(step) if checkpoints.has_bookmark(step) else {}
     other = {k.removeprefix("dataset."): x for k, x in saved.items() if k.startswith("dataset.")}
     return SavedReplay(columns, -1, other)
 
@@ -174,7 +174,7 @@ def obstacle_for(setup: Setup, run: Run) -> Obstacle:
     needs_actions = not setup.has_pure_env
     if run.record.hosts != setup.hosts.count:
         return Obstacle.OTHER_HOSTS
-    if not run.checkpoints.has_state_dict(run.record.step) or (
+    if not run.checkpoints.has_bookmark(run.record.step) or (
         needs_actions and not run.record.actions
     ):
         return Obstacle.NOT_KEPT
@@ -192,7 +192,7 @@ def _restore_actors(
     [obstacle] = setup.hosts.highest(max(obstacle_for(setup, run) for run in runs))
     if obstacle:
         return None, [], Obstacle(obstacle)
-    saved = [run.checkpoints.load_state_dict(record.step) for run in runs]
+    saved = [run.checkpoints.load_bookmark(record.step) for run in runs]
     with ExitStack() as attempt:
         origin = record.actions.origin if record.actions else record.step
         actors = ActorGroup(group, policy, origin, attempt)

@@ -134,7 +134,8 @@ def observe(
     acting: Acting, actor: ActorState, decision: Decision, env_step: EnvStep
 ) -> tuple[ActorState, Row]:
     """Passes what the environments gave through the transforms."""
-    position, reset = acting.transform.advance(actor.position, env_step), actor.position.game_over
+    reset = actor.position.game_over  # the step before ended a game, so this one only starts one
+    position = acting.transform.advance(actor.position, env_step)
     info = RolloutInfo(
         decision.env_action,
         env_step.score,

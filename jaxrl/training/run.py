@@ -71,7 +71,7 @@ class Run:
     ) -> None:
         self._setup, self._defaults, hosts = setup, defaults, setup.hosts
         self.actions: ActionLog | None = None
-        self.earlier: Manifest | None = None  # of the run that is resumed
+        self.resumed: Manifest | None = None  # of the run that is resumed
         self._damage, self._has_trained = "", False
         self.folder = self.home = folder_for(config)  # it writes in `home`
         self.record = Record()  # of the latest checkpoint
@@ -95,15 +95,15 @@ class Run:
         elif has_progress:
             found = admission.continued(self.folder, config, setup.spec, setup.code)
             self.config, self.so_far, self.edits = found
-            self.earlier = folder.read_manifest(self.folder)
-            self._defaults, self.had_replay_on = self.earlier.defaults, self.earlier.replay_on
+            self.resumed = folder.read_manifest(self.folder)
+            self._defaults, self.had_replay_on = self.resumed.defaults, self.resumed.replay_on
         self.checkpoints = Checkpoints(self.home, hosts)
         hosts.require_agreement(
             (has_progress, config.fresh, stored.shared_flags(self.config)),
             "The hosts' flags or run folders differ. Give each the same command, on one shared "
             "--run-dir.",
         )
-        if self.earlier:
+        if self.resumed:
             [step] = hosts.highest(self._step_to_resume() if hosts.is_chief else 0)
             self.record = self.checkpoints.record(step)
 
@@ -113,7 +113,7 @@ class Run:
         return self.home if self._setup.hosts.is_chief else None
 
     @cached_property
-    def group(self) -> str | None:
+    def group_id(self) -> str | None:
         """Is the same for the runs that last trained in one program."""
         has_begun = self.home == self.folder and (self.folder / CONFIG_FILE).exists()
         return folder.read_manifest(self.folder).starts[-1].group if has_begun else None
@@ -143,7 +143,7 @@ class Run:
 
     def begin(self, replay_on: ReplayPlace, start: Start) -> None:
         """Writes the record of this start into config.json."""
-        setup, earlier = self._setup, self.earlier
+        setup, earlier = self._setup, self.resumed
         self._setup.say(f"Run folder: {self.folder}")
         manifest = Manifest(
             agent=agent_names.name_of(type(self.config.agent)),

@@ -188,12 +188,12 @@ def _for_seed(config: Config[Any], seed: int, one_of_many: bool) -> Config[Any]:
 def _in_step(setup: Setup, runs: Sequence[Run]) -> list[list[Run]]:
     """The unfinished runs, in groups that can share a pool and its updates."""
     common: dict[str | None, int] = {}
-    for run in (x for x in runs if x.group and not x.is_finished):
-        common[run.group] = min(run.record.step, common.get(run.group, run.record.step))
+    for run in (x for x in runs if x.group_id and not x.is_finished):
+        common[run.group_id] = min(run.record.step, common.get(run.group_id, run.record.step))
     groups: dict[object, list[Run]] = {}
     for run in runs:
-        if common.get(run.group, run.record.step) < run.record.step:  # a kill between the saves
-            run.go_back_to(common[run.group])
+        if common.get(run.group_id, run.record.step) < run.record.step:  # a kill between the saves
+            run.go_back_to(common[run.group_id])
         record = run.record
         if run.is_finished:
             _report_finished(setup, run)

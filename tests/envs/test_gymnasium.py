@@ -106,7 +106,7 @@ def pay_two(env):
 
 if __name__ == "__main__":
     settings = {"num_envs": 1, "env_workers": 1, "total_steps": 64, "run_dir": "run"}
-    jaxrl.train(jaxrl.Config(agent=RandomConfig(16), env="CartPole", wrapper=pay_two, **settings))
+    jaxrl.train(jaxrl.Config(agent=RandomConfig(rollout_length=16), env="CartPole", wrapper=pay_two, **settings))
 """
 
 

@@ -94,7 +94,9 @@ def test_a_policy_that_samples_needs_a_key(run):
             call(obs)
     keys = jax.random.split(jax.random.key(0), 2000)
     actions, _ = jax.vmap(lambda key: policy.act(obs, key=key))(keys)
-    assert float(actions.mean()) == pytest.approx(policy.distribution(obs).probs[1], abs=0.04)
+    assert float(actions.mean()) == pytest.approx(
+        float(policy.distribution(obs).probs[1]), abs=0.04
+    )
 
 
 def test_masks_and_discrete_observations_are_traced_too(run):

@@ -135,6 +135,14 @@ def test_a_score_of_a_replaced_checkpoint_is_not_the_new_one_s(run, tmp_path):
     assert not jaxrl.load_study(folder).scores
 
 
+def test_fresh_leaves_a_user_s_files_in_the_stage_that_a_kill_left(run):
+    ((folder := run()) / ".fresh/checkpoints/0").mkdir(parents=True)
+    notes = scatter(folder)
+    assert jaxrl.load(run(fresh=True, total_steps=64)).step == 64
+    assert_kept(notes)
+    assert not (folder / ".fresh/episodes.csv").exists()
+
+
 def test_a_search_that_failed_deletes_nothing_of_the_user_s(project):
     Path("trials").mkdir()
     notes = scatter("trials")
@@ -146,10 +154,10 @@ def test_a_search_that_failed_deletes_nothing_of_the_user_s(project):
 
 @pytest.mark.parametrize("trials", [1, 2])
 def test_a_trial_that_an_outage_failed_keeps_its_run_and_is_retried(project, monkeypatch, trials):
-    def restore(setup, runs, *others, real=jaxrl.training.train.restore):
-        if down and runs[0].record.step:
+    def restore(group, *others, real=jaxrl.training.train.restore):
+        if down and group.step:
             raise OSError("The licence server is down.")
-        return real(setup, runs, *others)
+        return real(group, *others)
 
     monkeypatch.setattr(jaxrl.training.train, "restore", restore)
     down, line = True, f"{TUNE} --trials {trials} --rungs 2 --search agent.rate 0.1..1"

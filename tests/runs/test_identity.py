@@ -217,7 +217,7 @@ class Env(gymnasium.Env):
 class Fork(RandomConfig):
     def build(self, spec):
         '''A docstring.'''
-        return RandomConfig(self.rollout_length * 1).build(spec)
+        return RandomConfig(rollout_length=self.rollout_length * 1).build(spec)
 """
 
 
@@ -229,7 +229,9 @@ def test_an_edit_to_a_notebook_s_class_is_named(project, monkeypatch, capsys, ol
     def cell(source, **settings):
         exec(source, vars(notebook))
         defaults = {"total_steps": 32, "num_envs": 2, "quiet": True, "tensorboard": False}
-        jaxrl.train(Config(env=notebook.Env, agent=notebook.Fork(4), **defaults | settings))
+        jaxrl.train(
+            Config(env=notebook.Env, agent=notebook.Fork(rollout_length=4), **defaults | settings)
+        )
         return capsys.readouterr().err
 
     monkeypatch.setitem(sys.modules, "__main__", notebook := ModuleType("__main__"))
@@ -260,7 +262,7 @@ class Env(gymnasium.Env):
         return np.zeros(1), {}, True, False, {{}}
 
 if __name__ == "__main__":
-    config = jaxrl.Config(env=Env, agent=RandomConfig(4), total_steps=32, run_dir="run")
+    config = jaxrl.Config(env=Env, agent=RandomConfig(rollout_length=4), total_steps=32, run_dir="run")
     jaxrl.run_experiment(config)
 """
 # What a script defines, how its environment reads that, and whether all of that can be hashed.
