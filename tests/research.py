@@ -51,7 +51,8 @@ class ForkConfig(RandomConfig):
 
 
 DEFAULTS = Config(
-    agent=ForkConfig(rollout_length=8), backend="jax", num_envs=2, total_steps=32, checkpoint_every=16
+    agent=ForkConfig(rollout_length=8), backend="jax", num_envs=2,
+    total_steps=32, checkpoint_every=16,
 )
 
 if __name__ == "__main__":

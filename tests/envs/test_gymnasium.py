@@ -106,7 +106,8 @@ def pay_two(env):
 
 if __name__ == "__main__":
     settings = {"num_envs": 1, "env_workers": 1, "total_steps": 64, "run_dir": "run"}
-    jaxrl.train(jaxrl.Config(agent=RandomConfig(rollout_length=16), env="CartPole", wrapper=pay_two, **settings))
+    agent = RandomConfig(rollout_length=16)
+    jaxrl.train(jaxrl.Config(agent=agent, env="CartPole", wrapper=pay_two, **settings))
 """
 
 

@@ -262,7 +262,8 @@ class Env(gymnasium.Env):
         return np.zeros(1), {}, True, False, {{}}
 
 if __name__ == "__main__":
-    config = jaxrl.Config(env=Env, agent=RandomConfig(rollout_length=4), total_steps=32, run_dir="run")
+    agent = RandomConfig(rollout_length=4)
+    config = jaxrl.Config(env=Env, agent=agent, total_steps=32, run_dir="run")
     jaxrl.run_experiment(config)
 """
 # What a script defines, how its environment reads that, and whether all of that can be hashed.
