@@ -106,7 +106,7 @@ class Operation:
     env_workers: int = 0
     """Processes that step Gymnasium environments, for each pool. With 0, this one does."""
     compile_rollout: bool = True
-    """Step EnvPool inside the compiled rollout instead of from Python."""
+    """Step the environments from within a compiled rollout, where the device can."""
     iterations_per_call: int | None = None
     """The most iterations in one call, on JAX environments. None aims at half a second."""
     replay_on: ReplayPlace = "auto"

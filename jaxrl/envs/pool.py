@@ -3,7 +3,8 @@
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -49,6 +50,7 @@ class PoolSettings(NamedTuple):
 
 
 NO_GOAL = -1
+SUCCESS_KEYS = "success", "is_success"
 UNKNOWN_RATE = 30.0  # steps per second, of an environment that states none
 
 
@@ -64,9 +66,8 @@ def numbers_in(info: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 def read_success(info: Mapping[str, Any], shape: tuple[int, ...]) -> Any:
     """Reads an info's `success` or `is_success`, or gives NO_GOAL if neither is one number."""
-    for key in "success", "is_success":
-        flag = info.get(key)
-        flag = flag if isinstance(flag, jax.Array) else np.asarray(flag)
+    for key in filter(info.__contains__, SUCCESS_KEYS):
+        flag = flag if isinstance(flag := info[key], jax.Array) else np.asarray(flag)
         if flag.dtype.kind in "biuf" and flag.size == math.prod(shape):
             return (flag > 0).astype(np.int8).reshape(shape)
     return np.full(shape, NO_GOAL, np.int8)
@@ -151,6 +152,11 @@ class Pool(ABC):
         By default the action is read only then, so a device can compute it in the meantime.
         """
         return lambda: self.step(np.asarray(action))
+
+    @contextmanager
+    def stepping(self) -> Iterator[Callable[..., EnvStep]]:
+        """Gives `step` for many calls in a row, so that what they need is set up only once."""
+        yield self.step
 
     def traced(self) -> TracedEnv | None:
         """Returns the environments for a compiled rollout, or None if stepping needs Python."""

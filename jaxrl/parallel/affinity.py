@@ -1,10 +1,11 @@
 """Keeps threads that take turns on one core. It needs Linux, and does nothing elsewhere.
 
-A rollout passes from XLA's thread to EnvPool's and back in every step. On two cores each pass
+A rollout passes from XLA's thread to the simulator's and back in every step. On two cores each pass
 wakes an idle one, which can take longer than the step.
 """
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -15,23 +16,44 @@ _LAST_CORE = 36  # the field of a thread's stat file, counted from the end of it
 
 
 class SharedCore:
-    """One core for the thread that steps a pool, and for XLA's CPU thread if it has only one."""
+    """One core for the threads that step a pool, and for XLA's CPU thread if it has only one."""
 
-    def __init__(self, stepping_thread: int | None) -> None:
+    def __init__(self, *stepping: int | None) -> None:
         xla = [x for x in thread_ids() if _read(x, "comm") == _XLA_NAME]
-        self._threads = [*xla, stepping_thread] if len(xla) == 1 and stepping_thread else []
+        self._threads = [*filter(None, stepping), *xla] if len(xla) == 1 and all(stepping) else []
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """Pins both threads to the core where XLA last ran. Outside it, they may move."""
+    def held(self, is_wanted: bool = True) -> Iterator[None]:
+        """Pins the threads to one core. Afterwards they may move, as may any that they started."""
         with ExitStack() as release:
-            with suppress(OSError, IndexError):  # no such threads, or a sandbox that forbids it
-                core = int(_read(self._threads[0], "stat").rpartition(")")[2].split()[_LAST_CORE])
-                for thread in self._threads:
-                    mask = os.sched_getaffinity(thread)
-                    os.sched_setaffinity(thread, {core})
-                    release.callback(_restore, thread, mask)
+            with suppress(OSError):  # a sandbox may forbid it
+                if is_wanted and self._threads:
+                    self._pin(release)
             yield
+
+    def _pin(self, release: ExitStack) -> None:
+        # The core that the system last chose for one of them.
+        own = threading.get_native_id()
+        leader = own if own in self._threads else self._threads[-1]
+        core = int((THREADS / f"{leader}/stat").read_text().rpartition(")")[2].split()[_LAST_CORE])
+        if leader == own:  # it runs the user's code
+            release.callback(_free_offspring, _offspring(), {core}, os.sched_getaffinity(own))
+        for thread in self._threads:
+            mask = os.sched_getaffinity(thread)
+            os.sched_setaffinity(thread, {core})
+            release.callback(_restore, thread, mask)
+
+
+def _offspring() -> set[int]:
+    """This process's threads, and the processes that this thread has started."""
+    return thread_ids() | set(map(int, _read(threading.get_native_id(), "children").split()))
+
+
+def _free_offspring(earlier: set[int], inherited: set[int], mask: set[int]) -> None:
+    for new in _offspring() - earlier:
+        with suppress(OSError):  # it has ended
+            if os.sched_getaffinity(new) == inherited:
+                os.sched_setaffinity(new, mask)
 
 
 def _restore(thread: int, mask: set[int]) -> None:

@@ -6,12 +6,14 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
-from jax._src import compilation_cache
+from jax._src import compilation_cache, compiler
 from jax.extend.backend import backends
 
 from jaxrl.config import DeviceName, HostsConfig
@@ -209,6 +211,25 @@ def uncached() -> Iterator[None]:
     """Keeps programs out of the disk cache. No other process can use a pool's address."""
     with _one_at_a_time, jax_option(_CACHE_THRESHOLD, math.inf):  # the option is every thread's
         yield
+
+
+def compile_with_callbacks(lowered: Any) -> Any:
+    """Compiles a program that calls Python, through the disk cache as JAX does from 0.11 on."""
+    if jax.__version_info__ >= (0, 11):
+        return lowered.compile()
+    callbacks = lowered._lowering.compile_args["host_callbacks"]
+    usual_read, usual_write = compiler._cache_read, compiler._cache_write
+
+    def read(name: str, key: str, options: Any, backend: Any, devices: Any) -> Any:
+        load = partial(backend.deserialize_executable, host_callbacks=callbacks)
+        loader = mock.Mock(wraps=backend, deserialize_executable=load)
+        return usual_read(name, key, options, loader, devices)
+
+    def write(key: str, seconds: float, name: str, backend: Any, program: Any, _: Any) -> None:
+        usual_write(key, seconds, name, backend, program, [])
+
+    with _one_at_a_time, mock.patch.multiple(compiler, _cache_read=read, _cache_write=write):
+        return lowered.compile()
 
 
 @contextmanager

@@ -19,9 +19,11 @@ from jaxrl.core import Array, Player, PyTree, Trajectory
 from jaxrl.envs.envpool import lockstep
 from jaxrl.envs.half_pools import HalfPools, deal
 from jaxrl.envs.make import make_pool, remarks_on
+from jaxrl.envs.packet import Layout
 from jaxrl.envs.pool import Pool
 from jaxrl.envs.seeds import Stream, derive_key, derive_seed
 from jaxrl.envs.transforms import Transform
+from jaxrl.ops import switch
 from jaxrl.parallel.affinity import SharedCore
 from jaxrl.parallel.runtime import uncached
 from jaxrl.parallel.seed_axis import ONE_SEED, SeedAxis
@@ -31,6 +33,7 @@ from jaxrl.training import rollout
 from jaxrl.training.group import Group
 from jaxrl.training.pipeline import PythonRollout, compiled_halves
 from jaxrl.training.rollout import Acting, ActorState, RolloutInfo
+from jaxrl.training.served import ServedPool, SimulatorUsesJaxError
 
 T = TypeVar("T")
 Collected: TypeAlias = tuple[Trajectory, RolloutInfo]
@@ -62,6 +65,7 @@ class Actor:
         env_ids = first_env + np.arange(pool.num_envs // axis.size, dtype=np.int32)
         self.pool, self.acting = pool, Acting(agent, env, pool.actions, transform, env_ids, axis)
         self.is_pure = bool(env and env.reset)  # then `state` holds the environments themselves
+        self.is_served = isinstance(pool, ServedPool)
         self.cancelled = False  # set from another thread, it ends a rollout stepped from Python
         self._flags = jax.device_put((np.False_, np.True_))
         self._checksum = np.zeros(pool.num_envs, np.uint64)  # of all scores and endings so far
@@ -75,21 +79,24 @@ class Actor:
         self._replay_actions: Any = None  # compiled at its first use
         self.state = self._reset(policy, jax.random.key_data(key))
         if env:
-            self._rollout = jit(
-                compiled_halves if env.halves else rollout.rollout, donate_argnums=1
-            )
+            play = jit(compiled_halves if env.halves else rollout.rollout, donate_argnums=1)
+            self._rollout = self.prepared(play, policy, self.state, self._flags[0])
         else:
             pools = pool.halves if isinstance(pool, HalfPools) else [pool]
-            self._rollout = PythonRollout(self.acting, pools, lambda: self.cancelled)
-        if env and not self.is_pure:
-            self._rollout = compile_checked(self._rollout, policy, self.state, self._flags[0])
+            self._rollout = PythonRollout(self.acting, pools, self._layout, lambda: self.cancelled)
+
+    def prepared(self, jitted: Any, *example: PyTree) -> Callable[..., Any]:
+        """Readies a program that steps the pool. EnvPool's is compiled for `example` at once."""
+        if isinstance(self.pool, ServedPool):
+            return self.pool.serving(jitted)
+        return jitted if self.is_pure else compile_checked(jitted, *example)
 
     def collect(self, policy: PyTree, warming_up: bool = False) -> Collected:
         """The next rollout. The trajectory stays on the device, and the info comes to the host."""
         self._restart_if_planned(policy)
         self.state, trajectory, info = self._rollout(policy, self.state, self._flags[warming_up])
         info = self._fetch(info)
-        self._add_to_checksum(info.score, info.game_over)
+        self.add_to_checksum(info.score[None], info.game_over[None])
         return trajectory, info
 
     def replay_actions(self, actions: np.ndarray, policy: PyTree) -> None:
@@ -98,7 +105,7 @@ class Actor:
         if self.acting.env:
             if not self._replay_actions:
                 replay = jax.jit(partial(rollout.replay_actions, self.acting))
-                self._replay_actions = compile_checked(replay, self.state, actions)
+                self._replay_actions = self.prepared(replay, self.state, actions)
             self.state, rows = self._replay_actions(self.state, actions)
         else:
             steps = []
@@ -106,7 +113,13 @@ class Actor:
                 self.state, row = self._follow(self.state, None, self.pool.step(legal))
                 steps.append(jax.device_get(row))
             rows = [*map(np.stack, zip(*steps, strict=True))]
-        self._add_to_checksum(*self._fetch(rows))
+        self.add_to_checksum(*(x[None] for x in self._fetch(rows)))
+
+    def add_to_checksum(self, score: np.ndarray, game_over: np.ndarray) -> None:
+        """Takes in the results [rollouts, T, B] by which a resume is verified."""
+        bits = score.astype(np.float32, copy=False).view(np.uint32) + game_over
+        for one in self._weights @ bits:
+            self._checksum = self._checksum * np.uint64(31) + one
 
     def state_dict(self) -> dict[str, PyTree]:
         """The actor's state, with the seeds' axis first. Other simulators get a checksum."""
@@ -151,17 +164,13 @@ class Actor:
         env = self.acting.env
         if env and env.reset:
             return self._start(policy, *jax.jit(env.reset)(env.state), key)
-        first = self.pool.reset()
+        self._layout = Layout(first := self.pool.reset())
         traced = env and self.pool.traced()  # its state may depend on the reset
         return self._start(policy, *jax.device_put((traced and traced.state, first)), key)
 
     def _restart_if_planned(self, policy: PyTree) -> None:
         if self.acting.agent.plan.restarts and not self.is_pure:
             self.state = self._reset(policy, self.state.key)
-
-    def _add_to_checksum(self, score: np.ndarray, game_over: np.ndarray) -> None:
-        bits = score.astype(np.float32, copy=False).view(np.uint32) + game_over
-        self._checksum = self._checksum * np.uint64(31) + self._weights @ bits
 
 
 class ActorGroup:
@@ -187,12 +196,12 @@ class ActorGroup:
             self.actors.append(thread.submit(partial(make, thread.resources)).result())
         first = self.actors[0]
         self._first_obs = jax.device_get(first.state.position.step.obs) if self.threads else None
-        takes_turns = first.acting.env and setup.mesh.home.platform == "cpu"
-        self._core = SharedCore(first.pool.stepping_thread if takes_turns else None)
+        self._core = SharedCore(first.pool.stepping_thread)
+        self._takes_turns = bool(first.acting.env) and switch.on_cpu() and not first.is_served
 
-    def describe(self) -> str:
+    def describe(self, compiled: str = "one compiled call") -> str:
         """How rollouts are played, for the run's first lines."""
-        way = "one compiled call" if self.actors[0].acting.env else "stepped from Python"
+        way = compiled if self.actors[0].acting.env else "stepped from Python"
         way += f", in {count} workers" if (count := self._config.env_workers) else ""
         way += ", on half-pools" if self._setup.pools_per_actor > 1 else ""
         config = self._config
@@ -214,7 +223,7 @@ class ActorGroup:
     def collect(self, policy: PyTree) -> Collected:
         """The next rollout of this host's environments. The caller may then consume `policy`."""
         if not self.threads:
-            with self._core.held():
+            with self._core.held(self._takes_turns):
                 return self.actors[0].collect(self._mesh.local(policy), self._next_is_warm_up())
         policies = self._for_each_actor(
             _copy(self._mesh.local(policy)) if self._config.lag else policy
@@ -235,7 +244,8 @@ class ActorGroup:
         try:
             _results(self._submit(Actor.replay_actions, shares, policies))
         except Exception as error:  # it has parted from the log, whose actions may now be illegal
-            if self.actors[0].acting.env:
+            is_compiled = self.actors[0].acting.env and not self.actors[0].is_served
+            if is_compiled or isinstance(error, SimulatorUsesJaxError):
                 raise
             self._setup.say(f"Warning: a replayed action raised {error!r}.")
             raise NotRestoredError from error
@@ -288,16 +298,18 @@ class ActorGroup:
             stack.enter_context(closing(open_pool(own.tolist())))
             for own in deal(np.array(seeds), self._setup.pools_per_actor)
         ]
+        pool = HalfPools(*pools) if len(pools) > 1 else pools[0]
+        if self._setup.serves_pools and not self.threads and not pool.traced():
+            pool = stack.enter_context(closing(ServedPool(pool, self._mesh.home)))
         indices = (step, number) if number else (step,)
         return Actor(
             self._setup.agent,
-            HalfPools(*pools) if len(pools) > 1 else pools[0],
+            pool,
             Transform.for_training(config),
             policy,
             self._axis.stack([derive_key(seed, Stream.ACTING, *indices) for seed in self._seeds]),
             first_env=envs.start,
-            compile_rollout=self._setup.has_pure_env
-            or (config.compile_rollout and not config.debug),
+            compile_rollout=self._setup.compiles_rollouts,
             axis=self._axis,
         )
 

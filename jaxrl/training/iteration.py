@@ -1,7 +1,7 @@
 """An iteration is a rollout and the updates after it. There are two ways to run them.
 
 `Stepwise` runs one at a time, and the host stands between its halves. `Fused` runs many in one
-compiled call, which needs JAX environments and all batches on the device.
+compiled call, which needs all batches on the device, and a JAX environment or a served one.
 """
 
 import time
@@ -20,6 +20,7 @@ from jaxrl.training.checks import Summary, read_summary, require_finite_scores
 from jaxrl.training.group import Group
 from jaxrl.training.metrics import Result, crossed
 from jaxrl.training.rollout import Acting, ActorState, RolloutInfo, rollout
+from jaxrl.training.served import ServedPool
 from jaxrl.training.setup import Setup
 from jaxrl.training.sources import DeviceSource, Source
 from jaxrl.training.update import Learning, Schedule, TrainState, update
@@ -49,7 +50,10 @@ def make_iterations(
     """What runs the iterations: `Fused` wherever nothing needs the host during an iteration."""
     setup, config = group.setup, group.config
     alone = setup.hosts.count == 1 and not actors.threads and not config.debug
-    if not (setup.has_pure_env and alone and isinstance(source, DeviceSource)):
+    # A served pool is one for all seeds and devices, and only Python can restart it.
+    is_whole = setup.seeds == 1 and not setup.mesh.mesh and not setup.plan.restarts
+    can_fuse = setup.has_pure_env or (actors.actors[0].is_served and is_whole)
+    if not (can_fuse and alone and isinstance(source, DeviceSource)):
         return Stepwise(setup, actors, source, group.axis, group.horizon)
     # Callbacks are promised a call after every rollout, and any rollout may reach an episode count.
     per_call = config.iterations_per_call or (1 if has_callbacks else None)
@@ -100,7 +104,7 @@ class Fused:
         """Without `per_call`, the number of iterations in a call follows the clock."""
         setup, axis, [self._actor] = group.setup, group.axis, actors.actors
         self._setup, self._source, self._axis, self._horizon = setup, source, axis, group.horizon
-        self._acts_at_random = actors.acts_at_random
+        self._actors = actors
         fitting = max(CALL_STEPS // (setup.rollout_steps * axis.size), 1)
         self._longest = min(fitting, CALL_ITERATIONS, per_call or fitting)
         self._follows_clock = per_call is None
@@ -117,11 +121,16 @@ class Fused:
             state, outputs = each(_with_actor(state, axis.split), inputs, count)
             return _with_actor(state, axis.merge), outputs
 
-        self._iterations = setup.mesh.compile(iterations, out=source.out_shardings)
+        if self._actor.is_served:
+            self._iterations = self._actor.prepared(jax.jit(iterations, donate_argnums=0))
+        else:
+            self._iterations = setup.mesh.compile(iterations, out=source.out_shardings)
 
     def describe(self) -> str:
         """How rollouts are played, for the run's first lines."""
-        return f"up to {self._longest:,} whole iterations in one compiled call"
+        return self._actors.describe(
+            f"up to {self._longest:,} whole iterations in one compiled call"
+        )
 
     def run(self, state: TrainState, step: int, most: int) -> tuple[TrainState, Results]:
         """Runs up to `most` iterations from `step` on, and consumes `state`."""
@@ -132,7 +141,7 @@ class Fused:
         count, inputs, totals = len(steps), [], []
         for x in steps:
             schedule = self._source.schedule(min(x / self._horizon, 1.0))
-            inputs.append((np.bool_(self._acts_at_random(x)), schedule))
+            inputs.append((np.bool_(self._actors.acts_at_random(x)), schedule))
             totals.append(self._source.totals)
         padded = jax.tree.map(lambda *x: np.resize(np.array(x), self._longest), *inputs)
         state = state._replace(actor=state.actor or setup.mesh.replicate(self._actor.state))
@@ -141,7 +150,10 @@ class Fused:
                 state, *setup.mesh.replicate((padded, np.int32(count)))
             )
             outputs = jax.device_get(outputs)
-        self._actor.state = state.actor  # from where it is saved, like any actor's
+        self._actor.state, waited = state.actor, None  # from where it is saved, like any actor's
+        if isinstance(pool := self._actor.pool, ServedPool):
+            self._actor.add_to_checksum(outputs[0].score[:count], outputs[0].game_over[:count])
+            waited = pool.seconds / count
 
         seconds = (time.monotonic() - began) / count
         if self._follows_clock:
@@ -159,7 +171,13 @@ class Fused:
                 info = jax.tree.map(partial(_joined_rollouts, part), infos)
                 updates = [x for x, i in zip(metrics, part, strict=True) if learned[i]]
                 own.append(
-                    Result(info, updates, totals[part[-1]], None, began + part.stop * seconds)
+                    Result(
+                        info,
+                        updates,
+                        totals[part[-1]],
+                        waited and waited * len(part),
+                        began + part.stop * seconds,
+                    )
                 )
         return state, results
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrl.core import Array, PyTree, Trajectory
 from jaxrl.envs.half_pools import deal, interleave
+from jaxrl.envs.packet import Layout, Packet
 from jaxrl.envs.pool import EnvStep, Pool
 from jaxrl.ops.bundles import bundle, unbundle
 from jaxrl.training import rollout
@@ -105,25 +105,27 @@ def compiled_halves(acting: Acting, policy: PyTree, actor: ActorState, warming_u
 class PythonRollout:
     """Steps one pool, or two halves in turns, from Python. The rows stay on the device.
 
-    A pool's step costs one call, which takes its outcome and gives its next actions.
+    A pool's step costs one call, with one transfer each way: its outcome, and its next actions.
     """
 
-    def __init__(self, acting: Acting, pools: Sequence[Pool], stops: Callable[[], bool]) -> None:
+    def __init__(
+        self, acting: Acting, pools: Sequence[Pool], layout: Layout, stops: Callable[[], bool]
+    ) -> None:
         """A rollout is cancelled at the next step once `stops` is true."""
         self._pools, self._stops, stages = pools, stops, Stages(acting, len(pools))
-        self._length = acting.agent.plan.rollout_length
+        self._length, self._pack = acting.agent.plan.rollout_length, layout.pack
 
         # The actions are results of their own, since the next call overwrites a `Playing`.
         def begin(*arguments: Any) -> tuple[list[Playing], list[Array]]:
             parts = stages.begin(*arguments)
             return parts, [x.decision.env_action for x in parts]
 
-        def advance(policy: PyTree, part: Playing, packed: PyTree, flag: Array) -> PyTree:
-            part = stages.advance(policy, part, _unpack(packed), flag)
+        def advance(policy: PyTree, part: Playing, packet: Packet, flag: Array) -> PyTree:
+            part = stages.advance(policy, part, layout.unpack(packet), flag)
             return part, part.decision.env_action
 
-        def finish(first: ActorState, parts: list[Playing], packed: list[PyTree]) -> Played:
-            return stages.finish(first, parts, list(map(_unpack, packed)))
+        def finish(first: ActorState, parts: list[Playing], packets: list[Packet]) -> Played:
+            return stages.finish(first, parts, list(map(layout.unpack, packets)))
 
         self._begin, self._finish = jax.jit(begin), jax.jit(finish)
         self._advance = jax.jit(advance, donate_argnums=1)
@@ -136,9 +138,11 @@ class PythonRollout:
             if self._stops():
                 raise CancelledError
             for i, pool in enumerate(self._pools):
-                parts[i], action = self._advance(policy, parts[i], _pack(waits[i]()), warming_up)
+                parts[i], action = self._advance(
+                    policy, parts[i], self._pack(waits[i]()), warming_up
+                )
                 waits[i] = pool.begin_step(action)
-        return self._finish(actor, parts, [_pack(wait()) for wait in waits])
+        return self._finish(actor, parts, [self._pack(wait()) for wait in waits])
 
 
 def _blank_column(length: int, entry: Array) -> Array:
@@ -150,17 +154,3 @@ def _after(sent: PyTree, state: PyTree) -> PyTree:
     (handle, *rest), structure = jax.tree.flatten(state)
     same = jnp.maximum(handle, jnp.minimum(handle, jax.tree.leaves(sent)[0]))
     return jax.tree.unflatten(structure, [same, *rest])
-
-
-def _pack(step: EnvStep) -> tuple[PyTree, np.ndarray]:
-    """What the agent sees, and all else as one array, since each is a transfer of its own."""
-    rest = step.reward, step.score, step.terminated, step.truncated, step.lives, step.success
-    return (step.obs, step.action_mask, step.logged), np.array(rest, np.float32)
-
-
-def _unpack(packed: tuple[PyTree, Array]) -> EnvStep:
-    (obs, mask, logged), (reward, score, terminated, truncated, lives, success) = packed
-    lives, success = lives.astype(jnp.int32), success.astype(jnp.int8)
-    return EnvStep(
-        obs, reward, score, terminated > 0, truncated > 0, lives, success, None, mask, logged
-    )

@@ -28,12 +28,22 @@ class Setup:
     """The agent, the devices and the data that runs share when they train together."""
 
     def __init__(
-        self, configs: Sequence[Config[Any]], device: Any, hosts: Hosts, learners: int | None
+        self,
+        configs: Sequence[Config[Any]],
+        device: Any,
+        hosts: Hosts,
+        learners: int | None,
+        may_serve: bool = True,
     ) -> None:
+        """Unless it `may_serve`, no compiled program waits for a step that Python makes."""
         self.config = config = configs[0]
         self.seeds, self.hosts, self.has_pure_env = len(configs), hosts, backend_of(config).is_pure
         self._device, self._learners = device, learners
         self.pools_per_actor = 2 if config.half_pools and not self.has_pure_env else 1
+        self.compiles_rollouts = self.has_pure_env or (config.compile_rollout and not config.debug)
+        # A program that waits for Python holds a thread of XLA, so nothing else could overlap it.
+        takes_turns = device.platform == "cpu" and hosts.count == self.pools_per_actor == 1
+        self.serves_pools = may_serve and self.compiles_rollouts and takes_turns
         self.interface = interface_of(config)
         self.spec = find_spec(config, config.num_envs, self.interface)
         self.checked_spaces = None if config.backend == "envpool" else self.spec.obs

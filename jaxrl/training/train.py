@@ -39,6 +39,7 @@ from jaxrl.training.group import Group
 from jaxrl.training.loop import loop
 from jaxrl.training.resume import obstacle_for, restore
 from jaxrl.training.run import Run, TrainingResult, folder_for
+from jaxrl.training.served import SimulatorUsesJaxError
 from jaxrl.training.setup import Setup
 
 DryRun: TypeAlias = Callable[[Config[Any], Command | None], NoReturn]
@@ -91,7 +92,12 @@ def train_requests(
     own = [callbacks] if callable(callbacks) else list(callbacks)
     require(all(map(callable, own)), "Each callback must be a function of the run's progress.")
     own = [*map(as_the_user, own)]
-    requests = [_checked(request) for request in requests]
+    return _train([_checked(request) for request in requests], own)
+
+
+def _train(
+    requests: Sequence[Request], callbacks: Sequence[Callback], may_serve: bool = True
+) -> list[TrainingResult]:
     config, count = requests[0].config, sum(len(request.seeds) for request in requests)
     with ExitStack() as stack:
         stack.enter_context(quietly(config.quiet))
@@ -115,9 +121,9 @@ def train_requests(
         stack.enter_context(arithmetic(device, config.cpu_kernel, hosts.any))
         # Whatever can be refused is refused before a folder is touched.
         with jax.default_device(device):
-            memory = preflight.check(setup := Setup(configs, device, hosts, learners))
+            memory = preflight.check(setup := Setup(configs, device, hosts, learners, may_serve))
         stack.enter_context(jax.default_device(setup.mesh.home))
-        watchers = Watchers(setup, own)
+        watchers = Watchers(setup, callbacks)
         runs = [
             Run(setup, x, command.record if command else None, stack)
             for x, command in zip(configs, commands, strict=True)
@@ -133,10 +139,21 @@ def train_requests(
         stop = stack.enter_context(stop_requests())
         if config.debug:
             stack.enter_context(debugging())
-        for group in groups:
-            if not stop.signal:
-                _train_together(group, watchers, stop)
-        return [run.result(stop.signal) for run in runs]
+        uses_jax = False
+        try:
+            for group in groups:
+                if not stop.signal:
+                    _train_together(group, watchers, stop)
+        except SimulatorUsesJaxError:
+            uses_jax = True
+        if stop.signal or not uses_jax:
+            return [run.result(stop.signal) for run in runs]
+        say(
+            "The environment uses JAX, so the run goes on from its checkpoint, stepped from Python."
+        )
+    if all(run.home == run.folder for run in runs):  # or else --fresh has yet to replace a run
+        requests = [x._replace(config=replace(x.config, fresh=False)) for x in requests]
+    return _train(requests, callbacks, may_serve=False)
 
 
 def _checked(request: Request) -> Request:
@@ -235,6 +252,8 @@ def _train_together(group: Group, watchers: Watchers, stop: StopRequest) -> None
         with ExitStack() as stack:
             if restored := restore(group, stop, stack):
                 loop(group, *restored, watchers, stop, stack)
+    except SimulatorUsesJaxError:
+        raise
     except Exception as error:
         for run in runs:
             run.note_failure(error)

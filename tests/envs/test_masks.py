@@ -18,6 +18,7 @@ from jaxrl.core import CloningConfig, Discrete, MultiDiscrete, TimeStep
 from jaxrl.envs import ids
 from jaxrl.envs.convert import masks
 from jaxrl.envs.convert.actions import Actions
+from jaxrl.envs.convert.masks import Mask
 from jaxrl.envs.make import find_spec, make_pool
 from jaxrl.evaluation.exported import write_export
 from jaxrl.spaces.choices import random_actions
@@ -343,3 +344,17 @@ def test_a_run_of_format_1_resumes_without_masks(run, tmp_path):
         run(**taxi, total_steps=steps)
     assert (tmp_path / "run/events.jsonl").read_text().count("resumed exactly") == 2
     assert min(row["return"] for row in logged_episodes(tmp_path / "run")[-8:]) < -9
+
+
+@pytest.mark.parametrize("space", ["Discrete", "MultiDiscrete", "joint"])
+def test_the_first_allowed_action_is_what_legalise_falls_back_on(space):
+    levers = gymnasium.spaces.MultiDiscrete([3, 4], start=[4, 0])
+    native, shape = {
+        "Discrete": (gymnasium.spaces.Discrete(5, start=-2), (5,)),
+        "MultiDiscrete": (gymnasium.spaces.Dict(a=levers, b=gymnasium.spaces.Box(2, 4)), (7,)),
+        "joint": (levers, (3, 4)),
+    }[space]
+    actions = Actions(native, Mask("info", shape))
+    mask = actions.read_masks(np.random.default_rng(0).random((20, *shape)) < 0.4)
+    expected = actions.legalise(np.zeros((20, *actions.space.shape), np.float32), mask)
+    np.testing.assert_array_equal(actions.first_allowed(mask), expected, strict=True)

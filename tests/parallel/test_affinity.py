@@ -1,4 +1,5 @@
 import os
+import subprocess
 import threading
 from contextlib import closing
 from pathlib import Path
@@ -44,3 +45,18 @@ def test_the_thread_that_a_pool_names_is_the_one_that_steps():
         for _ in range(50):
             pool.step(np.zeros((8, 6), "f"))
         assert pool.stepping_thread == max(affinity.thread_ids() - others, key=nanoseconds)
+
+
+def test_what_a_simulator_starts_while_it_is_pinned_is_freed_with_it(monkeypatch):
+    everywhere, done = os.sched_getaffinity(0), threading.Event()
+    (xla := threading.Thread(target=done.wait, daemon=True)).start()
+    Path(f"/proc/self/task/{xla.native_id}/comm").write_text("like XLA")
+    monkeypatch.setattr(affinity, "_XLA_NAME", "like XLA\n")
+    with affinity.SharedCore(threading.get_native_id()).held():
+        (thread := threading.Thread(target=done.wait, daemon=True)).start()
+        child = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        started = 0, thread.native_id, child.pid
+        assert all(len(os.sched_getaffinity(x)) == 1 for x in started)
+    assert all(os.sched_getaffinity(x) == everywhere for x in started)
+    done.set()
+    child.communicate()

@@ -8,6 +8,7 @@ for a Dict or a Tuple, whose legal array is flat: its discrete parts, and then i
 import math
 import reprlib
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -145,6 +146,15 @@ class Actions:
             values[place], start = x[()] if isinstance(entry, spaces.Discrete) else x, stop
         return nested(self.native, values)
 
+    def each_native(self, legal: np.ndarray) -> Iterable[Any]:
+        """`as_native` for each action of a batch."""
+        entry = self._entries.get(())
+        if entry is not None and (
+            entry.shape or isinstance(entry, spaces.Discrete)
+        ):  # its rows are as needed
+            return np.array(legal, entry.dtype)
+        return map(self.as_native, legal)
+
     def from_native(self, action: Any, *batch: int, xp: Any = np) -> Any:
         """Undoes `as_native`."""
         parts = [
@@ -153,7 +163,17 @@ class Actions:
         ]
         return xp.concatenate(parts, axis=-1).reshape(batch + self.shape)
 
-    @property
+    def first_allowed(self, mask: np.ndarray) -> np.ndarray:
+        """`idle` with the first choices that each of a batch of masks allows."""
+        parts = np.split(mask, np.cumsum(self.space.sizes)[:-1], axis=1)
+        index = np.stack([part.argmax(axis=1) for part in parts], axis=1)
+        if self._joint:
+            index = np.hstack(np.unravel_index(index, self._counts))
+        flat = np.tile(self.idle.ravel(), (len(mask), 1))
+        flat[:, : self._first.size] = index + self._first
+        return flat.reshape(len(mask), *self.shape)
+
+    @cached_property
     def idle(self) -> np.ndarray:
         """The first choice of each discrete part, and the middle of the bounds."""
         return np.asarray(self.legalise(jnp.zeros((1, *self.space.shape))))[0]

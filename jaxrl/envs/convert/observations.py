@@ -34,7 +34,8 @@ class Observations:
         """If the entries to be `read` are named, any other that is no array is left out."""
         self.native = space = arrays_only(space, read) if read and parts_of(space) else space
         self._entries = {place: _Entry(x) for place, x in entries(space, "observation").items()}
-        self.space: Space | dict[str, Space] = _gather(
+        self._keys = {place: joined(place) for place in self._entries}
+        self.space: Space | dict[str, Space] = self._gather(
             {place: entry.space for place, entry in self._entries.items()}
         )
 
@@ -48,7 +49,7 @@ class Observations:
             with nullcontext() if not needed or joined(place) in needed else suppress(LookupError):
                 x = value_at(obs, place)
                 converted[place] = entry.convert(x if hasattr(x, "astype") else np.asarray(x))
-        return _gather(converted)
+        return self._gather(converted)
 
     def as_native(self, key: str, x: Any) -> Any:
         """Undoes `convert` for a batch of one entry."""
@@ -71,7 +72,7 @@ class Observations:
             try:
                 for key in place:
                     x = x[key]
-                converted[place] = entry.convert(entry.as_declared(xp.asarray(x)))
+                converted[place] = entry.checked(x, xp)
             except (LookupError, TypeError, ValueError):
                 where = f" at {joined(place)}" if place else ""
                 declared = textwrap.shorten(str(entry.native), 200)
@@ -79,7 +80,10 @@ class Observations:
                     f"{owner} declares observations of {declared}{where}, and gave "
                     f"{_described(x)}. Change its observation_space, or what it returns."
                 ) from None
-        return _gather(converted)
+        return self._gather(converted)
+
+    def _gather(self, by_place: dict[Place, Any]) -> Any:
+        return by_place[()] if () in by_place else {self._keys[k]: x for k, x in by_place.items()}
 
 
 class _Entry:
@@ -87,8 +91,25 @@ class _Entry:
 
     def __init__(self, native: Any) -> None:
         self.native, self.space = native, _agent_space(native)
+        # The types whose values need no check, beginning with the agent's.
+        safe = {"float32": ["float32", "float64"], "uint8": ["uint8"]}.get(self.space.dtype, [])
+        self._safe = [*map(np.dtype, safe)]
         if self.space.sizes:
             self._first, self._counts = (x.reshape(native.shape) for x in choices(native))
+
+    def checked(self, x: Any, xp: Any) -> Any:
+        """Converts a value that is as declared. The usual ones take the quick ways."""
+        native = self.native
+        if xp is np and type(x) is np.ndarray and x.dtype in self._safe and x.shape == native.shape:
+            return x.astype(self._safe[0])
+        is_whole = xp is np and isinstance(x, (int, np.integer))
+        if (
+            is_whole
+            and isinstance(native, spaces.Discrete)
+            and 0 <= int(x) - native.start < native.n
+        ):
+            return np.int32(int(x) - native.start)
+        return self.convert(self._as_declared(xp.asarray(x)))
 
     def convert(self, x: Any) -> Any:
         is_float = isinstance(x, jax.core.Tracer) and x.dtype == np.float32
@@ -100,7 +121,7 @@ class _Entry:
         x = x - self._first.reshape((1,) * len(batch) + self._first.shape)
         return x.reshape(batch + self.space.shape)
 
-    def as_declared(self, x: Any) -> Any:
+    def _as_declared(self, x: Any) -> Any:
         """Returns `x` in the declared shape, or raises ValueError. A Box's bounds are ignored."""
         shape, dtype = self.native.shape, self.space.dtype
         if x.dtype.kind not in "biuf":
@@ -121,10 +142,6 @@ class _Entry:
             if scaled or not 0 <= x.min() <= x.max() <= 255:
                 raise ValueError
         return x
-
-
-def _gather(by_place: dict[Place, Any]) -> Any:
-    return by_place[()] if () in by_place else {joined(k): x for k, x in by_place.items()}
 
 
 def _described(x: Any) -> str:

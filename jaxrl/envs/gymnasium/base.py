@@ -1,7 +1,8 @@
 """What a pool of single Gymnasium environments and a pool of a vector have in common."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,19 @@ import numpy as np
 from jaxrl.envs.convert import masks
 from jaxrl.envs.convert.actions import Actions
 from jaxrl.envs.convert.observations import Observations
+from jaxrl.envs.global_random import Streams
 from jaxrl.envs.gymnasium.checks import checked_frame, layers_of, require_spaces, unsaved_statistics
-from jaxrl.envs.pool import UNKNOWN_RATE, Pool, PoolSettings, unknown_info
+from jaxrl.envs.pool import UNKNOWN_RATE, EnvStep, Pool, PoolSettings, unknown_info
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
 from jaxrl.process.console import say
+from jaxrl.process.jax_settings import users_settings
 
 
 class CheckedPool(Pool):
     """A pool that reads its spaces and limits from an environment, and checks what that gives."""
+
+    _streams: Streams
 
     def __init__(
         self, task: Task, seeds: Sequence[int], settings: PoolSettings, env: Any, prefix: str = ""
@@ -44,6 +49,20 @@ class CheckedPool(Pool):
         self._rate, self._frame_shape = env.metadata.get("render_fps"), tuple[int, ...]()
         self._first_keys: set[str] | None = set()  # of the infos, until an episode has ended
         self._refuses_mask = False  # in the info of a step, because that of the reset had none
+
+    def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
+        """Steps all environments, or those in `envs`."""
+        with self.stepping() as step:
+            return step(action, envs)
+
+    @contextmanager
+    def stepping(self) -> Iterator[Callable[..., EnvStep]]:
+        """Gives `step`, with the pool's random generators and the user's JAX settings in place."""
+        with self._streams.in_use(), users_settings():
+            yield self._step_pool
+
+    @abstractmethod
+    def _step_pool(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep: ...
 
     def frame_rate(self) -> float:
         """Returns the steps per second of real time."""

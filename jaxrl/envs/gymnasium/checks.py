@@ -4,7 +4,7 @@ import copy
 import inspect
 import random
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +21,7 @@ _RETURNS = {
     "step": ("obs", "reward", "terminated", "truncated", "info"),
 }
 _SIGNATURES = {"reset": "reset(self, *, seed=None, options=None)", "render": "render(self)"}
+_NUMBERS = float, np.floating, int
 _MOMENTS = {"mean", "var"}
 _OVERSHOOT = 0.05  # the fraction by which a renderer's floats may exceed a picture's range
 
@@ -73,6 +74,8 @@ def require_spaces(env: Any, name: str, prefix: str = "") -> None:
 
 def one_number(value: Any) -> float | None:
     """A value as a float, or None if it is not one number."""
+    if isinstance(value, _NUMBERS):  # as most are, and this is quicker
+        return float(value)
     array = np.asarray(value)
     return float(array.item()) if array.size == 1 and array.dtype.kind in "biuf" else None
 
@@ -132,16 +135,17 @@ class _CheckedCalls(gymnasium.Wrapper[Any, Any, Any, Any]):
         return checked_result("step", self.env.step(action), self._name, object)
 
 
-def checked_result(method: str, result: Any, name: str, info: type = Mapping) -> tuple[Any, ...]:
+def checked_result(method: str, result: Any, name: str, info: type = Mapping) -> Sequence[Any]:
     """Returns the values of a reset or a step, with an info of None as an empty dict.
 
     Refuses the old Gym API, in which a time limit cannot be told from an ending.
     """
     names = _RETURNS[method]
-    if isinstance(result, tuple | list) and len(result) == len(names):
-        *values, last = result
+    if isinstance(result, (tuple, list)) and len(result) == len(names):
+        if type(last := result[-1]) is dict:  # as most are, and this is quicker
+            return result
         if last is None or isinstance(last, info):
-            return *values, {} if last is None else last
+            return *result[:-1], {} if last is None else last
     raise InputError(
         f"The {method} of {name} must return ({', '.join(names)}), where info is a dict, as in "
         f"Gymnasium and unlike the old Gym. It gave {reprlib.repr(result)}."
@@ -150,8 +154,6 @@ def checked_result(method: str, result: Any, name: str, info: type = Mapping) ->
 
 def checked_flag(flag: Any, name: str) -> bool:
     """Converts a step's terminated or truncated to a bool, and refuses anything else."""
-    if isinstance(flag, bool | np.bool_):
-        return bool(flag)
     require(
         (number := one_number(flag)) in (0, 1),
         f"The terminated and truncated of {name} must each be True or False, not "

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium
-import jax
 import numpy as np
 from gymnasium.spaces import Discrete
 
@@ -31,13 +30,28 @@ from jaxrl.envs.gymnasium.checks import (
 )
 from jaxrl.envs.gymnasium.make import make_env, wrap
 from jaxrl.envs.gymnasium.parameters import reset_with
-from jaxrl.envs.pool import EnvStep, PoolSettings, numbers_in, read_logged, read_success
+from jaxrl.envs.pool import (
+    NO_GOAL,
+    SUCCESS_KEYS,
+    EnvStep,
+    PoolSettings,
+    numbers_in,
+    read_logged,
+    read_success,
+)
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
 from jaxrl.process.console import say
 from jaxrl.process.jax_settings import users_settings
 
 WATCHED_STEPS = 16  # by then it is clear whether an environment uses the global generators
+
+_FLAGS = bool, np.bool_
+_NAMES = EnvStep._fields[1:7]  # from the reward to the success
+_NUMBERS = np.dtype(list(zip(_NAMES, ("f4", "f4", "?", "?", "i4", "i1"), strict=True)))
+
+# One environment's observation, `_NUMBERS`, info, mask and logged entries.
+_Row: TypeAlias = tuple[Any, tuple[Any, ...], Any, Any, Any]
 
 
 class GymnasiumPool(CheckedPool):
@@ -54,7 +68,7 @@ class GymnasiumPool(CheckedPool):
         self._seeds, self._steps, self._atari = seeds, 0, is_atari(task.env)
         self._reset_seeds: Sequence[int | None] = seeds
         self._streams = global_random.Streams([x + 1 for x in seeds])
-        self._over = np.zeros(self.num_envs, bool)
+        self._over = [False] * self.num_envs
         if not self._atari and masks.is_wanted(task, env.action_space):
             self._find_mask()
 
@@ -70,26 +84,6 @@ class GymnasiumPool(CheckedPool):
         seeds, self._reset_seeds = self._reset_seeds, [None] * self.num_envs  # later games go on
         with self._streams.in_use(), users_settings():
             rows = [self._reset(index, seed) for index, seed in enumerate(seeds)]
-        return self._stack(rows)
-
-    def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
-        """Steps all environments, or those in `envs`."""
-        indices = range(self.num_envs) if envs is None else envs
-        with self._streams.in_use(), users_settings():
-            rows = [
-                self._reset(index, None) if self._over[index] else self._step(index, one)
-                for index, one in zip(indices, action, strict=True)
-            ]
-            self._steps += 1
-            if (
-                self._steps == WATCHED_STEPS
-                and self._settings.pools > 1
-                and self._streams.is_drawn_from()
-            ):
-                say(
-                    f"Warning: {self._task.env} draws from np.random or random, which --actors "
-                    "share, so this run cannot be repeated. Let it draw from self.np_random."
-                )
         return self._stack(rows)
 
     def generator_states(self) -> list[float]:
@@ -115,11 +109,31 @@ class GymnasiumPool(CheckedPool):
             env.close()
         global_random.give_back()
 
-    def _stack(self, rows: list[EnvStep]) -> EnvStep:
-        step: EnvStep = jax.tree.map(_stacked, *rows)
-        if not self.actions.mask:
-            return step
-        return step._replace(action_mask=self.actions.read_masks(step.action_mask))
+    def _step_pool(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
+        indices = range(self.num_envs) if envs is None else envs
+        rows = [
+            self._reset(index, None) if self._over[index] else self._step(index, one)
+            for index, one in zip(indices, self.actions.each_native(action), strict=True)
+        ]
+        self._steps += 1
+        is_shared = self._settings.pools > 1
+        if self._steps == WATCHED_STEPS and is_shared and self._streams.is_drawn_from():
+            say(
+                f"Warning: {self._task.env} draws from np.random or random, which --actors "
+                "share, so this run cannot be repeated. Let it draw from self.np_random."
+            )
+        return self._stack(rows)
+
+    def _stack(self, rows: list[_Row]) -> EnvStep:
+        obs, numbers, infos, given, logged = zip(*rows, strict=True)
+        columns = np.array(list(numbers), _NUMBERS)
+        return EnvStep(
+            _stacked(obs),
+            *map(columns.__getitem__, _NAMES),
+            info=np.array(infos) if self._settings.info else None,
+            action_mask=self.actions.mask and self.actions.read_masks(np.array(given)),
+            logged=_stacked(logged) if self._task.log_info else None,
+        )
 
     def _add(self, env: gymnasium.Env[Any, Any], task: Task) -> None:
         self._keepers.append(ScoreKeeper(with_checks(env, task.env)))
@@ -151,7 +165,7 @@ class GymnasiumPool(CheckedPool):
 
         return masks.as_array(self.actions.native, mask.read(obs, info, call))
 
-    def _started(self, env: gymnasium.Env[Any, Any], seed: int | None) -> tuple[Any, ...]:
+    def _started(self, env: gymnasium.Env[Any, Any], seed: int | None) -> Sequence[Any]:
         if seed is not None:
             _seed_generators(env, seed)
         try:
@@ -162,18 +176,19 @@ class GymnasiumPool(CheckedPool):
             raise
         return checked_result("reset", result, self._name)
 
-    def _reset(self, index: int, seed: int | None) -> EnvStep:
+    def _reset(self, index: int, seed: int | None) -> _Row:
         self._streams.switch_to(index)
         obs, info = self._started(self._envs[index], seed)
         self._keepers[index].take(0.0)
         self._over[index] = False
-        return self._outcome(index, obs, 0.0, 0.0, False, False, info)
+        return self._outcome(index, obs, (0.0, 0.0, False, False), info)
 
-    def _step(self, index: int, action: np.ndarray) -> EnvStep:
+    def _step(self, index: int, action: Any) -> _Row:
         self._streams.switch_to(index)
-        result = self._envs[index].step(self.actions.as_native(action))
-        obs, paid, *flags, info = checked_result("step", result, self._name)
-        terminated, truncated = (checked_flag(flag, self._name) for flag in flags)
+        result = self._envs[index].step(action)
+        obs, paid, terminated, truncated, info = checked_result("step", result, self._name)
+        if type(terminated) not in _FLAGS or type(truncated) not in _FLAGS:
+            terminated, truncated = (checked_flag(x, self._name) for x in (terminated, truncated))
         if (reward := one_number(paid)) is None:
             several = isinstance(paid, list | tuple | dict) or np.size(paid) > 1
             raise InputError(
@@ -181,48 +196,35 @@ class GymnasiumPool(CheckedPool):
                 + ("Pick one player's with a --wrapper." if several else "Return one from step.")
             )
         self._over[index] = terminated or truncated
-        stated = info.get("raw_reward", self._keepers[index].take(reward))
-        if (score := one_number(stated)) is None:
+        score: float | None = self._keepers[index].take(reward)
+        if "raw_reward" in info and (score := one_number(stated := info["raw_reward"])) is None:
             raise InputError(
                 f'The info["raw_reward"] of {self._name} must be one number, not {stated!r}.'
             )
         self._check_info(info, terminated or truncated)
         if truncated and not self._task.wrapper:  # it may have reset itself
             obs = next((info[key] for key in FINAL_KEYS if info.get(key) is not None), obs)
-        return self._outcome(index, obs, reward, score, terminated, truncated, info)
+        return self._outcome(index, obs, (reward, score, terminated, truncated), info)
 
-    def _outcome(
-        self,
-        index: int,
-        obs: Any,
-        reward: float,
-        score: float,
-        terminated: bool,
-        truncated: bool,
-        info: Any,
-    ) -> EnvStep:
-        seen, mask = self.observations.checked(obs, self._name), None
+    def _outcome(self, index: int, obs: Any, numbers: tuple[Any, ...], info: Any) -> _Row:
+        """`numbers` are the first four of a row's."""
+        seen, mask, keys = self.observations.checked(obs, self._name), None, self._task.log_info
         if found := self.actions.mask:
             mask = self._given_mask(found, self._envs[index], obs, info)
-            if not mask.size and (terminated or truncated):  # no action follows
+            if not mask.size and self._over[index]:  # no action follows
                 mask = np.ones(found.shape)
             mask = self.actions.flat_masks(mask[None])[0]
-        return EnvStep(
-            seen,
-            np.float32(reward),
-            np.float32(score),
-            np.bool_(terminated),
-            np.bool_(truncated),
-            np.int32(info.get("lives", 0) if self._atari else 0),
-            read_success(info, ()),
-            np.array(numbers_in(info)) if self._settings.info else None,
-            mask,
-            read_logged(info, self._task.log_info, ()),
-        )
+        lives = info.get("lives", 0) if self._atari else 0
+        success = NO_GOAL if info.keys().isdisjoint(SUCCESS_KEYS) else read_success(info, ())
+        kept = self._settings.info and numbers_in(info)
+        return seen, (*numbers, lives, success), kept, mask, keys and read_logged(info, keys, ())
 
 
-def _stacked(*column: Any) -> np.ndarray:
-    return np.stack(column) if column[0].dtype == object else np.array(column)  # which is quicker
+def _stacked(rows: Sequence[Any]) -> Any:
+    """Stacks arrays, or flat dicts of them."""
+    if isinstance(rows[0], dict):
+        return {key: np.array([row[key] for row in rows]) for key in sorted(rows[0])}
+    return np.array(rows)
 
 
 def has_mask_method(env: gymnasium.Env[Any, Any], name: str) -> bool:

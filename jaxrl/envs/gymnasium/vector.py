@@ -6,7 +6,6 @@ has ended plays a step that is ignored, and is then reset through Gymnasium's `r
 """
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -44,8 +43,6 @@ class VectorPool(CheckedPool):
         self._seed: Any = np.resize(seeds, self._size).tolist() if self._has_copies else seeds[0]
         self._inspect()
         self._idle = np.stack([self.actions.idle] * self._size)
-        zeros: Any = np.zeros((self._size, *self.actions.space.shape), np.float32)
-        self._first_legal = jax.jit(partial(self.actions.legalise, zeros))
         self._streams = global_random.Streams([seeds[0] + 1])
         if settings.is_first and "autoreset_mode" not in env.metadata:
             self._try_to_an_end()
@@ -60,13 +57,9 @@ class VectorPool(CheckedPool):
         self._masks = first.action_mask  # of the vector's own state
         return take(first, np.arange(self.num_envs))
 
-    def step(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
-        """Steps all environments. With `envs`, the others' games are given up."""
-        with self._streams.in_use(), users_settings():
-            return self._step(action, np.arange(self.num_envs) if envs is None else envs)
-
-    def _step(self, action: np.ndarray, envs: np.ndarray) -> EnvStep:
-        over = self._over
+    def _step_pool(self, action: np.ndarray, envs: np.ndarray | None = None) -> EnvStep:
+        """With `envs`, the others' games are given up."""
+        over, envs = self._over, np.arange(self.num_envs) if envs is None else envs
         restart = self._cut if self._mode == AutoresetMode.NEXT_STEP else over
         if self._mode == AutoresetMode.DISABLED and over.any():  # or it refuses to step
             self._restart(over)
@@ -110,7 +103,7 @@ class VectorPool(CheckedPool):
         )
         others = np.asarray(self.actions.legalise(highest))  # type: ignore[arg-type]
 
-        def step(usual: bool) -> tuple[Any, ...]:
+        def step(usual: bool) -> Sequence[Any]:
             action = self.actions.as_native(self._idle if usual else others)
             return checked_result("step", self._env.step(action), self._name)
 
@@ -161,7 +154,7 @@ class VectorPool(CheckedPool):
 
     def _idle_actions(self) -> np.ndarray:
         """The actions for steps that are ignored. Each is legal in its environment's state."""
-        return np.array(self._idle if self._masks is None else self._first_legal(self._masks))
+        return self._idle.copy() if self._masks is None else self.actions.first_allowed(self._masks)
 
     def _restart(self, flags: np.ndarray) -> EnvStep:
         first = self._started(options={"reset_mask": flags.copy()})
