@@ -1,4 +1,4 @@
-"""A pool's step as one array, since each array that enters a compiled program has a fixed cost."""
+"""A batch as one array, since each array that enters a compiled program has a fixed cost."""
 
 import math
 from typing import Any, TypeAlias
@@ -6,17 +6,17 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from jaxrl.envs.pool import EnvStep
+from jaxrl.core import PyTree
 
 # 32-bit words, and then any pictures. To copy those into the words would cost more than it saves.
 Packet: TypeAlias = list[Any]
 
 
 class Layout:
-    """Packs a pool's steps on the host, and unpacks them in a compiled program."""
+    """Packs batches, such as a pool's steps, on the host. A compiled program unpacks them."""
 
-    def __init__(self, example: EnvStep) -> None:
-        """The steps may be of any number of environments."""
+    def __init__(self, example: PyTree) -> None:
+        """The batches may have any number of rows."""
         leaves, self._structure = jax.tree.flatten(example)
         self._fields = [(x.shape[1:], jax.dtypes.canonicalize_dtype(x.dtype)) for x in leaves]
         self._pictures = [i for i, x in enumerate(leaves) if x.dtype == np.uint8]
@@ -26,13 +26,13 @@ class Layout:
             if i not in self._pictures
         ]
 
-    def pack(self, step: EnvStep) -> Packet:
+    def pack(self, batch: PyTree) -> Packet:
         """Packs NumPy arrays."""
-        leaves = jax.tree_util.tree_leaves(step)
+        leaves = jax.tree_util.tree_leaves(batch)
         words = b"".join([np.asarray(leaves[i], word).tobytes() for i, word in self._words])
         return [np.frombuffer(words, np.int32), *map(leaves.__getitem__, self._pictures)]
 
-    def unpack(self, packet: Packet) -> EnvStep:
+    def unpack(self, packet: Packet) -> PyTree:
         """Undoes `pack` for traced arrays."""
         words, *pictures = packet
         sizes = np.array([math.prod(self._fields[i][0]) for i, _ in self._words])
@@ -42,5 +42,4 @@ class Layout:
         for (i, word), x in zip(self._words, parts, strict=True):
             shape, dtype = self._fields[i]
             leaves[i] = x.view(word).astype(dtype).reshape(count, *shape)
-        step: EnvStep = self._structure.unflatten([leaves[i] for i in sorted(leaves)])
-        return step
+        return self._structure.unflatten([leaves[i] for i in sorted(leaves)])

@@ -37,20 +37,20 @@ class SharedCore:
         leader = own if own in self._threads else self._threads[-1]
         core = int((THREADS / f"{leader}/stat").read_text().rpartition(")")[2].split()[_LAST_CORE])
         if leader == own:  # it runs the user's code
-            release.callback(_free_offspring, _offspring(), {core}, os.sched_getaffinity(own))
+            release.callback(_free_offspring, own, _offspring(own), {core}, os.sched_getaffinity(0))
         for thread in self._threads:
             mask = os.sched_getaffinity(thread)
             os.sched_setaffinity(thread, {core})
             release.callback(_restore, thread, mask)
 
 
-def _offspring() -> set[int]:
-    """This process's threads, and the processes that this thread has started."""
-    return thread_ids() | set(map(int, _read(threading.get_native_id(), "children").split()))
+def _offspring(thread: int) -> set[int]:
+    """This process's threads, and the processes that one of them has started."""
+    return thread_ids() | set(map(int, _read(thread, "children").split()))
 
 
-def _free_offspring(earlier: set[int], inherited: set[int], mask: set[int]) -> None:
-    for new in _offspring() - earlier:
+def _free_offspring(thread: int, earlier: set[int], inherited: set[int], mask: set[int]) -> None:
+    for new in _offspring(thread) - earlier:
         with suppress(OSError):  # it has ended
             if os.sched_getaffinity(new) == inherited:
                 os.sched_setaffinity(new, mask)

@@ -37,7 +37,7 @@ def available_bytes() -> int:
 
 def thread_ids() -> set[int]:
     """The system's ids of this process's threads. There are none outside Linux."""
-    return {int(path.name) for path in THREADS.glob("*")}
+    return set(map(int, os.listdir(THREADS))) if THREADS.is_dir() else set()  # noqa: PTH208
 
 
 def resident_bytes() -> int:

@@ -5,6 +5,7 @@ arrays, so they open on any number of devices.
 """
 
 import itertools
+import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -49,7 +50,7 @@ class Record:
     @property
     def score(self) -> float | None:
         """The mean return of recent training episodes, or None if none has ended."""
-        return float(np.mean(self.recent_returns)) if self.recent_returns else None
+        return statistics.fmean(self.recent_returns) if self.recent_returns else None
 
 
 class Checkpoints:

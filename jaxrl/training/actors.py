@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import ExitStack, closing
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -34,6 +34,7 @@ from jaxrl.training.group import Group
 from jaxrl.training.pipeline import PythonRollout, compiled_halves
 from jaxrl.training.rollout import Acting, ActorState, RolloutInfo
 from jaxrl.training.served import ServedPool, SimulatorUsesJaxError
+from jaxrl.training.server import Server
 
 T = TypeVar("T")
 Collected: TypeAlias = tuple[Trajectory, RolloutInfo]
@@ -185,6 +186,7 @@ class ActorGroup:
         self._in_flight: deque[list[Future[Collected]]] = deque()
         self.threads: list[Worker] = []
         self.actors: list[Actor] = []
+        self._resources = stack.enter_context(ExitStack())
         stack.push(self._close)
         for index in range(setup.config.actors):
             device = setup.mesh.actor_device(index)
@@ -198,6 +200,11 @@ class ActorGroup:
         self._first_obs = jax.device_get(first.state.position.step.obs) if self.threads else None
         self._core = SharedCore(first.pool.stepping_thread)
         self._takes_turns = bool(first.acting.env) and switch.on_cpu() and not first.is_served
+
+    @cached_property
+    def server(self) -> Server:
+        """Serves the programs that call Python."""
+        return self._resources.enter_context(closing(Server(self._mesh.home)))
 
     def describe(self, compiled: str = "one compiled call") -> str:
         """How rollouts are played, for the run's first lines."""
@@ -300,7 +307,7 @@ class ActorGroup:
         ]
         pool = HalfPools(*pools) if len(pools) > 1 else pools[0]
         if self._setup.serves_pools and not self.threads and not pool.traced():
-            pool = stack.enter_context(closing(ServedPool(pool, self._mesh.home)))
+            pool = stack.enter_context(closing(ServedPool(pool, self.server)))
         indices = (step, number) if number else (step,)
         return Actor(
             self._setup.agent,

@@ -64,19 +64,39 @@ class Watchers:
         self._setup, self.callbacks, config = setup, callbacks, setup.config
         self._inferences: dict[int, InferencePolicy] = {}  # so that runs share what is compiled
         self._episodes: dict[Path, int] = {}  # of each run, at the call before
+        self._called: tuple[Group, int] | None = None
+        self._outcome: bool | Exception = False
         records = config.video_every or config.video_every_episodes
         self._fps = frame_rate(config, "fast") if records else 0.0
 
-    def call_back(self, group: Group, state: TrainState) -> bool:
-        """Calls the user's callbacks for each run, and says whether any stops the group."""
-        asked = False
-        for seed, member in enumerate(group.members):
-            run, record = member.run, member.record
-            counts = record.step, record.episodes, record.score, member.metrics, record.evaluation
-            progress = Progress(run.folder, *counts, partial(self._copy, group, state, seed))
-            for callback in self.callbacks:
-                asked |= bool(callback(progress))
-        return asked
+    def call_back(
+        self,
+        group: Group,
+        state: Callable[[], TrainState],
+        step: int,
+        metrics: dict[str, float] | None = None,
+    ) -> bool:
+        """Calls the user's callbacks for each run, and says whether any stops the group.
+
+        Within a call, `step` and `metrics` may be ahead of the group's. A second time at one step,
+        it only repeats the outcome.
+        """
+        if self._called != (group, step):
+            self._called, self._outcome = (group, step), False
+            try:
+                for seed, member in enumerate(group.members):
+                    record, copy = member.record, partial(self._copy, group, state, seed, step)
+                    member.metrics = member.metrics if metrics is None else metrics
+                    score = record.evaluation if step == record.step else None
+                    counts = step, record.episodes, record.score, member.metrics, score
+                    progress = Progress(member.run.folder, *counts, copy)
+                    for callback in self.callbacks:
+                        self._outcome |= bool(callback(progress))
+            except Exception as error:
+                self._outcome = error
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
 
     def score_and_film(self, group: Group, state: TrainState, stop: StopRequest) -> None:
         """Scores each run's policy and records a video of it, if either is due."""
@@ -109,15 +129,16 @@ class Watchers:
             runner = EpisodeRunner.of(inference.task, None, group.config.log_info, seed=SEED)
             work(group.members[seed], inference, runner)
 
-    def _copy(self, group: Group, state: TrainState, seed: int) -> Policy:
-        setup, run = self._setup, group.runs[seed]
+    def _copy(self, group: Group, take: Callable[[], TrainState], seed: int, step: int) -> Policy:
+        setup, run, state = self._setup, group.runs[seed], take()
         require(
-            not any(x.is_deleted() for x in jax.tree.leaves(state.agent)),
+            self._called == (group, step)
+            and not any(x.is_deleted() for x in jax.tree.leaves(state.agent)),
             "The run has moved on. Take progress.policy within the callback, and keep that.",
         )
         own = jax.tree.map(jax.numpy.copy, group.axis.pick(setup.mesh.local(state.agent), seed))
         build, policy = partial(run.config.agent.build, setup.spec), setup.as_stored(own.policy)
-        inference = self._inference(id(run), build, policy, group.step)
+        inference = self._inference(id(run), build, policy, step)
         return Policy(inference, 0, run.folder, lambda: own.learner)
 
     def _inference(

@@ -81,6 +81,8 @@ class Group:
 
     def add(self, results: Sequence[Sequence[Result]]) -> None:
         """Counts and logs each run's results of one or more iterations."""
+        if not results[0]:
+            return
         is_first = self.step == self.first_step
         for seed, (member, own) in enumerate(zip(self.members, results, strict=True)):
             if is_first:

@@ -5,13 +5,15 @@ compiled call, which needs all batches on the device, and a JAX environment or a
 """
 
 import time
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
-from jaxrl.core import PyTree
+from jaxrl.core import Array, PyTree
+from jaxrl.envs.packet import Layout
 from jaxrl.ops.loops import scan_first
 from jaxrl.ops.sharding import spread
 from jaxrl.parallel.seed_axis import ONE_SEED, SeedAxis
@@ -30,11 +32,12 @@ CALL_STEPS = 2**19  # bounds the size of its `RolloutInfo`
 CALL_ITERATIONS = 1024  # and this its schedules and summaries
 
 Results: TypeAlias = list[list[Result]]  # for each seed, in order
+Outputs: TypeAlias = tuple[RolloutInfo, Summary]
 
 
 def iterate(
     acting: Acting, learning: Learning, state: TrainState, inputs: tuple[Any, Schedule]
-) -> tuple[TrainState, tuple[RolloutInfo, Summary]]:
+) -> tuple[TrainState, Outputs]:
     """One whole iteration of one seed, as a pure function."""
     (warming_up, schedule), actor = inputs, state.actor
     assert actor
@@ -42,23 +45,6 @@ def iterate(
     actor, trajectory, info = rollout(acting, state.agent.policy, actor, warming_up)
     state, summary = update(learning, state._replace(actor=actor), trajectory, info.reset, schedule)
     return state, (info, summary)
-
-
-def make_iterations(
-    group: Group, actors: ActorGroup, source: Source, has_callbacks: bool
-) -> "Stepwise | Fused":
-    """What runs the iterations: `Fused` wherever nothing needs the host during an iteration."""
-    setup, config = group.setup, group.config
-    alone = setup.hosts.count == 1 and not actors.threads and not config.debug
-    # A served pool is one for all seeds and devices, and only Python can restart it.
-    is_whole = setup.seeds == 1 and not setup.mesh.mesh and not setup.plan.restarts
-    can_fuse = setup.has_pure_env or (actors.actors[0].is_served and is_whole)
-    if not (can_fuse and alone and isinstance(source, DeviceSource)):
-        return Stepwise(setup, actors, source, group.axis, group.horizon)
-    # Callbacks are promised a call after every rollout, and any rollout may reach an episode count.
-    per_call = config.iterations_per_call or (1 if has_callbacks else None)
-    counts_episodes = config.total_episodes or config.video_every_episodes
-    return Fused(group, actors, source, 1 if counts_episodes else per_call)
 
 
 class Stepwise(NamedTuple):
@@ -95,6 +81,15 @@ class Stepwise(NamedTuple):
         return state, results
 
 
+class Planned(NamedTuple):
+    """An iteration, as the host has worked it out in advance."""
+
+    step: int  # at its start
+    inputs: np.ndarray  # of `iterate`, packed
+    learns: bool
+    totals: dict[str, float]  # the source's counts after it
+
+
 class Fused:
     """Runs `iterate` many times in a call. How many is data, and does not change the result."""
 
@@ -104,88 +99,105 @@ class Fused:
         """Without `per_call`, the number of iterations in a call follows the clock."""
         setup, axis, [self._actor] = group.setup, group.axis, actors.actors
         self._setup, self._source, self._axis, self._horizon = setup, source, axis, group.horizon
-        self._actors = actors
+        self._actors, pool = actors, self._actor.pool
+        self._served = pool if isinstance(pool, ServedPool) else None
         fitting = max(CALL_STEPS // (setup.rollout_steps * axis.size), 1)
         self._longest = min(fitting, CALL_ITERATIONS, per_call or fitting)
         self._follows_clock = per_call is None
         # The next call's iterations, while replay only fills (True) and once it is learned from.
         self._counts = dict.fromkeys((True, False), self._longest if per_call else 1)
-        one = partial(iterate, self._actor.acting._replace(axis=ONE_SEED), source.learning)
-
-        def for_one_seed(state: TrainState, inputs: PyTree, count: Any) -> PyTree:
-            return scan_first(count, one, state, inputs)
-
-        each = setup.mesh.for_each_seed(for_one_seed, axis, (0, None, None))
-
-        def iterations(state: TrainState, inputs: PyTree, count: Any) -> PyTree:
-            state, outputs = each(_with_actor(state, axis.split), inputs, count)
-            return _with_actor(state, axis.merge), outputs
-
-        if self._actor.is_served:
-            self._iterations = self._actor.prepared(jax.jit(iterations, donate_argnums=0))
-        else:
-            self._iterations = setup.mesh.compile(iterations, out=source.out_shardings)
+        self._layout: Layout | None = None  # of an iteration's inputs
+        self._clock, self._stepped = 0.0, 0.0  # when the results so far ended; the pool's seconds
+        self._call = self._compiled()
 
     def describe(self) -> str:
         """How rollouts are played, for the run's first lines."""
-        return self._actors.describe(
-            f"up to {self._longest:,} whole iterations in one compiled call"
-        )
+        most = f"up to {self._longest:,} whole iterations in one compiled call"
+        return self._actors.describe(most)
 
     def run(self, state: TrainState, step: int, most: int) -> tuple[TrainState, Results]:
         """Runs up to `most` iterations from `step` on, and consumes `state`."""
         setup, began, size = self._setup, time.monotonic(), self._setup.rollout_steps
         filling = setup.is_warm_up(step + size)
         steps = range(step, step + min(self._counts[filling], most) * size, size)
-        steps = steps[: sum(setup.is_warm_up(x + size) == filling for x in steps)]
-        count, inputs, totals = len(steps), [], []
-        for x in steps:
-            schedule = self._source.schedule(min(x / self._horizon, 1.0))
-            inputs.append((np.bool_(self._actors.acts_at_random(x)), schedule))
-            totals.append(self._source.totals)
-        padded = jax.tree.map(lambda *x: np.resize(np.array(x), self._longest), *inputs)
-        state = state._replace(actor=state.actor or setup.mesh.replicate(self._actor.state))
+        planned = [self._plan(x) for x in steps if setup.is_warm_up(x + size) == filling]
+        count, inputs = len(planned), np.array([x.inputs for x in planned])
+        padded = np.resize(inputs, (self._longest, inputs.shape[1]))
+        self._clock = began
         with jax.profiler.TraceAnnotation("iterations"):
-            state, outputs = self._iterations(
-                state, *setup.mesh.replicate((padded, np.int32(count)))
-            )
+            arguments = setup.mesh.given((padded, np.int32(count)))
+            state, outputs = self._call(self._with_own_actor(state), *arguments)
             outputs = jax.device_get(outputs)
-        self._actor.state, waited = state.actor, None  # from where it is saved, like any actor's
-        if isinstance(pool := self._actor.pool, ServedPool):
-            self._actor.add_to_checksum(outputs[0].score[:count], outputs[0].game_over[:count])
-            waited = pool.seconds / count
-
-        seconds = (time.monotonic() - began) / count
+        self._actor.state = state.actor  # from where it is saved, like any actor's
         if self._follows_clock:
-            self._counts[filling] = min(max(int(CALL_SECONDS / seconds), 1), self._longest)
-        learned = [schedule.gradient_steps != 0 for _, schedule in inputs]
+            fitting = int(CALL_SECONDS * count / (time.monotonic() - began))
+            self._counts[filling] = min(max(fitting, 1), self._longest)
+        return state, self._results(planned, outputs)
+
+    def _compiled(self) -> Callable[..., Any]:
+        def for_one_seed(state: TrainState, inputs: Array, count: Any) -> PyTree:
+            return scan_first(count, self._iterate, state, inputs)
+
+        mesh, axis = self._setup.mesh, self._axis
+        each = mesh.for_each_seed(for_one_seed, axis, (0, None, None))
+
+        def iterations(state: TrainState, inputs: Array, count: Any) -> PyTree:
+            state, outputs = each(_with_actor(state, axis.split), inputs, count)
+            return _with_actor(state, axis.merge), outputs
+
+        if self._served:
+            return self._served.serving(jax.jit(iterations, donate_argnums=0))
+        return mesh.compile(iterations, out=self._source.out_shardings)
+
+    def _iterate(self, state: TrainState, packed: Array) -> tuple[TrainState, Outputs]:
+        assert self._layout
+        inputs = jax.tree.map(lambda x: x[0], self._layout.unpack([packed]))
+        acting = self._actor.acting._replace(axis=ONE_SEED)
+        return iterate(acting, self._source.learning, state, inputs)
+
+    def _plan(self, step: int) -> Planned:
+        schedule = self._source.schedule(min(step / self._horizon, 1.0))
+        inputs = self._actors.acts_at_random(step), schedule
+        self._layout = self._layout or Layout(jax.tree.map(lambda x: np.array([x]), inputs))
+        [packed] = self._layout.pack(inputs)
+        return Planned(step, packed, schedule.gradient_steps != 0, self._source.totals)
+
+    def _with_own_actor(self, state: TrainState) -> TrainState:
+        return state._replace(actor=state.actor or self._setup.mesh.replicate(self._actor.state))
+
+    def _results(self, planned: Sequence[Planned], outputs: Outputs, first: int = 0) -> Results:
+        """Checks and groups the outputs of the iterations that have just ended.
+
+        They lead with the iterations' axis, and begin at number `first` of the call.
+        """
+        count, began, num_envs = len(planned), self._clock, self._setup.config.num_envs
+        self._clock, stepping = time.monotonic(), None
+        seconds = (self._clock - began) / count
+        if self._served:
+            self._actor.add_to_checksum(outputs[0].score[:count], outputs[0].game_over[:count])
+            stepping = (self._served.seconds - self._stepped) / count
+            self._stepped = self._served.seconds
         results: Results = [[] for _ in range(self._axis.size)]
         for seed, own in enumerate(results):
             infos, summaries = self._axis.pick(outputs, seed)
             rows, names = summaries.values[:count].tolist(), summaries.metric_names
-            for part in self._parts(steps):
-                metrics = [
-                    read_summary(rows[i], names, setup.config.num_envs, seed, i) for i in part
-                ]
-                require_finite_scores(infos.score[part.start : part.stop], seed, part.start)
+            for part in self._parts(planned):
+                metrics = [read_summary(rows[i], names, num_envs, seed, first + i) for i in part]
+                require_finite_scores(infos.score[part.start : part.stop], seed, first + part.start)
                 info = jax.tree.map(partial(_joined_rollouts, part), infos)
-                updates = [x for x, i in zip(metrics, part, strict=True) if learned[i]]
-                own.append(
-                    Result(
-                        info,
-                        updates,
-                        totals[part[-1]],
-                        waited and waited * len(part),
-                        began + part.stop * seconds,
-                    )
-                )
-        return state, results
+                updates = [x for x, i in zip(metrics, part, strict=True) if planned[i].learns]
+                waited, ended = stepping and stepping * len(part), began + part.stop * seconds
+                own.append(Result(info, updates, planned[part[-1]].totals, waited, ended))
+        return results
 
-    def _parts(self, steps: range) -> list[range]:
+    def _parts(self, planned: Sequence[Planned]) -> list[range]:
         """The iterations in groups that are logged as one. Each ends at a row of metrics."""
+        stops = [i for i, x in enumerate(planned[:-1], 1) if self._ends_a_row(x.step)]
+        return list(map(range, [0, *stops], [*stops, len(planned)]))
+
+    def _ends_a_row(self, step: int) -> bool:
         every = 1 if self._setup.plan.restarts else self._setup.config.log_every
-        stops = [i for i, x in enumerate(steps[:-1], 1) if crossed(x, x + steps.step, every)]
-        return list(map(range, [0, *stops], [*stops, len(steps)]))
+        return crossed(step, step + self._setup.rollout_steps, every)
 
 
 def _joined_rollouts(part: range, rollouts: np.ndarray) -> np.ndarray:

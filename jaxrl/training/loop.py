@@ -1,18 +1,21 @@
 """The one training loop: score, save, call back or stop, iterate, log."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 from jaxrl.errors import RunError
+from jaxrl.ops import switch
 from jaxrl.process.console import Display
 from jaxrl.process.signals import StopRequest
+from jaxrl.training.attended import Attendant, Attended
 from jaxrl.training.callbacks import Profile, Watchers
 from jaxrl.training.checks import NotFiniteError, warn_of_rounding
 from jaxrl.training.group import Group
-from jaxrl.training.iteration import make_iterations
+from jaxrl.training.iteration import Fused, Stepwise
 from jaxrl.training.metrics import spent
 from jaxrl.training.resume import Parts, save
+from jaxrl.training.sources import DeviceSource
 from jaxrl.training.update import TrainState
 
 
@@ -26,7 +29,18 @@ def loop(
 ) -> None:
     """Trains a group of runs until they end or are stopped."""
     setup, config, hosts = group.setup, group.config, group.setup.hosts
-    iterations = make_iterations(group, parts.actors, parts.source, bool(watchers.callbacks))
+
+    def attend(
+        step: int, metrics: dict[str, float] | None, state: Callable[[], TrainState]
+    ) -> bool:
+        with suppress(Exception):  # `call_back` raises it again below, where the run can be saved
+            ends = stop.signal or group.is_finished
+            return not (ends or watchers.call_back(group, state, step, metrics))
+        return False
+
+    # Callbacks are promised a call after every rollout, and any rollout may reach an episode count.
+    is_watched = watchers.callbacks or config.total_episodes
+    iterations = _make_iterations(group, parts, attend if is_watched else None)
     for line in f"Rollout: {iterations.describe()}", *parts.actors.remarks():
         setup.say(line)
     group.begin(stack)
@@ -58,7 +72,7 @@ def loop(
         watch(partial(watchers.score_and_film, stop=stop))
         ends = save_if_due(False)
         if watchers.callbacks:  # after the save, so that they can load this step's checkpoint
-            asked = watch(watchers.call_back)
+            asked = watch(lambda group, state: watchers.call_back(group, lambda: state, group.step))
             ends = ends or save_if_due(asked)
         if ends:
             return
@@ -78,5 +92,23 @@ def loop(
         if step == group.first_step and hosts.is_chief:
             warn_of_rounding(parts.actors.latest_observations())
         display.update(spent(config, group.record)[1], group.score, group.step)
-        if any(result.metrics for result in results[0]):  # not while replay only fills
+        if group.members[0].metrics:  # not while replay only fills
             profile.after_update()
+
+
+def _make_iterations(group: Group, parts: Parts, attendant: Attendant | None) -> Stepwise | Fused:
+    """What runs the iterations: many in a call, wherever nothing needs the host during one."""
+    setup, config, (actors, source) = group.setup, group.config, parts
+    alone = setup.hosts.count == 1 and not actors.threads and not config.debug
+    is_single = group.axis.size == 1 and not setup.mesh.mesh
+    # A served pool is one for all seeds and devices, and only Python can restart it.
+    is_served = actors.actors[0].is_served and is_single and not setup.plan.restarts
+    if not ((setup.has_pure_env or is_served) and alone and isinstance(source, DeviceSource)):
+        return Stepwise(setup, actors, source, group.axis, group.horizon)
+    if config.video_every_episodes:  # any rollout may reach that count
+        return Fused(group, actors, source, 1)
+    if not attendant or (config.iterations_per_call and not config.total_episodes):
+        return Fused(group, actors, source, config.iterations_per_call)
+    if is_single and switch.on_cpu() and not config.profile:  # which begins after the first update
+        return Attended(group, actors, source, attendant)
+    return Fused(group, actors, source, 1)

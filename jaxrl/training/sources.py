@@ -68,7 +68,8 @@ class ReplayClock:
             cursor = self._buffer.cursor(self.newest, self.continues, length)
             self.newest, self.continues = self.newest + length + (not self.continues), True
         self.steps += self._setup.rollout_steps
-        due = (self.steps - self._buffer.config.warm_up_steps) // self._steps_per_update
+        steps, updates = self._steps_per_update.as_integer_ratio()
+        due = (self.steps - self._buffer.config.warm_up_steps) * updates // steps
         count = max(due - self.updates, 0) if cursor.stop > cursor.first else 0
         self.updates += count
         return Schedule(np.float32(progress), np.int32(count), cursor)
@@ -177,7 +178,7 @@ class DeviceSource:
     ) -> tuple[TrainState, list[SeedMetrics]]:
         """Makes the updates that are due after a rollout, in one call."""
         schedule = self.schedule(progress)
-        inputs = self._mesh.replicate((info.reset if self._clock else None, schedule))
+        inputs = self._mesh.given((info.reset if self._clock else None, schedule))
         state, summary = self._learn(state, self._mesh.shard(trajectory), *inputs)
         metrics = _metrics_in(jax.device_get(summary), self._num_envs)
         return state, [] if schedule.gradient_steps == 0 else [metrics]
@@ -274,7 +275,7 @@ class HostSource:
             if not self._ahead:
                 sample_ahead()
             count, samples = min(due - done, self._shape[0]), [sample for sample, _ in self._ahead]
-            schedule = self._mesh.replicate(Schedule(fraction, np.int32(count)))
+            schedule = self._mesh.given(Schedule(fraction, np.int32(count)))
             state, summary, errors = self._learn(state, self._sent, schedule)
             if unread:
                 metrics.append(unread.popleft()())

@@ -99,15 +99,11 @@ class _Entry:
 
     def checked(self, x: Any, xp: Any) -> Any:
         """Converts a value that is as declared. The usual ones take the quick ways."""
-        native = self.native
+        native: Any = self.native
         if xp is np and type(x) is np.ndarray and x.dtype in self._safe and x.shape == native.shape:
             return x.astype(self._safe[0])
         is_whole = xp is np and isinstance(x, (int, np.integer))
-        if (
-            is_whole
-            and isinstance(native, spaces.Discrete)
-            and 0 <= int(x) - native.start < native.n
-        ):
+        if is_whole and isinstance(self.space, Discrete) and 0 <= int(x) - native.start < native.n:
             return np.int32(int(x) - native.start)
         return self.convert(self._as_declared(xp.asarray(x)))
 

@@ -3,7 +3,7 @@
 If it were taken to reset in the next step, each episode would lose its first step.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -32,7 +32,7 @@ def require_idle(name: str, was_over: np.ndarray, *reward_and_flags: np.ndarray)
 
 
 def require_next_step(
-    env: Any, name: str, seed: Any, step: Callable[[bool], tuple[Any, ...]]
+    env: Any, name: str, seed: Any, step: Callable[[bool], Sequence[Any]]
 ) -> None:
     """Plays past an episode's end, and refuses a vector that has already reset by then.
 

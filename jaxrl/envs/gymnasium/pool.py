@@ -127,13 +127,10 @@ class GymnasiumPool(CheckedPool):
     def _stack(self, rows: list[_Row]) -> EnvStep:
         obs, numbers, infos, given, logged = zip(*rows, strict=True)
         columns = np.array(list(numbers), _NUMBERS)
-        return EnvStep(
-            _stacked(obs),
-            *map(columns.__getitem__, _NAMES),
-            info=np.array(infos) if self._settings.info else None,
-            action_mask=self.actions.mask and self.actions.read_masks(np.array(given)),
-            logged=_stacked(logged) if self._task.log_info else None,
-        )
+        info = np.array(infos) if self._settings.info else None
+        mask = self.actions.mask and self.actions.read_masks(np.array(given))
+        extra = _stacked(logged) if self._task.log_info else None
+        return EnvStep._make((_stacked(obs), *map(columns.__getitem__, _NAMES), info, mask, extra))
 
     def _add(self, env: gymnasium.Env[Any, Any], task: Task) -> None:
         self._keepers.append(ScoreKeeper(with_checks(env, task.env)))
