@@ -3,7 +3,7 @@
 DQN has none of its extensions, which the peers lack. Only one row normalises anything.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 LEARNING_RATE = 3e-4
 CAPACITY = 20_000
@@ -28,6 +28,8 @@ class Row:
     pixels: bool = False
     normalised: bool = False  # with ELU, and observations and values normalised
     seeds: int = 1  # that train together
+    dtype: str = "float32"  # of the torso's products. A peer gets its faster one
+    in_python: bool = False  # on Gymnasium, with two layers of 64 ReLUs
 
     @property
     def on_jax(self) -> bool:
@@ -39,9 +41,24 @@ class Row:
         """The module that holds each peer's version of the agent."""
         if self.on_jax:
             return {"rejax": "rejax"}
+        if self.in_python:
+            return {"sb3": "stable_baselines3", "sbx": "sbx", "rltools": "rltools"}
         if self.agent in ("trpo", "a2c"):
             return {"sb3": "sb3_contrib" if self.agent == "trpo" else "stable_baselines3"}
         return {"sb3": "stable_baselines3", "sbx": "sbx"} if self.peer_rollouts else {}
+
+    @property
+    def has_limit(self) -> bool:
+        """Whether `limit.py` covers it, which knows EnvPool and float32."""
+        return not (self.on_jax or self.in_python) and self.dtype == "float32"
+
+    @property
+    def warm_up_steps(self) -> int:
+        return self.batch_size if self.in_python else self.rollout_size
+
+    def rollouts_of(self, library: str) -> int:
+        """How many one timed interval has."""
+        return self.jaxrl_rollouts if library in ("jaxrl", "rltools") else self.peer_rollouts
 
     @property
     def rollout_size(self) -> int:
@@ -68,8 +85,14 @@ ROWS = {
     "cem-swimmer": Row("cem", "Swimmer-v5", 40, 1000, 0, 2, 0),
     "cma-es-swimmer": Row("cma-es", "Swimmer-v5", 40, 1000, 0, 2, 0),
     "bc-halfcheetah": Row("bc", "HalfCheetah-v5", 2, 125, 256, 60, 0, steps_per_update=5),
+    "python-ppo": Row("ppo", "Pendulum-v1", 4, 1024, 256, 25, 4, epochs=2, in_python=True),
+    "python-sac": Row("sac", "Pendulum-v1", 1, 1, 100, 8192, 512, in_python=True),
     "jax-ppo-cartpole": Row("ppo", "gymnax/CartPole-v1", 8, 128, 256, 1000, 500, epochs=4),
     "jax-ppo-minatar": Row("ppo", "gymnax/Breakout-MinAtar", 64, 128, 1024, 40, 20, epochs=4),
     "jax-dqn-cartpole": Row("dqn", "gymnax/CartPole-v1", 8, 16, 128, 1500, 300, steps_per_update=8),
     "jax-ppo-32-seeds": Row("ppo", "gymnax/CartPole-v1", 8, 128, 256, 60, 20, epochs=4, seeds=32),
+}
+ROWS |= {
+    f"{name}-bfloat16": replace(ROWS[name], dtype="bfloat16")
+    for name in ("ppo-pong", "dqn-pong", "sac-halfcheetah")
 }

@@ -1,13 +1,15 @@
 """Training speed beside the peers and the limit: python -m benchmarks.throughput
 
 With replay, all libraries make their updates in rounds, one after each rollout. On Pong, torch gets
-its channels-last layout. A peer at under half the other's speed is timed once.
+its channels-last layout, and in a bfloat16 row the faster of float32 and autocast.
+A peer at under half the other's speed is timed once.
 
 A row's `split` estimates the environment's part from its fastest bare stepping. That part is
 therefore too low, and acting too high.
 """
 
 import importlib.util
+import itertools
 import json
 import statistics
 import sys
@@ -32,7 +34,7 @@ from benchmarks.timing import (
     write_json,
 )
 
-PEERS = "sb3", "sbx", "rejax"
+PEERS = "sb3", "sbx", "rejax", "rltools"
 SWEEPS = "envs", "actors", "devices", "seeds"
 
 
@@ -71,18 +73,19 @@ def _time_row(
 
     with ExitStack() as stack:
 
-        def enter(library: str, threads: int, **settings: Any) -> Contestant:
-            contestant = Contestant(library, row, threads, machine["shareable"], **settings)
-            return stack.enter_context(closing(contestant))
+        def enter(library: str, folder: Path | None, *dtypes: str) -> Contestant:
+            ways = itertools.product(choices_of(library), dict.fromkeys(dtypes))
+            choices = [
+                Contestant(library, replace(row, dtype=x), n, machine["shareable"], checkout=folder)
+                for n, x in ways
+            ]
+            return fastest([stack.enter_context(closing(x)) for x in choices])
 
-        field = {
-            x: fastest([enter(x, threads, checkout=folders.get(x)) for threads in choices_of(x)])
-            for x in ("jaxrl", *peers)
-        }
-        if baseline := None if row.on_jax else folders.get("baseline"):
-            field["baseline"] = fastest(
-                [enter("jaxrl", x, checkout=baseline) for x in choices_of("jaxrl")]
-            )
+        field = {"jaxrl": enter("jaxrl", None, row.dtype)}
+        for peer in peers:  # only torch has a choice of precision
+            field[peer] = enter(peer, folders.get(peer), "float32", *[row.dtype] * (peer == "sb3"))
+        if baseline := folders.get("baseline"):
+            field["baseline"] = enter("jaxrl", baseline, "float32")
         meter = stack.enter_context(closing(Turns(measure_limit, machine["shareable"], row)))
         samples = []
         for _ in range(turns):
@@ -90,7 +93,7 @@ def _time_row(
                 best = max((field[peer].rate for peer in peers), default=0)
                 if library not in peers or not contestant.rates or contestant.rate > best / 2:
                     contestant.take_turn()  # a peer far behind the other is timed once
-            samples += [] if row.on_jax else [meter.take()]  # whose steps have no time of their own
+            samples += [meter.take()] if row.has_limit else []
     result: dict[str, Any] = {library: asdict(x.timing()) for library, x in field.items()}
     for library, contestant in field.items():
         print(f"{name:20} {library:8} {contestant.timing()}")
@@ -180,7 +183,7 @@ def main(
         peers: Which peers to time beside jaxrl. Give the flag alone for none.
         sweeps: What to vary, for jaxrl alone.
         intervals: Turns of a few seconds each, after one of warm-up.
-        baseline: A checkout of another commit of jaxrl, to time in the same turns.
+        baseline: A checkout of another commit of jaxrl, to time in the same turns, in float32.
         threads_from: Earlier results, whose choices of threads replace the trials. Twice as quick.
         rejax: A virtual environment with rejax, which needs an older gymnax than jaxrl does.
         out: The results as JSON, written after each row. The plot goes beside it.

@@ -63,7 +63,7 @@ def _agent(row: Row) -> AgentConfig:
     shared["replay"] = ReplayConfig(
         capacity=CAPACITY,
         batch_size=row.batch_size,
-        warm_up_steps=row.rollout_size,
+        warm_up_steps=row.warm_up_steps,
         steps_per_update=row.steps_per_update,
     )
     if row.agent == "hiro":
@@ -83,12 +83,18 @@ def _agent(row: Row) -> AgentConfig:
 
 def config_for(row: Row, **settings: Any) -> Config[Any]:
     interval = row.jaxrl_rollouts * row.rollout_size
+    agent: Any = _agent(row)
+    if row.dtype != "float32":
+        agent = replace(agent, network=replace(agent.network, dtype=row.dtype))
+    if row.in_python:
+        agent = replace(agent, network=NetworkConfig(hidden_sizes=(64, 64), activation="relu"))
+        settings |= {"backend": "gymnasium", "iterations_per_call": row.jaxrl_rollouts}
     if row.on_jax:  # with the default logs, and a checkpoint in each interval
         # Given a callback, a call would otherwise be one iteration.
         settings |= {"checkpoint_every": interval, "iterations_per_call": row.jaxrl_rollouts}
     else:  # the peers save nothing while they are timed
         settings |= {"checkpoint_every": 10**9, "log_every": interval}
-    return Config(env=row.env, num_envs=row.num_envs, agent=_agent(row), **settings)
+    return Config(env=row.env, num_envs=row.num_envs, agent=agent, **settings)
 
 
 def record_random_play(env: str, folder: str) -> str:

@@ -1,23 +1,30 @@
-"""Times Stable-Baselines3 and SBX on EnvPool."""
+"""Times Stable-Baselines3 and SBX."""
 
-import importlib
 import os
 from collections.abc import Callable
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import envpool
+import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.torch_layers import NatureCNN
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from benchmarks.rows import CAPACITY, CG_ITERATIONS, EPSILON, LEARNING_RATE, TARGET_PERIOD, Row
 
 
 def _pool_threads(env: str, num_envs: int) -> int:
     """As jaxrl does: one for the cheapest steps, else one per CPU."""
-    return 1 if env.startswith("CartPole") else min(len(os.sched_getaffinity(0)), num_envs)
+    return (
+        1
+        if env.startswith(("CartPole", "Pendulum"))
+        else min(len(os.sched_getaffinity(0)), num_envs)
+    )
 
 
 def use_threads(threads: int, env: str, num_envs: int) -> None:
@@ -30,7 +37,7 @@ def use_threads(threads: int, env: str, num_envs: int) -> None:
 
 def make_model(library: str, agent: str, envs: VecEnv, pixels: bool, **settings: Any) -> Any:
     """A peer's agent, on the device and in the layout that suit it."""
-    model = getattr(importlib.import_module(library), agent.upper())(
+    model = getattr(import_module(library), agent.upper())(
         "CnnPolicy" if pixels else "MlpPolicy",
         envs,
         # Their own advice is to keep PPO's small networks on the CPU.
@@ -111,7 +118,7 @@ def _settings(row: Row) -> dict[str, Any]:
     replay = {
         "batch_size": row.batch_size,
         "buffer_size": CAPACITY,
-        "learning_starts": row.rollout_size,
+        "learning_starts": row.warm_up_steps,
         "train_freq": row.rollout_length,
         "gradient_steps": row.rollout_size // row.steps_per_update,
     }
@@ -121,10 +128,26 @@ def _settings(row: Row) -> dict[str, Any]:
     return replay | {"policy_kwargs": {"net_arch": [256, 256]}}
 
 
+def _autocast_torsos(policy: Any, device: str) -> None:
+    """Runs the Nature CNN, or else the MLPs, in bfloat16."""
+    modules = [*policy.modules()]
+    torsos = [x for x in modules if isinstance(x, NatureCNN)]
+    for torso in torsos or [x for x in modules if isinstance(x, torch.nn.Sequential)]:
+        forward = torch.autocast(device, torch.bfloat16)(torso.forward)
+        torso.forward = lambda x, forward=forward: forward(x).float()
+
+
 def train_in_intervals(library: str, row: Row, threads: int, pause: Callable[[], object]) -> None:
     """Trains until `pause` raises. It is called after each interval."""
     use_threads(threads, row.env, row.num_envs)
-    envs = PoolAsVecEnv(row.env, row.num_envs, row.pixels)
     settings = _settings(row) | {"learning_rate": LEARNING_RATE}
+    if row.in_python:
+        envs = DummyVecEnv([partial(gymnasium.make, row.env)] * row.num_envs)
+        relu = torch.nn.ReLU if library == "stable_baselines3" else import_module("jax.nn").relu
+        settings["policy_kwargs"] = {"net_arch": [64, 64], "activation_fn": relu}
+    else:
+        envs = PoolAsVecEnv(row.env, row.num_envs, row.pixels)
     model = make_model(library, row.agent, envs, row.pixels, **settings)
+    if row.dtype == "bfloat16":
+        _autocast_torsos(model.policy, model.device.type)
     model.learn(10**9, callback=Pauses(row.peer_rollouts, pause))

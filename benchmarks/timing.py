@@ -31,7 +31,16 @@ _SPAWN = multiprocessing.get_context("spawn")
 
 def software() -> dict[str, Any]:
     """The versions of Python and of the packages that are timed."""
-    packages = "jax", "envpool", "gymnax", "torch", "stable-baselines3", "sb3-contrib", "sbx-rl"
+    packages: tuple[str, ...] = (
+        "jax",
+        "envpool",
+        "gymnax",
+        "torch",
+        "stable-baselines3",
+        "sb3-contrib",
+        "sbx-rl",
+    )
+    packages += ("rltools",)
     versions = {name: x.version for name in packages for x in metadata.distributions(name=name)}
     return {"python": platform.python_version(), "versions": versions}
 
@@ -130,6 +139,7 @@ class Timing:
     start_up_seconds: float  # imports, set-up and compilation: all time not spent at that rate
     peak_memory_gb: float  # the host's
     threads: int
+    dtype: str
     collect_share: float | None  # jaxrl's; the rest is learning
 
     def __str__(self) -> str:
@@ -144,7 +154,7 @@ class Contestant:
     """One library on one row. `settings` are `_train`'s keywords, and more of jaxrl's flags."""
 
     def __init__(self, library: str, row: Row, threads: int, shareable: bool, **settings: Any):
-        self.threads, self.intervals = threads, list[Interval]()
+        self.threads, self.dtype, self.intervals = threads, row.dtype, list[Interval]()
         self._turns = Turns(_train, shareable, library, row, threads, **settings)
         self.close = self._turns.close
 
@@ -170,6 +180,7 @@ class Contestant:
             last.warm_up_seconds - last.steps / self.rate,
             last.peak_memory_gb,
             self.threads,
+            self.dtype,
             statistics.median(shares) if shares else None,
         )
 
@@ -198,7 +209,7 @@ def _train(
     sys.path[:0] = [str(checkout)] if checkout else []
     seeds = seeds or row.seeds
     began, compiling, warm_up = time.perf_counter(), list[float](), 0.0
-    steps = (row.jaxrl_rollouts if library == "jaxrl" else row.peer_rollouts) * row.rollout_size
+    steps = row.rollouts_of(library) * row.rollout_size
 
     def end_interval(seconds_collecting: float | None = None) -> None:
         nonlocal began, warm_up
@@ -212,7 +223,7 @@ def _train(
         if event.endswith("backend_compile_duration"):
             compiling.append(duration_secs)
 
-    if library != "sb3":  # whose memory should not count JAX's
+    if library not in ("sb3", "rltools"):  # whose memory should not count JAX's
         import jax
 
         jax.monitoring.register_event_duration_secs_listener(listen)
@@ -220,6 +231,10 @@ def _train(
         from benchmarks import time_rejax
 
         return time_rejax.train_in_intervals(row, threads, end_interval)
+    if library == "rltools":
+        from benchmarks import time_rltools
+
+        return time_rltools.train_in_intervals(row, threads, end_interval)
     if library != "jaxrl":
         from benchmarks import time_peers
 

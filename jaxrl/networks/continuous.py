@@ -37,7 +37,8 @@ class Encoder(nn.Module):
         config, own = self.config, select(inputs, self.actor_keys)
         features = Torso(config.split()[0], name="torso")(own)
         if config.torso != "mlp" and not config.has_own_torso:
-            features = nn.tanh(nn.LayerNorm()(Dense(IMAGE_FEATURES, 1.0)(features)))
+            projected = Dense(IMAGE_FEATURES, 1.0, config.dtype)(features)
+            features = nn.tanh(nn.LayerNorm()(projected.astype(jnp.float32)))
         if self.actor_keys == self.critic_keys:
             return Features(features, features)
         read, flat = select(inputs, self.critic_keys), Torso(NetworkConfig(hidden_sizes=()))

@@ -13,13 +13,13 @@ from jaxrl.ops import layers, linalg
 def _weights(
     layer: "Dense | Convolution", x: Array, *window: int, use_bias: bool = True
 ) -> list[Array]:
-    """The input, the kernel and the bias, in the type of the layer's arithmetic."""
+    """The kernel and the bias of a layer whose input is `x`."""
     shape = *window, x.shape[-1], layer.features
     kernel = layer.param("kernel", linalg.orthogonal, shape, layer.gain)
     bias = jnp.zeros(layer.features)
     if use_bias:
         bias = layer.param("bias", nn.initializers.zeros, bias.shape, jnp.float32)
-    return [array.astype(layer.dtype) for array in (x, kernel, bias)]
+    return [kernel, bias]
 
 
 class Dense(nn.Module):
@@ -33,8 +33,8 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: Array, activation: str | None = None) -> Array:
         """Applies the layer, and then the named activation if there is one."""
-        x, kernel, bias = _weights(self, x, use_bias=self.use_bias)
-        return layers.dense(x, kernel, bias, activation)
+        kernel, bias = _weights(self, x, use_bias=self.use_bias)
+        return layers.dense(x, kernel, bias, activation, self.dtype)
 
 
 class Convolution(nn.Module):
@@ -54,10 +54,10 @@ class Convolution(nn.Module):
     @nn.compact
     def __call__(self, x: Array, activation: str | None = None) -> Array:
         """Applies the convolution, and then the named activation if there is one."""
-        x, kernel, bias = _weights(self, x, self.size, self.size)
+        kernel, bias = _weights(self, x, self.size, self.size)
         if self.padding:
             x = jnp.pad(x, ((0, 0), *[(self.padding, self.padding)] * 2, (0, 0)))
-        return layers.convolution(x, kernel, bias, self.stride, activation, self.planar)
+        return layers.convolution(x, kernel, bias, self.stride, activation, self.planar, self.dtype)
 
 
 def hidden(module: nn.Module, x: Array) -> Array:

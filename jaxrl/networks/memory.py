@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl.core import Array, PyTree
+from jaxrl.networks.flax_layers import computing_in
 from jaxrl.networks.layers import Dense
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.networks.user_modules import refusing_modes, user_cell
-from jaxrl.ops import linalg
+from jaxrl.ops import layers, linalg
 
 
 class Cell(NamedTuple):
@@ -33,6 +34,7 @@ class LSTM(nn.Module):
 
     size: int
     layer_norm: bool
+    dtype: Any = jnp.float32  # of its products. Its state stays float32
 
     @nn.nowrap
     def blank(self, count: int) -> Cell:
@@ -49,7 +51,8 @@ class LSTM(nn.Module):
         width, ones, zeros = 4 * self.size, nn.initializers.ones, nn.initializers.zeros
         kernel = self.param("recurrent", linalg.orthogonal, (self.size, width))
         # What does not depend on the past is one large product, outside the loop.
-        drive = Dense(width, 1.0, name="input")(jax.lax.collapse(x, 0, 2))
+        drive = Dense(width, 1.0, self.dtype, name="input")(jax.lax.collapse(x, 0, 2))
+        drive = drive.astype(jnp.float32)
         if self.layer_norm:
             drive = nn.LayerNorm(epsilon=1e-5, name="input_norm")(drive)
             # A small gain keeps the gradient through many steps from exploding.
@@ -60,7 +63,8 @@ class LSTM(nn.Module):
         def step(cell: Cell, row: tuple[Array, Array]) -> tuple[Cell, Array]:
             drive, first = row
             state, output = (jnp.where(first[:, None], 0.0, part) for part in cell)
-            echo = output @ kernel
+            echo = layers.dense(output, kernel, jnp.zeros(width), dtype=self.dtype)
+            echo = echo.astype(jnp.float32)
             echo = gain * _standardise(echo) if self.layer_norm else echo
             write, keep, new, show = jnp.split(drive + echo, 4, axis=-1)
             state = nn.sigmoid(keep + 1) * state + nn.sigmoid(write) * nn.tanh(new)
@@ -79,6 +83,7 @@ class Unrolled(nn.Module):
     cell: str  # module:Name
     size: int
     inputs: int
+    dtype: Any = jnp.float32
 
     @nn.nowrap
     def blank(self, count: int) -> PyTree:
@@ -99,7 +104,7 @@ class Unrolled(nn.Module):
         unroll = nn.scan(
             step, variable_broadcast="params", split_rngs={"params": False}, in_axes=1, out_axes=1
         )
-        with refusing_modes(f"memory {self.cell}"):
+        with refusing_modes(f"memory {self.cell}"), computing_in(self.dtype):
             state, outputs = unroll(user_cell(self.cell, self.size, name="cell"), state, x, first)
         return outputs, state
 
@@ -107,6 +112,8 @@ class Unrolled(nn.Module):
 def recurrent_layer(config: NetworkConfig, **settings: Any) -> LSTM | Unrolled:
     """The layer that `config.memory` names. `settings` are those of any Flax module."""
     if config.memory in ("lstm", "layer-norm-lstm"):
-        return LSTM(config.memory_size, config.memory != "lstm", **settings)
+        return LSTM(config.memory_size, config.memory != "lstm", config.dtype, **settings)
     cell = "flax.linen:GRUCell" if config.memory == "gru" else config.memory
-    return Unrolled(cell, config.memory_size, (1, *config.hidden_sizes)[-1], **settings)
+    return Unrolled(
+        cell, config.memory_size, (1, *config.hidden_sizes)[-1], config.dtype, **settings
+    )

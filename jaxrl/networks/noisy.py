@@ -31,15 +31,15 @@ class NoisyDense(nn.Module):
 
         def weights(suffix: str, start: Any) -> list[Array]:
             pairs = zip(("kernel", "bias"), shapes, strict=True)
-            return [self.param(name + suffix, start, s).astype(self.dtype) for name, s in pairs]
+            return [self.param(name + suffix, start, shape) for name, shape in pairs]
 
         means = weights("", lambda key, shape: bound * jax.random.uniform(key, shape, minval=-1))
         stds = weights("_std", lambda _, shape: jnp.full(shape, bound * self.std, jnp.float32))
-        x = x.astype(self.dtype)
-        y = layers.dense(x, means[0], means[1])
+        y = layers.dense(x, means[0], means[1], dtype=self.dtype)
         if self.has_variable("noise", "inputs"):
-            noise = optax.tree.cast(self.variables["noise"], self.dtype)
-            y += layers.dense(x * noise["inputs"], stds[0], stds[1]) * noise["outputs"]
+            noise = optax.tree.cast(self.variables["noise"], y.dtype)
+            scaled = x * noise["inputs"]
+            y += layers.dense(scaled, stds[0], stds[1], dtype=self.dtype) * noise["outputs"]
         return layers.ACTIVATIONS[activation](y)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxrl.core import Array, PyTree
 from jaxrl.errors import require, require_range
+from jaxrl.networks.flax_layers import computing_in
 from jaxrl.networks.layers import Convolution, Dense, hidden
 from jaxrl.networks.user_modules import user_features
 from jaxrl.ops.layers import ACTIVATIONS
@@ -35,7 +36,7 @@ class NetworkConfig:
     activation: Literal["tanh", "relu", "elu"] = "tanh"
     """Follows every layer of the torso."""
     dtype: Literal["float32", "bfloat16"] = "float32"
-    """The torso's arithmetic; bfloat16 is for accelerators. Parameters and heads stay float32."""
+    """Of the factors in the products of the torso and the memory. Heads stay float32."""
     norm: Literal["none", "layer", "batch"] = "none"
     """Normalisation before every activation. Batch is for DQN only."""
     memory: str = "none"
@@ -89,9 +90,9 @@ class NetworkConfig:
 def _activate(module: nn.Module, config: NetworkConfig, x: Array) -> Array:
     """Any normalisation, then the activation. Batch norm trains where its statistics may change."""
     if config.norm == "layer":
-        x = nn.LayerNorm(dtype=config.dtype)(x)
+        x = nn.LayerNorm(dtype=x.dtype)(x)
     elif config.norm == "batch":
-        x = nn.BatchNorm(not module.is_mutable_collection("batch_stats"), dtype=config.dtype)(x)
+        x = nn.BatchNorm(not module.is_mutable_collection("batch_stats"), dtype=x.dtype)(x)
     return hidden(module, ACTIVATIONS[config.activation](x))
 
 
@@ -172,7 +173,8 @@ class Torso(nn.Module):
         config, inputs = self.config, spread(inputs)
         parts = jax.tree.leaves(inputs)
         if config.has_own_torso:
-            parts = [hidden(self, user_features(config.torso, config.torso_option, inputs))]
+            with computing_in(config.dtype):
+                parts = [hidden(self, user_features(config.torso, config.torso_option, inputs))]
         elif config.torso != "mlp":
             images = [as_image(part) for part in parts]
             require(

@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxrl.core import Array, PyTree
 from jaxrl.networks.layers import Dense, hidden
 from jaxrl.networks.torsos import NetworkConfig
-from jaxrl.ops.layers import ACTIVATIONS
+from jaxrl.ops.layers import ACTIVATIONS, stored_as
 
 EXPANSION = 4  # of a residual block's width
 
@@ -27,7 +27,8 @@ class BatchNormHead(nn.Module):
     def __call__(self, x: Array) -> Array:
         """Maps features [B, F] to [B, outputs]."""
         config, running = self.config, not self.is_mutable_collection("batch_stats")
-        norm: Any = partial(nn.BatchNorm, running, momentum=0.99, epsilon=1e-3, dtype=config.dtype)
+        stored = stored_as(config.dtype)
+        norm: Any = partial(nn.BatchNorm, running, momentum=0.99, epsilon=1e-3, dtype=stored)
         dense = partial(Dense, dtype=config.dtype, use_bias=False)
 
         def layer(size: int, x: Array) -> Array:

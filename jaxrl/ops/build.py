@@ -21,7 +21,7 @@ from jaxrl.process.machine import cache_folder
 
 SOURCE = Path(__file__).with_name("kernel.cc")
 CPU_INFO = Path("/proc/cpuinfo")
-CALLS = "jaxrl_forward", "jaxrl_input_gradient", "jaxrl_kernel_gradient"
+CALLS = "jaxrl_forward", "jaxrl_input_gradient", "jaxrl_kernel_gradient", "jaxrl_pack"
 # Without the parameter, GCC leaves some sums unfused on AMD's CPUs, and a row's rounding would
 # depend on its place in the batch.
 FLAGS = (

@@ -4,6 +4,7 @@ Each works on G independent layers at once: x is [G, B, H, W, C], the kernel [G,
 [G, B, H', W', F]. All three are bilinear, and the derivatives of each are the other two.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ class Geometry(NamedTuple):
     kernel: tuple[int, ...]  # K, K, C, F
     stride: int
     planar: bool  # x is cheaper to read as [C, H, W]
+    pairs: bool  # the factors of each product are rounded to bfloat16
 
     @property
     def output(self) -> tuple[int, ...]:
@@ -41,14 +43,33 @@ class Geometry(NamedTuple):
 
 
 def layer(
-    x: Array, kernel: Array, bias: Array, stride: int, activation: str | None, planar: bool
+    x: Array,
+    kernel: Array,
+    bias: Array,
+    *packed: Array,
+    stride: int,
+    activation: str | None,
+    planar: bool = False,
+    pairs: bool = False,
 ) -> Array:
-    """activation(x convolved with the kernel + bias), for one layer: without the axis G."""
+    """activation(x convolved with the kernel + bias), for one layer: without the axis G.
+
+    After the bias may come what `pack` made of the kernel, unless x is planar.
+    """
     # The C++ side trusts these.
     chex.assert_shape(kernel, (len(kernel), len(kernel), x.shape[3], *bias.shape))
     chex.assert_scalar_in(len(kernel), 1, min(x.shape[1:3]))
-    geometry = Geometry(x.shape[1:], kernel.shape, stride, planar)
-    return _forward_p.bind(x[None], kernel[None], bias[None], at=geometry, activation=activation)[0]
+    geometry = Geometry(x.shape[1:], kernel.shape, stride, planar, pairs)
+    arrays = (array[None] for array in (x, kernel, bias, *packed))
+    return _forward_p.bind(*arrays, at=geometry, activation=activation)[0]
+
+
+def pack(kernel: Array, pairs: bool) -> Array:
+    """A kernel [K, K, C, F] in the form that `layer` otherwise makes of it at each call."""
+    words, columns = -(-math.prod(kernel.shape[:3]) // (1 + pairs)), -(-kernel.shape[3] // 64) * 64
+    shape = jax.ShapeDtypeStruct((1, 1, 1, words, columns), jnp.float32)
+    call = jax.ffi.ffi_call("jaxrl_pack", shape, vmap_method="sequential")
+    return call(kernel[None], pairs=pairs)[0]
 
 
 def _call(
@@ -57,7 +78,7 @@ def _call(
     if not all(x.size for x in arrays):  # as under `vmap` over nothing. The kernel divides by sizes
         return jnp.zeros(shape, jnp.float32)
     call = jax.ffi.ffi_call(f"jaxrl_{name}", jax.ShapeDtypeStruct(shape, jnp.float32))
-    return call(*arrays, stride=np.int64(at.stride), **attributes)
+    return call(*arrays, stride=np.int64(at.stride), pairs=at.pairs, **attributes)
 
 
 def _as_stored(x: Array, at: Geometry) -> Array:
@@ -65,9 +86,9 @@ def _as_stored(x: Array, at: Geometry) -> Array:
     return jnp.moveaxis(x, -1, 2) if at.planar else x
 
 
-def _forward(x: Array, kernel: Array, bias: Array, at: Geometry, activation: str | None) -> Array:
+def _forward(x: Array, *weights: Array, at: Geometry, activation: str | None) -> Array:
     shape, code = (*x.shape[:2], *at.output), np.int64(list(SLOPES).index(activation))
-    arrays = _as_stored(x, at), kernel, bias
+    arrays = _as_stored(x, at), *weights
     return _call("forward", shape, *arrays, at=at, planar=at.planar, activation=code)
 
 
@@ -123,7 +144,7 @@ def _linear(x: Array, kernel: Array, at: Geometry) -> Array:
 def _forward_jvp(
     primals: Sequence[Array], tangents: Sequence[Any], at: Geometry, activation: str | None
 ) -> tuple[Array, Array]:
-    (x, kernel, _), y = primals, _forward_p.bind(*primals, at=at, activation=activation)
+    (x, kernel, *_), y = primals, _forward_p.bind(*primals, at=at, activation=activation)
     terms: Sequence[Callable[[Array], Array]] = (
         lambda dx: _linear(dx, kernel, at),
         lambda dw: _linear(x, dw, at),
@@ -131,7 +152,7 @@ def _forward_jvp(
     )
     first, *others = (
         term(tangent)
-        for term, tangent in zip(terms, tangents, strict=True)
+        for term, tangent in zip(terms, tangents[:3], strict=True)
         if not isinstance(tangent, ad.Zero)
     )
     return y, SLOPES[activation](y, sum(others, first))

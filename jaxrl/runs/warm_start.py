@@ -59,7 +59,7 @@ def initial_state(
     theirs = stored.by_flag(migrations.with_implied(manifest.config, Config, type(config.agent)))
     # A replay agent's critics come along, in the units of their normalised rewards.
     has_critics = plan.replay and not plan.offline
-    free = "reward-scale", "reward-shift", *(() if has_critics else ("rewards", "max-return"))
+    free = ".dtype", "reward-scale", "reward-shift", *["rewards", "max-return"] * (not has_critics)
     changes = [
         f"\n  --{flag}: {theirs[flag]} there, {value} here"
         for flag, value in stored.by_flag(asdict(config)).items()

@@ -92,7 +92,7 @@ def loop(
         if step == group.first_step and hosts.is_chief:
             warn_of_rounding(parts.actors.latest_observations())
         display.update(spent(config, group.record)[1], group.score, group.step)
-        if group.members[0].metrics:  # not while replay only fills
+        if any(result.metrics for result in results[0]):  # not while replay only fills
             profile.after_update()
 
 

@@ -10,10 +10,11 @@ from jaxrl.core import Array, Player, PyTree, TimeStep, Trajectory
 from jaxrl.envs.convert.actions import Actions
 from jaxrl.envs.pool import EnvStep, TracedEnv
 from jaxrl.envs.transforms import Transform, TransformState
-from jaxrl.ops import bundles
+from jaxrl.ops import bundles, layers
 from jaxrl.parallel.seed_axis import SeedAxis
 from jaxrl.spaces.choices import sometimes_random
 
+PACKED_FROM = 4  # steps, from which it pays to arrange the weights once for all
 _WARM_UP = 2**31  # folded into a key; so large that it matches none that `split` gives
 
 
@@ -81,7 +82,8 @@ def rollout(
     if acting.agent.plan.restarts and env.reset:
         actor = start(acting, policy, *env.reset(actor.env), actor.key)
     key, step_keys = split_keys(acting, actor.key)
-    end, rows = bundles.scan(step, actor, step_keys)
+    with layers.packed(policy if len(step_keys) >= PACKED_FROM else None):
+        end, rows = bundles.scan(step, actor, step_keys)
     return end._replace(key=key), as_trajectory(actor, rows), rows.info
 
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from unittest import mock
 
 import chex
 import jax
@@ -13,7 +14,7 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from jaxrl.ops import build, layers
+from jaxrl.ops import build, layers, switch
 from jaxrl.ops.layers import ACTIVATIONS
 
 EXAMPLES = int(os.environ.get("JAXRL_KERNEL_EXAMPLES", 12))
@@ -98,6 +99,87 @@ def test_a_dense_layer_and_its_gradients(rows, inputs, features, activation):
     assert_agree(*pair, arrays((rows, inputs), (inputs, features)))
 
 
+def rounded(x):
+    return np.asarray(x).astype(jnp.bfloat16).astype("f")
+
+
+def assert_multiplies_rounded_factors(ours, plain, x_shape, kernel_shape):
+    """On the kernel, with weights that were packed beforehand, and by XLA."""
+    rng = np.random.default_rng(0)
+    x, kernel, bias = (
+        rng.normal(size=s).astype("f") for s in (x_shape, kernel_shape, kernel_shape[-1:])
+    )
+    y, pull_back = jax.vjp(plain, rounded(x), rounded(kernel), bias)
+    dy = rng.normal(size=y.shape).astype("f")
+    expected = y, *pull_back(rounded(dy))[:2], pull_back(dy)[2]
+
+    def derive(*inputs):
+        y, pull_back = jax.vjp(partial(ours, dtype=jnp.bfloat16), *inputs)
+        with layers.packed(inputs[1]):
+            return y, *pull_back(dy), ours(*inputs, dtype=jnp.bfloat16)
+
+    for reason in None, "of this test":
+        with switch.without_kernel(reason), mock.patch.object(layers, "LARGE", 1):
+            program = jax.jit(derive).lower(x, kernel, bias)
+        assert ("pairs = true" in program.as_text()) == (reason is None)
+        *results, from_packed = program.compile()(x, kernel, bias)
+        np.testing.assert_array_equal(from_packed, results[0])
+        for found, wanted in zip(results, expected, strict=True):
+            # Any factor left in float32 would differ by about 2e-3.
+            np.testing.assert_allclose(found, wanted, atol=1e-5 * max(np.abs(wanted).max(), 1))
+
+
+@settings(max_examples=EXAMPLES)
+@given(
+    st.integers(1, 14),
+    st.integers(0, 12),
+    SIZES,
+    st.integers(1, 5),
+    st.integers(1, 4),
+    SIZES,
+    st.booleans(),
+)
+@example(5, 76, 4, 8, 4, 32, True)  # planes pair with planes, and all images but one with images
+@example(4, 76, 3, 8, 4, 32, True)
+@example(26, 16, 32, 4, 2, 64, False)
+@example(2, 6, 64, 3, 1, 64, False)  # the halves of a patch lie at uneven distances
+@example(1, 0, 1, 1, 1, 1, False)  # nothing to pair with
+def test_a_convolution_in_bfloat16(batch, margin, channels, size, stride, features, planar):
+    pair = (
+        partial(f, stride=stride, planar=planar) for f in (layers.convolution, plain_convolution)
+    )
+    image = size + margin, size + margin // 2 * 2, channels
+    assert_multiplies_rounded_factors(*pair, (batch, *image), (size, size, channels, features))
+
+
+@settings(max_examples=EXAMPLES)
+@given(st.integers(1, 600), st.integers(1, 600), st.integers(2, 300))
+@example(1, 3136, 512)
+@example(32, 513, 130)  # the last block has one row, without a partner
+@example(1101, 17, 6)
+def test_a_dense_layer_in_bfloat16(rows, inputs, features):
+    assume(inputs * features >= layers.TINY)
+    assert_multiplies_rounded_factors(layers.dense, plain_dense, (rows, inputs), (inputs, features))
+
+
+@pytest.mark.parametrize("seeds", [0, 2])
+def test_weights_are_packed_once_for_a_loop_and_give_the_same_bits(seeds):
+    rng = np.random.default_rng(0)
+    x, kernel = (
+        rng.normal(size=(seeds,) * bool(seeds) + s).astype("f") for s in [(5, 3, 300), (300, 130)]
+    )
+
+    def loop(is_packed, x, kernel):
+        with layers.packed(kernel if is_packed else None):
+            return jax.lax.map(lambda x: layers.dense(x, kernel, jnp.ones(130), "elu"), x)
+
+    once, each = (
+        jax.jit((jax.vmap if seeds else partial)(partial(loop, x))) for x in (True, False)
+    )
+    assert once.lower(x, kernel).compile().as_text().count('target="jaxrl_pack"') == 1
+    chex.assert_trees_all_equal(once(x, kernel), each(x, kernel))
+
+
 TWO = np.array([1, -2], "f")
 SMALL = (2, 7, 6, 3), (3, 3, 3, 5)
 OURS, PLAIN = (
@@ -149,9 +231,10 @@ def test_the_activations_are_accurate_at_every_size(name, exact):
     np.testing.assert_allclose(found, exact(x.astype(float)), rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_nan_is_not_hidden(name):
-    y = layers.dense(jnp.array([[jnp.nan], [1]]), jnp.ones((1, 67)), jnp.zeros(67), name)
+def test_nan_is_not_hidden(name, dtype):
+    y = layers.dense(jnp.array([[jnp.nan], [1]]), jnp.ones((1, 67)), jnp.zeros(67), name, dtype)
     assert np.isnan(y[0]).all() and np.isfinite(y[1]).all()
 
 
@@ -161,11 +244,12 @@ def test_shapes_that_do_not_fit_never_reach_the_kernel():
             layers.convolution(*arrays(x, kernel), 1)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("features", [6, 300])
-def test_a_row_s_result_does_not_depend_on_the_other_rows(features):
+def test_a_row_s_result_does_not_depend_on_the_other_rows(features, dtype):
     x, kernel = np.random.default_rng(0).normal(size=(2, 300, 300)).astype("f")
     kernel = kernel[:, :features]
-    layer = partial(layers.dense, kernel=kernel, bias=kernel[0], activation="elu")
+    layer = partial(layers.dense, kernel=kernel, bias=kernel[0], activation="elu", dtype=dtype)
     chex.assert_trees_all_equal(layer(x)[13:14], layer(x[13:14]))
 
 
@@ -178,9 +262,11 @@ for image, kernel, stride in [
     ((30, 1, 1, 900), (1, 1, 900, 70), 1),
 ]:
     inputs = [rng.normal(size=shape).astype("f") / 8 for shape in (image, kernel, kernel[-1:])]
-    y, pull_back = jax.vjp(lambda *x: convolution(*x, inputs[2], stride, "elu"), *inputs[:2])
-    for array in y, *pull_back(y):
-        digest.update(np.asarray(array).tobytes())
+    for dtype in "float32", "bfloat16":
+        layer = lambda *x: convolution(*x, inputs[2], stride, "elu", dtype=dtype)
+        y, pull_back = jax.vjp(layer, *inputs[:2])
+        for array in y, *pull_back(y):
+            digest.update(np.asarray(array).tobytes())
 print(digest.hexdigest())
 """
 
