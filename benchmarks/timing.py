@@ -31,16 +31,8 @@ _SPAWN = multiprocessing.get_context("spawn")
 
 def software() -> dict[str, Any]:
     """The versions of Python and of the packages that are timed."""
-    packages: tuple[str, ...] = (
-        "jax",
-        "envpool",
-        "gymnax",
-        "torch",
-        "stable-baselines3",
-        "sb3-contrib",
-        "sbx-rl",
-    )
-    packages += ("rltools",)
+    peers = "torch", "stable-baselines3", "sb3-contrib", "sbx-rl", "rltools"
+    packages = "jax", "envpool", "gymnax", *peers
     versions = {name: x.version for name in packages for x in metadata.distributions(name=name)}
     return {"python": platform.python_version(), "versions": versions}
 

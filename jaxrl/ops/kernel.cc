@@ -4,8 +4,8 @@
 // patches are read where they lie, and a transposition swaps the tables. Each sum is taken in an
 // order that only the shapes decide, so the number of threads never changes a result.
 //
-// With PAIRS, both factors are rounded to bfloat16 as they are read, and two values along the summed
-// axis share each 32-bit word. The sums, and all arrays that XLA sees, are float32.
+// With PAIRS, both factors are rounded to bfloat16 as they are read, and two values along the
+// summed axis share each 32-bit word. The sums, and all arrays that XLA sees, are float32.
 
 #include <algorithm>
 #include <array>
@@ -43,6 +43,7 @@ constexpr int LANES = 4, VECTORS = 4;
 constexpr int LANES = 4, VECTORS = 2;
 #endif
 constexpr int ROWS = 6, PANEL = LANES * VECTORS;
+constexpr int NARROW_ROWS = 2 * ROWS;      // of a tile that is at most half as wide
 constexpr Index DEPTH = 256, WIDTH = 128;  // of a block of the right factor, which stays in cache
 constexpr Index HEIGHT = 480;              // the most rows in a task, which stay in cache too
 constexpr Index STRIP = 48;                // rows of the left factor that are paired at a time
@@ -59,10 +60,6 @@ Vector load(const float* place) {
 void store(float* place, Vector x) { std::memcpy(place, &x, sizeof x); }
 
 constexpr auto EACH_LANE = std::make_index_sequence<LANES>();
-template <class Half, size_t... I>
-Vector joined(Half a, Half b, std::index_sequence<I...>) {
-  return Vector{(I < LANES / 2 ? a : b)[I % (LANES / 2)]...};
-}
 template <int FROM, size_t... I>
 Vector zipped(Vector a, Vector b, std::index_sequence<I...>) {
   return Vector{(I % 2 ? b : a)[FROM + I / 2]...};
@@ -113,8 +110,8 @@ struct Span {
   Span(const std::vector<Index>& table) : Span(table.data(), table.size()) {}
   Span cut(Index from, Index most) const { return {at + from, min(most, size - from)}; }
   bool begins_adjacent() const { return size < 2 || at[1] - at[0] == 1; }
-  // Whether the places follow one another. It is only asked of tables that rise.
-  bool adjacent() const { return at[size - 1] - at[0] == size - 1; }
+  // Whether the places follow one another. A table that does not rise never begins so.
+  bool adjacent() const { return begins_adjacent() && at[size - 1] - at[0] == size - 1; }
 };
 
 // Element (i, j) is data[rows.at[i] + columns.at[j]].
@@ -155,18 +152,22 @@ Vector add_pairs(Vector sum, float a, Vector b) {
 }
 #endif
 
+// How many of the first columns come in runs of LANES neighbours.
+Index in_whole_vectors(Span columns) {
+  Index j = 0;
+  while (j + LANES <= columns.size && columns.cut(j, LANES).adjacent()) j += LANES;
+  return j;
+}
+
 // The LANES elements of a row from column j on, with zeros after the last.
 inline Vector gather(const float* row, Span columns, Index j) {
-  constexpr int HALF = LANES / 2;
-  typedef float Half __attribute__((vector_size(4 * HALF), may_alias, aligned(4)));
-  const Index* at = columns.at + j;
-  if (j + LANES <= columns.size) {
-    if (at[LANES - 1] - at[0] == LANES - 1) return load(row + at[0]);
-    if (at[HALF - 1] - at[0] == HALF - 1 && at[LANES - 1] - at[HALF] == HALF - 1)
-      return joined(*(const Half*)(row + at[0]), *(const Half*)(row + at[HALF]), EACH_LANE);
-  }
+  const Span own = columns.cut(j, LANES);
+#ifdef __AVX512BF16__
+  if (own.size > 0 && own.adjacent())
+    return _mm512_maskz_loadu_ps((1 << own.size) - 1, row + own.at[0]);
+#endif
   float each[LANES] = {};
-  for (Index i = 0; i < min<Index>(LANES, columns.size - j); i++) each[i] = row[at[i]];
+  for (Index i = 0; i < own.size; i++) each[i] = row[own.at[i]];
   return load(each);
 }
 
@@ -190,12 +191,22 @@ Halves halves_of(const Matrix& b, bool pairs) {
 
 // Writes the pair at (i, j) to out[i * down + j / PANEL * across + j % PANEL].
 void pair_up(const Halves& x, float* out, Index down, Index across = PANEL) {
+  constexpr Index AHEAD = 8;  // rows. The CPU's own prefetcher misses such short runs
+  const Span low = x.low.columns, high = x.high.columns;
+  const size_t plain = min(in_whole_vectors(low), in_whole_vectors(high));
   for (Index i = 0; i < x.low.rows.size; i++, out += down) {
-    const Span others = i < x.high.rows.size ? x.high.columns : x.high.columns.cut(0, 0);
-    const float *one = x.low.row(i), *other = others.size ? x.high.row(i) : nullptr;
-    for (size_t j = 0; j < x.low.columns.size; j += LANES)
+    const bool is_alone = i == x.high.rows.size;
+    const float *one = x.low.row(i), *other = is_alone ? nullptr : x.high.row(i);
+    const Index later = i + AHEAD < x.high.rows.size ? x.low.row(i + AHEAD) - one : 0;
+    size_t j = 0;
+    for (; j < plain && !is_alone; j += LANES) {
+      const float *first = one + low.at[j], *second = other + high.at[j];
+      __builtin_prefetch(first + later), __builtin_prefetch(second + later);
+      store(out + j / PANEL * across + j % PANEL, paired(load(first), load(second)));
+    }
+    for (; j < low.size; j += LANES)
       store(out + j / PANEL * across + j % PANEL,
-            paired(gather(one, x.low.columns, j), gather(other, others, j)));
+            paired(gather(one, low, j), gather(other, is_alone ? high.cut(0, 0) : high, j)));
   }
 }
 
@@ -249,7 +260,7 @@ void tile(const Matrix& a, const Vector* panel, const Matrix& c, bool add) {
   Vector sums[M][N] = {};
 #pragma GCC unroll 4
   for (Index k = 0; k < a.columns.size; k++, panel += VECTORS)
-#pragma GCC unroll 6
+#pragma GCC unroll 12
     for (int m = 0; m < M; m++)
 #pragma GCC unroll 4
       for (int n = 0; n < N; n++) {
@@ -257,21 +268,22 @@ void tile(const Matrix& a, const Vector* panel, const Matrix& c, bool add) {
         sums[m][n] = PAIRS ? add_pairs(sums[m][n], x, panel[n]) : sums[m][n] + x * panel[n];
       }
 
-  const bool whole = c.columns.size == N * LANES && c.columns.adjacent();
-  float spilled[M][N * LANES];
-#pragma GCC unroll 6
-  for (int m = 0; m < M; m++) {
-    float* place = whole ? c.row(m) + c.columns.at[0] : spilled[m];
 #pragma GCC unroll 4
-    for (int n = 0; n < N; n++, place += LANES)
+  for (int n = 0; n < N; n++) {
+    const Span columns = c.columns.cut(n * LANES, LANES);
+    const bool whole = columns.size == LANES && columns.adjacent();
+    float spilled[M][LANES];
+#pragma GCC unroll 12
+    for (int m = 0; m < M; m++) {
+      float* place = whole ? c.row(m) + columns.at[0] : spilled[m];
       store(place, add && whole ? load(place) + sums[m][n] : sums[m][n]);
-  }
-  if (whole) return;
-  for (int m = 0; m < M; m++)
-    for (Index j = 0; j < c.columns.size; j++) {
-      float& place = c.row(m)[c.columns.at[j]];
-      place = add ? place + spilled[m][j] : spilled[m][j];
     }
+    for (int m = 0; m < M && !whole; m++)
+      for (Index j = 0; j < columns.size; j++) {
+        float& place = c.row(m)[columns.at[j]];
+        place = add ? place + spilled[m][j] : spilled[m][j];
+      }
+  }
 }
 
 // Copies b into panels of [depth, PANEL], with zeros after its last column.
@@ -286,7 +298,7 @@ void pack(const Matrix& b, Vector* panels) {
     const Span columns = b.columns.cut(p * PANEL, PANEL);
     float* panel = reinterpret_cast<float*>(panels + p * depth * VECTORS);
     if (columns.size < PANEL) std::fill_n(panel, depth * PANEL, 0.f);
-    const Index deep = b.rows.begins_adjacent() && b.rows.adjacent() ? depth / LANES * LANES : 0;
+    const Index deep = b.rows.adjacent() ? depth / LANES * LANES : 0;
     const Index wide = deep ? columns.size / LANES * LANES : 0;
     for (Index j = 0; j < wide; j += LANES)
       for (Index k = 0; k < deep; k += LANES) {
@@ -314,7 +326,9 @@ void pack(const Halves& b, bool pairs, Vector* panels) {
 struct Packed {
   Vector* blocks = nullptr;
   Index columns;  // a multiple of 64, and so of PANEL
-  Vector* at(Index k, Index j, Index depth) const { return blocks + (k * columns + j * depth) / LANES; }
+  Vector* at(Index k, Index j, Index depth) const {
+    return blocks + (k * columns + j * depth) / LANES;
+  }
 };
 
 // c = a b on this thread. With `add`, c += a b, and the rows of c may overlap.
@@ -334,10 +348,12 @@ void multiply(const Matrix& a, const Matrix& b, const Matrix& c, bool add, Packe
       for (Index first = 0; first < c.rows.size; first += STRIP) {
         const Matrix strip = whole ? whole->with_rows(first, STRIP)
                                    : paired_strip(left.with_rows(first, STRIP), words);
-        for (Index i = 0; i < strip.rows.size; i += ROWS)
+        const Index height = block.columns.size > PANEL / 2 ? ROWS : NARROW_ROWS;
+        for (Index i = 0; i < strip.rows.size; i += height)
           for (Index n = 0; n < block.columns.size; n += PANEL)
-            tile<PAIRS>(strip.with_rows(i, ROWS), panels + n / LANES * depth,
-                        block.with_rows(first + i, ROWS).with_columns(n, PANEL), add || k > 0);
+            (height == ROWS ? tile<PAIRS> : tile<PAIRS, NARROW_ROWS, VECTORS / 2>)(
+                strip.with_rows(i, height), panels + n / LANES * depth,
+                block.with_rows(first + i, height).with_columns(n, PANEL), add || k > 0);
       }
     }
   }
@@ -377,7 +393,8 @@ struct Product {  // c = a b
 
 // Computes product(0) to product(count - 1) in blocks, and calls finish(n, block) on each.
 template <class Products, class Finish>
-void multiply_all(ffi::ThreadPool pool, bool pairs, Index count, Products product, Finish finish) {
+void multiply_all(ffi::ThreadPool pool, bool pairs, Index count, Products product, Finish finish,
+                  Index tallest = HEIGHT) {
   const Product first = product(0);
   const Index rows = first.c.rows.size, columns = first.c.columns.size;
   const Index multiplications = count * rows * first.a.columns.size * columns;
@@ -386,7 +403,7 @@ void multiply_all(ffi::ThreadPool pool, bool pairs, Index count, Products produc
   // Columns are split first, since each block of rows packs b again.
   const Index width = min(round_up(parts(columns * count, blocks), 64), WIDTH);
   const Index across = parts(columns, width);
-  const Index height = min(round_up(parts(rows, parts(blocks, count * across)), ROWS), HEIGHT);
+  const Index height = min(round_up(parts(rows, parts(blocks, count * across)), ROWS), tallest);
   const Index down = parts(rows, height);
   in_parallel(pool, count * down * across, multiplications, [&](Index task) {
     const Index n = task / (down * across), i = task / across % down * height;
@@ -455,6 +472,19 @@ Packed packed_of(Array array, Index g) {
   return {reinterpret_cast<Vector*>(of_group(array, g)), array.dimensions()[4]};
 }
 
+// The places within a patch or a kernel, in the order of the sum over them. With `by_halves`, half
+// of the channels come first, so that `paired_images` finds each one's partner at one distance.
+std::vector<Index> window(Axis down, Axis right, Axis channel, bool by_halves) {
+  const Index count = by_halves && channel.size % 2 == 0 ? 2 : 1, each = channel.size / count;
+  return offsets({{count, each * channel.stride}, down, right, {each, channel.stride}});
+}
+
+std::vector<Index> rows_of(Array kernel, bool by_halves) {
+  const auto sizes = kernel.dimensions();
+  const Index size = sizes[1], right = sizes[3] * sizes[4];
+  return window({size, size * right}, {size, right}, {sizes[3], sizes[4]}, by_halves);
+}
+
 // G independent layers: y [G, B, H', W', F] from x [G, B, H, W, C] and a kernel [G, K, K, C, F].
 // A planar x is [G, B, C, H, W]. A dense layer has H = W = K = 1.
 struct Layers {
@@ -464,7 +494,7 @@ struct Layers {
   std::vector<Index> corners, patch;  // where each patch of x starts, and the places within one
   std::vector<Index> outputs, weights, features;
 
-  Layers(Array x, Array kernel, Array y, Index stride, bool planar, bool pairs)
+  Layers(Array x, Array kernel, Array y, Index stride, bool planar, bool by_halves = false)
       : x(x), kernel(kernel), y(y) {
     const auto in = x.dimensions(), out = y.dimensions();
     const Index height = in[2 + planar], width = in[3 + planar];
@@ -473,15 +503,10 @@ struct Layers {
     groups = in[0], images = in[1], dense = height * width == 1;
     corners = offsets(
         {{images, height * width * channels}, {out[2], stride * down}, {out[3], stride * right}});
-    patch = offsets({{size, down}, {size, right}, {channels, planar ? height * width : 1}});
+    patch = window({size, down}, {size, right}, {channels, planar ? height * width : 1}, by_halves);
     outputs = offsets({{Index(corners.size()), out[4]}});
-    weights = offsets({{Index(patch.size()), out[4]}});
+    weights = rows_of(kernel, by_halves);
     features = offsets({{out[4], 1}});
-    if (!(planar && pairs)) return;
-    // The sum goes plane by plane, so that planes pair with planes.
-    const Index each = channels * out[4];
-    patch = offsets({{channels, height * width}, {size, down}, {size, right}});
-    weights = offsets({{channels, out[4]}, {size, size * each}, {size, each}});
   }
   // Y = X W
   Matrix X(Index g) const { return {of_group(x, g), corners, patch}; }
@@ -493,7 +518,7 @@ struct Layers {
 ffi::Error pack_kernel(ffi::ThreadPool pool, Array kernel, Result result, bool pairs) {
   const auto size = kernel.dimensions();
   const Index rows = size[1] * size[2] * size[3], blocks = parts(rows, DEPTH << pairs);
-  const auto weights = offsets({{rows, size[4]}}), features = offsets({{size[4], 1}});
+  const auto weights = rows_of(kernel, pairs), features = offsets({{size[4], 1}});
   in_parallel(pool, size[0] * blocks, 8 * kernel.element_count(), [&](Index task) {
     const Index g = task / blocks, k = task % blocks * DEPTH;
     const Halves b = halves_of({of_group(kernel, g), weights, features}, pairs);
@@ -504,7 +529,8 @@ ffi::Error pack_kernel(ffi::ThreadPool pool, Array kernel, Result result, bool p
 
 // After the bias may come the kernel as `pack_kernel` gave it.
 ffi::Error forward(ffi::ThreadPool pool, Array x, Array kernel, Result y, Index stride, bool pairs,
-                   bool planar, Index activation, ffi::BufferR2<ffi::F32> bias, ffi::RemainingArgs rest) {
+                   bool planar, Index activation, ffi::BufferR2<ffi::F32> bias,
+                   ffi::RemainingArgs rest) {
   const Layers l(x, kernel, *y, stride, planar, pairs);
   const Index features = l.features.size();
   constexpr std::array finish = {add_and_activate<NONE>, add_and_activate<RELU>,
@@ -513,16 +539,18 @@ ffi::Error forward(ffi::ThreadPool pool, Array x, Array kernel, Result y, Index 
     const Packed packed = rest.empty() ? Packed{} : packed_of(*rest.get<Array>(0), g);
     return Product{l.X(g), l.W(g), l.Y(g), packed};
   };
-  multiply_all(pool, pairs, l.groups, product, [&](Index g, const Matrix& y) {
+  auto activate = [&](Index g, const Matrix& y) {
     finish[activation](y, bias.typed_data() + g * features);
-  });
+  };
+  const Index pixels = l.corners.size() / l.images;  // whole images are the quickest to pair
+  multiply_all(pool, pairs, l.groups, product, activate, HEIGHT - HEIGHT % min(pixels, HEIGHT));
   return ffi::Error::Success();
 }
 
 // dW = X' dY. A long sum into a small kernel is cut into slices, which are then added in order.
 ffi::Error kernel_gradient(ffi::ThreadPool pool, Array x, Array dy, Result dw, Index stride,
                            bool pairs, bool planar) {
-  const Layers l(x, *dw, dy, stride, planar, pairs);
+  const Layers l(x, *dw, dy, stride, planar);
   const Index size = l.patch.size() * l.features.size(), total = l.corners.size();
   const Index most = std::clamp<Index>((1 << 19) / size, 1, 32);  // slices, in up to 2 MB
   Index depth = round_up(parts(total, most), 2 * DEPTH);
@@ -548,12 +576,13 @@ ffi::Error kernel_gradient(ffi::ThreadPool pool, Array x, Array dy, Result dw, I
 // dX = dY W', added up where patches overlap.
 ffi::Error input_gradient(ffi::ThreadPool pool, Array dy, Array kernel, Result dx, Index stride,
                           bool pairs) {
-  const Layers l(*dx, kernel, dy, stride, false, pairs);
+  const Layers l(*dx, kernel, dy, stride, false);
   const Index rows = l.corners.size(), depth = l.features.size(), columns = l.patch.size();
   const Index image = dx->element_count() / (l.groups * l.images), pixels = rows / l.images;
   if (l.dense) {
     auto product = [&](Index g) {  // packing transposes b, so let that be the small one
-      return Product{l.Y(g), l.W(g).transposed(), l.X(g)}.flipped_if(rows <= 32 && 4 * rows <= columns);
+      const bool is_thin = rows <= 32 && 4 * rows <= columns;
+      return Product{l.Y(g), l.W(g).transposed(), l.X(g)}.flipped_if(is_thin);
     };
     multiply_all(pool, pairs, l.groups, product, as_it_is);
     return ffi::Error::Success();
@@ -584,9 +613,12 @@ auto call() {
 
 }  // namespace
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    jaxrl_forward, forward,
-    call().Attr<bool>("planar").Attr<Index>("activation").Arg<ffi::BufferR2<ffi::F32>>().RemainingArgs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxrl_forward, forward,
+                              call()
+                                  .Attr<bool>("planar")
+                                  .Attr<Index>("activation")
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .RemainingArgs());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxrl_pack, pack_kernel,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Array>().Ret<Array>().Attr<bool>("pairs"));
