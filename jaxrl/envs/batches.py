@@ -11,7 +11,7 @@ from jaxrl.core import PyTree
 
 def take(batch: PyTree, index: Any) -> PyTree:
     """Indexes the first axis of every leaf."""
-    return jax.tree.map(lambda x: x[index], batch)
+    return batch[index] if type(batch) is np.ndarray else jax.tree.map(lambda x: x[index], batch)
 
 
 def concatenate(batches: Sequence[PyTree]) -> PyTree:

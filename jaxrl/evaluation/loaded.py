@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import Inspectable, PyTree, State
+from jaxrl.core import Box, Inspectable, PyTree, State
 from jaxrl.envs.batches import take
 from jaxrl.envs.convert import masks
 from jaxrl.envs.jax.pool import forget_environments
@@ -81,7 +81,7 @@ class Policy:
         if fresh := count != len(self._age):
             self._player.resize(count)
             self._age, self._paid = np.zeros(count, int), np.zeros(count)
-        first, reward, lives = (np.broadcast_to(x, count) for x in (first, reward, lives))
+        first, reward, lives = (np.full(count, x) for x in (first, reward, lives))
         if len(starting := np.flatnonzero(fresh | first.astype(bool))):
             self._player.restart(starting, self._episodes + np.arange(len(starting)))
             self._episodes, self._age[starting] = self._episodes + len(starting), 0
@@ -96,16 +96,15 @@ class Policy:
             self._held[due], extras = self._player.decide(
                 due, take(obs, due), self._paid[due], lives[due], take(mask, due)
             )
-            self._extras = {
-                name: self._extras.get(name, np.zeros((count, *x.shape[1:]), x.dtype))
-                for name, x in extras.items()
-            }
             for name, x in extras.items():
+                if name not in self._extras:
+                    self._extras[name] = np.zeros((count, *x.shape[1:]), x.dtype)
                 self._extras[name][due] = x
             self._paid[due] = 0
         self._age += 1
-        action, self.extras = _unbatched((self._held, self._extras), single)
-        return self._actions.as_native(action)
+        rows = 0 if single else slice(None)
+        self.extras = {name: x[rows].copy() for name, x in self._extras.items()}
+        return self._actions.as_native(self._held[rows])
 
     @own_settings()
     def act(
@@ -242,6 +241,10 @@ class Policy:
     def _as_batch(self, given: Any, mask: Any, whole: bool = False) -> tuple[Any, Any, bool]:
         """Checked observations and masks as batches, and whether they were one environment's."""
         spaces, needed = self._observations.space, None if whole else self.inference.needed_keys
+        if isinstance(spaces, Box) and type(given) is np.ndarray and given.shape == spaces.shape:
+            obs = self._observations.convert(given)  # as most calls are, and this is quicker
+            if np.isfinite(obs).all():
+                return obs[None], self._masks(given, mask, True, 1), True
         shapes = jax.tree.map(lambda x: x.shape, placeholders(select(spaces, needed)))
         wanted = f"This policy takes observations of {self.env}, of shape {shapes}, or a batch."
         try:

@@ -1,18 +1,20 @@
 """Players, which choose the actions in evaluation: with a saved policy, or a plain function."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from functools import lru_cache
+from typing import Any, Protocol, TypeAlias, cast
 
 import jax
 import numpy as np
 
-from jaxrl.core import PyTree
+from jaxrl.core import Array, PyTree
 from jaxrl.envs.batches import take
 from jaxrl.envs.pool import EnvStep, Pool
 from jaxrl.envs.seeds import Stream, derive_key
 from jaxrl.envs.transforms import lost_life
 from jaxrl.errors import RunError
-from jaxrl.evaluation.inference import KEY, NEW_LIFE, REWARD, STATUS, InferencePolicy
+from jaxrl.evaluation.inference import KEY, NEW_LIFE, REWARD, STATUS, Function, InferencePolicy
+from jaxrl.ops.loops import scan_first
 
 BLOCK = 10  # rounding depends on the batch size and the place in the batch, so both are fixed
 
@@ -49,13 +51,12 @@ class PolicyPlayer:
         """Allocates blank memory for `count` environments."""
         self._memory = np.zeros((count, self.inference.memory_size), np.uint32)
         self._lanes, self._lives = np.zeros((2, count), int)
+        self._blocks, self._seated = 0, cast(Any, (None, None))
 
     def restart(self, rows: np.ndarray, episodes: np.ndarray) -> None:
         """Starts the episodes with these numbers in the environments `rows`."""
         self._memory[rows], self._lives[rows], self._lanes[rows] = 0, 0, episodes % BLOCK
-        self._memory[rows, KEY] = [
-            jax.random.key_data(jax.random.fold_in(self._key, episode)) for episode in episodes
-        ]
+        self._memory[rows, KEY] = [_key_of(self._key, x) for x in episodes.astype(np.uint32)]
 
     @property
     def memory(self) -> np.ndarray:
@@ -69,17 +70,10 @@ class PolicyPlayer:
     def decide(self, rows: np.ndarray, obs: PyTree, reward: Any, lives: Any, mask: Any) -> Choice:
         """Runs the policy for the environments `rows`, and updates their memory."""
         self._memory[rows, REWARD] = np.asarray(reward, np.float32).view(np.uint32)
-        lanes = self._lanes[rows]
-        blocks = np.cumsum(lanes[:, None] == np.arange(BLOCK), axis=0)[range(len(rows)), lanes] - 1
-        seats = np.zeros((blocks.max() + 1, BLOCK), int)  # copies of the first fill the gaps
-        seats[blocks, lanes] = range(len(rows))
-        function, policy = self.inference.function, self.inference.policy
-        results = [
-            function(policy, take(obs, x), self._memory[rows[x]], take(mask, x)) for x in seats
-        ]
-        action, self._memory[rows], extras = jax.tree.map(
-            lambda *parts: np.stack(parts)[blocks, lanes], *results
-        )
+        seats, places, count = self._seating(self._lanes[rows])
+        inputs = take(obs, seats), self._memory[rows[seats]], take(mask, seats)
+        results = _in_blocks(self.inference.function)(self.inference.policy, inputs, count)
+        action, self._memory[rows], extras = jax.tree.map(lambda x: np.asarray(x)[places], results)
         if not np.isfinite(action).all():
             raise RunError("The policy gave an action that is NaN or infinite.")
         if self.inference.task.atari.life_loss:  # the agent's memory restarts as in training
@@ -87,6 +81,32 @@ class PolicyPlayer:
             self._memory[rows[lost], STATUS] = NEW_LIFE
             self._lives[rows] = lives
         return action, extras
+
+    def _seating(self, lanes: np.ndarray) -> tuple[np.ndarray, tuple[np.ndarray, ...], np.int32]:
+        """The row at each place of each block, the place of each row, and the blocks in use."""
+        if not np.array_equal(lanes, self._seated[0]):
+            blocks = np.cumsum(lanes[:, None] == np.arange(BLOCK), 0)[range(len(lanes)), lanes] - 1
+            count = np.int32(blocks.max() + 1)
+            self._blocks = max(self._blocks, count)  # fewer would need another program
+            seats = np.zeros((self._blocks, BLOCK), int)  # copies of the first fill the gaps
+            seats[blocks, lanes] = range(len(lanes))
+            self._seated = lanes, (seats, (blocks, lanes), count)
+        return self._seated[1]
+
+
+@lru_cache(maxsize=8)
+def _in_blocks(function: Function) -> Callable[..., PyTree]:
+    """Calls the function on the first so many blocks, in one compiled call."""
+
+    def each(policy: PyTree, blocks: PyTree, count: Array) -> PyTree:
+        return scan_first(count, lambda _, x: (None, function(policy, *x)), None, blocks)[1]
+
+    return jax.jit(each)
+
+
+@jax.jit
+def _key_of(key: Array, episode: Array) -> Array:
+    return jax.random.key_data(jax.random.fold_in(key, episode))
 
 
 class FunctionPlayer:

@@ -24,8 +24,12 @@ def delete(paths: Iterable[Path], within: Path) -> None:
         else:
             path.unlink(missing_ok=True)
         folders.add(path.parent)
-    folders = {x for folder in folders for x in (folder, *folder.parents) if within in x.parents}
-    for folder in sorted(folders, reverse=True):
+    depth, above = len(within.parts), set[Path]()
+    for folder in (x for x in folders if x.parts[:depth] == within.parts):
+        while len(folder.parts) > depth and folder not in above:
+            above.add(folder)
+            folder = folder.parent
+    for folder in sorted(above, key=lambda x: -len(x.parts)):
         with suppress(OSError):  # it holds something else
             folder.rmdir()
 

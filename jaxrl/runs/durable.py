@@ -10,7 +10,7 @@ import msgspec
 from jaxrl.runs.files import as_json
 
 CHECKSUMS = "checksums.json"
-FLUSHES = 32  # at once
+FLUSHES = 8  # at once
 
 
 def checksum(path: Path) -> int:

@@ -8,6 +8,7 @@ seeds and the logged actions.
 
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from enum import IntEnum, auto
@@ -25,6 +26,7 @@ from jaxrl.process.signals import StopRequest
 from jaxrl.runs import action_log
 from jaxrl.runs.action_log import Mark
 from jaxrl.runs.admission import describe_edits
+from jaxrl.runs.durable import FLUSHES
 from jaxrl.runs.folder import Start, git_commit, package_versions
 from jaxrl.runs.replay_files import SavedReplay
 from jaxrl.runs.source_files import digest_of
@@ -92,8 +94,10 @@ def save(group: Group, state: TrainState, parts: Parts, hurry: bool) -> None:
         elif setup.hosts.is_chief:  # only its evaluation is new
             run.checkpoints.add_evaluation(record.step, record.evaluation)
         run.record = record
-    for run in group.runs if setup.hosts.is_chief else ():
-        run.checkpoints.prune(run.config.keep_checkpoints)  # last, so a kill leaves a common step
+    # Last, so that a kill leaves a common step. Side by side, they share the disk's waits.
+    with ThreadPoolExecutor(FLUSHES) as threads:
+        runs = group.runs if setup.hosts.is_chief else ()
+        list(threads.map(lambda x: x.checkpoints.prune(x.config.keep_checkpoints), runs))
 
 
 def restore(group: Group, stop: StopRequest, stack: ExitStack) -> tuple[TrainState, Parts] | None:
