@@ -10,15 +10,18 @@ if sys.platform == "win32":  # jaxrl relies on POSIX signals, locks and limits
 from jaxrl.user_code import imports  # noqa: F401  # before any dependency is imported
 
 # isort: split
-from jaxrl.cli.experiment import run_experiment
-from jaxrl.compare.study import load_study
-from jaxrl.config import Config, HostsConfig, WandbConfig
-from jaxrl.envs.task import AtariProtocol, Task, TransformConfig
-from jaxrl.errors import InputError, RunError
-from jaxrl.evaluation.evaluator import evaluate
-from jaxrl.evaluation.loaded import load
-from jaxrl.evaluation.trajectories import rollout
-from jaxrl.training.train import train, train_many, train_seeds
+from jaxrl.process.garbage import lasting_objects
+
+with lasting_objects():
+    from jaxrl.cli.experiment import run_experiment
+    from jaxrl.compare.study import load_study
+    from jaxrl.config import Config, HostsConfig, WandbConfig
+    from jaxrl.envs.task import AtariProtocol, Task, TransformConfig
+    from jaxrl.errors import InputError, RunError
+    from jaxrl.evaluation.evaluator import evaluate
+    from jaxrl.evaluation.loaded import load
+    from jaxrl.evaluation.trajectories import rollout
+    from jaxrl.training.train import train, train_many, train_seeds
 
 __all__ = [
     "AtariProtocol",

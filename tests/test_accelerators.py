@@ -16,6 +16,7 @@ import pytest
 from jaxrl.core import Box, Discrete, Spec
 from jaxrl.data.buffer import example_rollout
 from jaxrl.networks.torsos import NetworkConfig
+from jaxrl.parallel.mesh import DeviceMesh
 from jaxrl.runs.events import read_events
 from jaxrl.testing import Trial
 from jaxrl.testing.trial import saved_state
@@ -78,7 +79,11 @@ def watch_rollouts(trial, context, count):
 
 
 @pytest.mark.parametrize(("name", "calls"), [("ppo", 2), ("dqn", 2), ("cem", 3)])
-def test_a_rollout_and_its_updates_are_few_calls_with_no_implicit_transfer(tmp_path, name, calls):
+def test_a_rollout_and_its_updates_are_few_calls_with_no_implicit_transfer(
+    tmp_path, monkeypatch, name, calls
+):
+    monkeypatch.setattr(DeviceMesh, "given", DeviceMesh.replicate)  # as on an accelerator
+
     @contextmanager
     def watching():
         with (

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from packaging.version import Version
 
@@ -102,18 +103,17 @@ def read_export(path: Path, trust: bool) -> InferencePolicy:
     own_code.require_trust(path, trust, about.task.env, about.task.wrapper, *programs)
     task = ids.resolve(about.task)
     stored.require_spaces(path, about.spec, find_spec(task, 1))
-    call, cpu, interface = jax.jit(program.call), cpu_device(), interface_of(task)
+    cpu, interface = cpu_device(), interface_of(task)
     require(cpu, f"{path} runs on the CPU, which JAX_PLATFORMS leaves out. Add ,cpu to it.")
     actions, keys = interface.actions, about.needed_keys
 
     def function(_: None, obs: PyTree, memory: Any, mask: Any) -> PyTree:
         masks = [mask.reshape(len(mask), *actions.mask.shape)] if actions.mask else []
-        with jax.default_device(cpu):
-            action, *rest = call(select(obs, keys), memory, *masks)
-        return actions.from_native(action, len(memory)).astype(actions.dtype), *rest
+        action, *rest = program.call(select(obs, keys), memory, *masks)
+        return actions.from_native(action, len(memory), xp=jnp).astype(actions.dtype), *rest
 
     return InferencePolicy(
-        task, about.step, about.actions, interface, keys, about.memory_size, function, None
+        task, about.step, about.actions, interface, keys, about.memory_size, function, None, cpu
     )
 
 

@@ -44,6 +44,7 @@ class InferencePolicy:
     memory_size: int
     function: Function
     policy: PyTree  # the function's first argument
+    device: Any = None  # the only one that it runs on, if there is such
     single: "SingleEnvPolicy | None" = None  # what `function` maps over its rows. Not in a file
     # `function` with sampled actions, if auto has chosen the most likely of discrete ones.
     sampling: Function | None = None
@@ -63,7 +64,7 @@ def make_inference_policy(
     explore = actions == "sampled" or (may_stick and sees_pictures)
     transform, shapes = Transform.for_training(task), placeholders(interface.observations.space)
     single = SingleEnvPolicy(agent, transform, interface.actions, shapes, explore, epsilon or 0.0)
-    sampling = jax.jit(replace(single, explore=True).for_each_row)
+    sampling = replace(single, explore=True).for_each_row
     return InferencePolicy(
         task,
         step,
@@ -71,10 +72,10 @@ def make_inference_policy(
         interface,
         agent.plan.needed_keys,
         jax.eval_shape(lambda state: _pack(state, NEW_EPISODE), single.blank(policy)).size,
-        jax.jit(single.for_each_row),
+        single.for_each_row,
         policy,
-        single,
-        sampling if may_stick and not explore else None,
+        single=single,
+        sampling=sampling if may_stick and not explore else None,
     )
 
 

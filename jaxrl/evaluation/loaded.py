@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from jaxrl.core import Box, Inspectable, PyTree, State
 from jaxrl.envs.batches import take
@@ -35,7 +36,7 @@ from jaxrl.spaces.kinds import in_range
 from jaxrl.spaces.shapes import placeholders, select
 from jaxrl.user_code.names import name_of
 
-_ZERO = np.float32(0)
+_ZERO, _UNTRACED = np.float32(0), get_opaque_trace_state()
 _REMEMBERS = "This policy remembers earlier steps, which a traced call cannot."
 _SAMPLES = 'This policy samples its actions, unless it is loaded with actions="deterministic".'
 
@@ -96,9 +97,12 @@ class Policy:
             self._held[due], extras = self._player.decide(
                 due, take(obs, due), self._paid[due], lives[due], take(mask, due)
             )
+            if extras.keys() != self._extras.keys():
+                self._extras = {
+                    name: self._extras.get(name, np.zeros((count, *x.shape[1:]), x.dtype))
+                    for name, x in extras.items()
+                }
             for name, x in extras.items():
-                if name not in self._extras:
-                    self._extras[name] = np.zeros((count, *x.shape[1:]), x.dtype)
                 self._extras[name][due] = x
             self._paid[due] = 0
         self._age += 1
@@ -300,7 +304,7 @@ def _is_traced(tree: PyTree) -> bool:
 
 def _is_compiled() -> bool:
     """Whether this call is being traced for `jit` or a loop, where Python's state would freeze."""
-    return _is_traced(jnp.negative(_ZERO))
+    return get_opaque_trace_state() != _UNTRACED and _is_traced(jnp.negative(_ZERO))
 
 
 @own_settings()

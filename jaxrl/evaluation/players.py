@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeAlias, cast
 
 import jax
 import numpy as np
+from jax.sharding import SingleDeviceSharding
 
 from jaxrl.core import Array, PyTree
 from jaxrl.envs.batches import take
@@ -40,6 +41,7 @@ class PolicyPlayer:
 
     def __init__(self, inference: InferencePolicy, seed: int) -> None:
         self.inference, self._key = inference, derive_key(seed, Stream.EVALUATION_ACTING)
+        self._call = _in_blocks(inference.function, inference.device)
         self.resize(0)
 
     def begin(self, pool: Pool, episodes: Sequence[int]) -> None:
@@ -72,7 +74,7 @@ class PolicyPlayer:
         self._memory[rows, REWARD] = np.asarray(reward, np.float32).view(np.uint32)
         seats, places, count = self._seating(self._lanes[rows])
         inputs = take(obs, seats), self._memory[rows[seats]], take(mask, seats)
-        results = _in_blocks(self.inference.function)(self.inference.policy, inputs, count)
+        results = self._call(self.inference.policy, inputs, count)
         action, self._memory[rows], extras = jax.tree.map(lambda x: np.asarray(x)[places], results)
         if not np.isfinite(action).all():
             raise RunError("The policy gave an action that is NaN or infinite.")
@@ -95,13 +97,13 @@ class PolicyPlayer:
 
 
 @lru_cache(maxsize=8)
-def _in_blocks(function: Function) -> Callable[..., PyTree]:
+def _in_blocks(function: Function, device: Any) -> Callable[..., PyTree]:
     """Calls the function on the first so many blocks, in one compiled call."""
 
     def each(policy: PyTree, blocks: PyTree, count: Array) -> PyTree:
         return scan_first(count, lambda _, x: (None, function(policy, *x)), None, blocks)[1]
 
-    return jax.jit(each)
+    return jax.jit(each, out_shardings=device and SingleDeviceSharding(device))
 
 
 @jax.jit

@@ -126,8 +126,8 @@ class DeviceMesh:
         return self._place(tree, None) if self.mesh else jax.device_put(tree)
 
     def given(self, tree: PyTree) -> PyTree:
-        """`replicate` for a call's arguments. On one device the call itself places them quicker."""
-        return self.replicate(tree) if self.mesh else tree
+        """`replicate` for a call's arguments. On one CPU device, the call itself is quicker."""
+        return self.replicate(tree) if self.mesh or self.home.platform != "cpu" else tree
 
     def shard(self, batch: Trajectory, leading: int = 0) -> Trajectory:
         """Splits B, after `leading` extra axes, over the devices. Each host gives its share."""

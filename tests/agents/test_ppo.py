@@ -11,6 +11,7 @@ from jaxrl.core import Box, Discrete, Spec
 from jaxrl.maths.distributions import Categorical
 from jaxrl.networks.torsos import NetworkConfig
 from jaxrl.testing.trial import extra, logged_metrics, rollout, saved_state
+from tests.networks.test_user_modules import Wide
 
 SMALL = PPOConfig(rollout_length=16, network=NetworkConfig(hidden_sizes=(8,)))
 SPEC = Spec(Box((4,)), Discrete(2), 4)
@@ -50,6 +51,24 @@ def test_the_loss_equals_a_plain_loop(value_clip):
 def test_the_first_ratio_is_one_while_the_normalisers_move(run, env):
     normalise = NormaliseConfig(observations=True, rewards=True)
     agent = replace(SMALL, epochs=1, num_minibatches=1, normalise=normalise, normalise_values=True)
+    rows = logged_metrics(run(env=env, agent=agent, total_steps=256, log_every=1))
+    assert len(rows) == 4
+    assert all(row["kl"] < 1e-6 and row["clip_fraction"] == 0 for row in rows)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("env", "network"),
+    [
+        ("Pendulum-v1", {"hidden_sizes": (256, 256), "memory": "lstm"}),  # packed for the rollout
+        pytest.param("gymnax/Breakout-MinAtar", {"torso": "minatar"}, marks=pytest.mark.thorough),
+        pytest.param("Pendulum-v1", {"torso": Wide, "memory": "gru"}, marks=pytest.mark.thorough),
+    ],
+)
+def test_the_first_ratio_is_one_at_either_precision(run, env, network, dtype):
+    """With so little noise, a rounding that only acting or only learning makes shows in the KL."""
+    agent = replace(SMALL, epochs=1, num_minibatches=1, initial_log_std=-7, learning_rate=0.01)
+    agent = replace(agent, network=NetworkConfig(dtype=dtype, **network))
     rows = logged_metrics(run(env=env, agent=agent, total_steps=256, log_every=1))
     assert len(rows) == 4
     assert all(row["kl"] < 1e-6 and row["clip_fraction"] == 0 for row in rows)

@@ -129,6 +129,16 @@ def test_a_started_run_keeps_its_own_fixed_temperature_and_the_units_of_its_crit
     assert logged_metrics(run_dir)[-1]["temperature"] == pytest.approx(0.05)
 
 
+def test_a_started_run_may_change_its_precision(run, tmp_path):
+    ppo = replace(AGENTS["ppo"], learning_rate=1e-30)
+    source = run(agent=AGENTS["ppo"])
+    rounding = replace(ppo, network=replace(ppo.network, dtype="bfloat16"))
+    tuned = run(agent=rounding, init_from=source, run_dir=tmp_path / "tuned")
+    chex.assert_trees_all_close(
+        *(saved_state(x).policy.agent.params for x in (tuned, source)), atol=1e-20
+    )
+
+
 @pytest.mark.parametrize("typed", ["Pong-ram", "Breakout-ram"])
 def test_a_game_s_ram_is_another_task_than_its_screen(typed):
     assert changed_task(ids.resolve(Task(env="Pong")), typed).atari.ram

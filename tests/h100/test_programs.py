@@ -33,6 +33,7 @@ def command_lines():
     yield "sac_control --env HalfCheetah"  # which EnvPool steps in float64
     yield "hiro_maze --preset antmaze"
     yield "dqn_atari --replay-on host"
+    yield "ppo_atari --agent.network.dtype bfloat16"
     yield "ppo_control --preset accelerator --backend jax --env benchmarks.point_mass:PointMass"
     if importlib.util.find_spec("gymnax"):
         yield "dqn_control --preset minatar"
