@@ -41,6 +41,7 @@ PPO = jaxrl.Config(
     xla_threads=1,
 )
 SHORT = "--env", "gymnax/CartPole-v1", "--total-steps", "50000"
+LONG_SECONDS = 40  # of turns, after which a case takes no more than it must
 
 
 def _training(config: jaxrl.Config[Any], rollouts: int, *callbacks: Any) -> Turn:
@@ -218,7 +219,7 @@ CASES = {
     ),
     "tune": Case(
         "`tune`",
-        "Eight trials",
+        "Eight trials, then five seeds",
         _SEEDS,
         partial(
             _study,
@@ -243,7 +244,10 @@ def _time(name: str, turns: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         both = CASES[name].make()
-        _, *pairs = ([turn() for turn in both] for _ in range(turns + 1))
+        pairs: list[list[float]] = []
+        while len(pairs) <= turns and (len(pairs) < 2 or np.sum(pairs) < LONG_SECONDS):
+            pairs.append([turn() for turn in both])
+    del pairs[0]
     seconds, reference = np.median(pairs, axis=0).tolist()
     return {"seconds": seconds, "reference_seconds": reference, "ratios": [b / a for a, b in pairs]}
 
@@ -255,7 +259,7 @@ def main(
 
     Args:
         cases: Which to time.
-        turns: Of each, after one that warms the caches.
+        turns: Of each, after one that warms the caches. Long cases take fewer.
         out: The results as JSON, written after each case.
     """
     if unknown := {*cases} - {*CASES}:

@@ -14,6 +14,7 @@ from jaxrl.envs import ids
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError, require
 from jaxrl.evaluation.human_scores import game_named
+from jaxrl.runs.folder import find_files
 from jaxrl.runs.source_files import digest_of
 from jaxrl.sweeps.progress import Budget
 from jaxrl.tables import INFO, Row, read_columns, read_text
@@ -97,7 +98,7 @@ def _seed(row: Row) -> str:
 def read_monitors(path: Path, window: int) -> list[Result | Unusable]:
     """Reads Stable-Baselines3's monitor files. Those of one folder are one run's environments."""
     root = path.parent if path.is_file() else path
-    files = [path] if path.is_file() else sorted(path.rglob(MONITOR), key=lambda x: (x.parent, x))
+    files = [path] if path.is_file() else sorted(find_files(path, MONITOR), key=lambda x: x.parent)
     by_folder = itertools.groupby(files, lambda file: file.parent)
     return [_read_run(list(group), root.resolve().name, window) for _, group in by_folder]
 

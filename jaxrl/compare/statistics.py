@@ -46,8 +46,14 @@ def optimality_gap(scores: Scores) -> np.ndarray:
 
 def improvement(ours: Scores, theirs: Scores) -> np.ndarray:
     """Returns the chance that our run beats theirs on a random environment. A tie counts half."""
-    signs = [np.sign(x[..., :, None] - y[..., None, :]) for x, y in zip(ours, theirs, strict=True)]
-    return (1 + np.mean([sign.mean((-2, -1)) for sign in signs], 0)) / 2
+    from scipy.stats import rankdata
+
+    def chance(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Mann and Whitney's U, as a share of all pairs."""
+        ranks = rankdata(np.concatenate([x, y], -1), axis=-1)[..., : x.shape[-1]]
+        return (ranks.mean(-1) - (x.shape[-1] + 1) / 2) / y.shape[-1]
+
+    return np.mean([chance(x, y) for x, y in zip(ours, theirs, strict=True)], 0)
 
 
 def profile(scores: Scores, thresholds: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """A run folder's config.json, and the claim on the folder."""
 
+import fnmatch
+import os
 import platform
 import subprocess
 from contextlib import AbstractContextManager
@@ -66,9 +68,19 @@ class Manifest:
     starts: tuple[Start, ...] = ()
 
 
+def find_files(path: Path, *patterns: str) -> list[Path]:
+    """The files under `path` whose names match a pattern. Runs' checkpoints are not searched."""
+    found = []
+    for place, folders, files in os.walk(path):
+        if CONFIG_FILE in files and "checkpoints" in folders:  # which hold nearly all the files
+            folders.remove("checkpoints")
+        found += [Path(place, name) for x in patterns for name in fnmatch.filter(files, x)]
+    return sorted(found)
+
+
 def find_runs(path: Path) -> list[Path]:
     """The run folders at or under `path`."""
-    found = [x.parent for x in sorted(path.rglob("episodes.csv")) if x.parent.name != STAGE]
+    found = [x.parent for x in find_files(path, "episodes.csv") if x.parent.name != STAGE]
     if not (runs := [run for run in found if (run / CONFIG_FILE).is_file()]):
         read_manifest(path)
     return runs or [path]

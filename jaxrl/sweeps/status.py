@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from jaxrl.errors import InputError, require
 from jaxrl.runs.checkpoints import latest_record
 from jaxrl.runs.events import read_events
-from jaxrl.runs.folder import CONFIG_FILE, STAGE
+from jaxrl.runs.folder import CONFIG_FILE, STAGE, find_files
 from jaxrl.runs.locks import LOCK_FILE, is_training
 from jaxrl.sweeps.job_status import STATUS_FILE, in_slurm_queue, log_of, read_job_status
 from jaxrl.sweeps.progress import Budget, evaluation_at, read_budget
@@ -31,10 +31,11 @@ class RunStatus:
 
 def find_planned_runs(path: Path) -> list[Path]:
     """The run folders at or under `path`, with those that a sweep has yet to start."""
-    marks = "episodes.csv", LOCK_FILE  # a run killed as it starts has no log yet
-    logged = {file.parent for mark in marks for file in path.rglob(mark)}
+    # A run killed as it starts has no log yet.
+    marks = find_files(path, "episodes.csv", LOCK_FILE, STATUS_FILE)
+    logged = {file.parent for file in marks if file.name != STATUS_FILE}
     started = {run for run in logged if (run / CONFIG_FILE).is_file() and run.name != STAGE}
-    return sorted(started | {file.parent for file in path.rglob(STATUS_FILE)})
+    return sorted(started | {file.parent for file in marks if file.name == STATUS_FILE})
 
 
 def statuses(paths: Sequence[Path]) -> list[RunStatus]:

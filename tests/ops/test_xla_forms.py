@@ -55,9 +55,9 @@ def test_repeatable_max_pooling_has_the_same_gradient_even_among_equals(shape, m
         function = jax.jit(jax.value_and_grad(lambda x: jnp.sin(max_pool(x, 3, 2).cumsum()).sum()))
         return function(x), "select_and_scatter" in function.lower(x).as_text()
 
-    plain, scatters = pooled()
-    monkeypatch.setattr(switch, "on_repeatable_gpu", lambda: True)
     repeatable, still_scatters = pooled()
+    monkeypatch.setattr(switch, "platform", lambda: "tpu")
+    plain, scatters = pooled()
     assert scatters and not still_scatters
     chex.assert_trees_all_close(repeatable, plain, atol=1e-5)
 
