@@ -22,11 +22,17 @@ def _settings(row: Row) -> dict[str, int]:
     return sizes | {"REPLAY_BUFFER_CAP": CAPACITY}
 
 
+def _within_one(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
+    """RLtools needs actions between -1 and 1. A wrapper that rescaled them would slow it."""
+    env.action_space = gymnasium.spaces.Box(-1, 1, env.action_space.shape)
+    return env
+
+
 def train_in_intervals(row: Row, threads: int, pause: Callable[[], object]) -> None:
     """Trains until `pause` raises. It compiles itself with g++ first."""
     os.environ["MKL_NUM_THREADS"] = str(threads)
     module: Any = getattr(rltools, row.agent.upper())(
-        lambda: gymnasium.make(row.env, disable_env_checker=True),
+        lambda: _within_one(gymnasium.make(row.env, disable_env_checker=True)),
         enable_evaluation=False,
         N_ENVIRONMENTS=row.num_envs,
         STEP_LIMIT=10**9,

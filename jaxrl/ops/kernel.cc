@@ -49,15 +49,16 @@ constexpr Index HEIGHT = 480;              // the most rows in a task, which sta
 constexpr Index STRIP = 48;                // rows of the left factor that are paired at a time
 constexpr Index SHARE = 1 << 18;           // fewer multiplications are not worth a task
 
-typedef float Vector __attribute__((vector_size(4 * LANES), may_alias, aligned(4)));
+// With a looser alignment, GCC keeps a tile's sums in memory on AVX2. So use `load` and `store`.
+typedef float Vector __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 
-Vector load(const float* place) {
+Vector load(const void* place) {
   Vector x;
   std::memcpy(&x, place, sizeof x);
   return x;
 }
-void store(float* place, Vector x) { std::memcpy(place, &x, sizeof x); }
+void store(void* place, Vector x) { std::memcpy(place, &x, sizeof x); }
 
 constexpr auto EACH_LANE = std::make_index_sequence<LANES>();
 template <int FROM, size_t... I>
@@ -265,7 +266,8 @@ void tile(const Matrix& a, const Vector* panel, const Matrix& c, bool add) {
 #pragma GCC unroll 4
       for (int n = 0; n < N; n++) {
         const float x = rows[m][a.columns.at[k]];
-        sums[m][n] = PAIRS ? add_pairs(sums[m][n], x, panel[n]) : sums[m][n] + x * panel[n];
+        const Vector y = load(panel + n);
+        sums[m][n] = PAIRS ? add_pairs(sums[m][n], x, y) : sums[m][n] + x * y;
       }
 
 #pragma GCC unroll 4
@@ -292,8 +294,8 @@ void pack(const Matrix& b, Vector* panels) {
   for (Index k = 0; k < depth && whole; k++)
     for (Index p = 0; p < whole; p++)
       for (int n = 0; n < VECTORS; n++)
-        panels[(p * depth + k) * VECTORS + n] =
-            load(b.row(k) + b.columns.at[0] + p * PANEL + n * LANES);
+        store(panels + (p * depth + k) * VECTORS + n,
+              load(b.row(k) + b.columns.at[0] + p * PANEL + n * LANES));
   for (Index p = whole; p * PANEL < b.columns.size; p++) {
     const Span columns = b.columns.cut(p * PANEL, PANEL);
     float* panel = reinterpret_cast<float*>(panels + p * depth * VECTORS);
