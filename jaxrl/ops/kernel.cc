@@ -352,10 +352,13 @@ void multiply(const Matrix& a, const Matrix& b, const Matrix& c, bool add, Packe
                                    : paired_strip(left.with_rows(first, STRIP), words);
         const Index height = block.columns.size > PANEL / 2 ? ROWS : NARROW_ROWS;
         for (Index i = 0; i < strip.rows.size; i += height)
-          for (Index n = 0; n < block.columns.size; n += PANEL)
-            (height == ROWS ? tile<PAIRS> : tile<PAIRS, NARROW_ROWS, VECTORS / 2>)(
-                strip.with_rows(i, height), panels + n / LANES * depth,
-                block.with_rows(first + i, height).with_columns(n, PANEL), add || k > 0);
+          for (Index n = 0; n < block.columns.size; n += PANEL) {
+            const Matrix rows = strip.with_rows(i, height);
+            const Matrix sums = block.with_rows(first + i, height).with_columns(n, PANEL);
+            const Vector* panel = panels + n / LANES * depth;
+            if (height == ROWS) tile<PAIRS>(rows, panel, sums, add || k > 0);
+            else tile<PAIRS, NARROW_ROWS, VECTORS / 2>(rows, panel, sums, add || k > 0);
+          }
       }
     }
   }
