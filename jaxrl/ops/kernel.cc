@@ -47,6 +47,7 @@ constexpr int NARROW_ROWS = 2 * ROWS;      // of a tile that is at most half as 
 constexpr Index DEPTH = 256, WIDTH = 128;  // of a block of the right factor, which stays in cache
 constexpr Index HEIGHT = 480;              // the most rows in a task, which stay in cache too
 constexpr Index STRIP = 48;                // rows of the left factor that are paired at a time
+constexpr Index AHEAD = 8;                 // rows to prefetch: the CPU misses such short runs
 constexpr Index SHARE = 1 << 18;           // fewer multiplications are not worth a task
 
 // With a looser alignment, GCC keeps a tile's sums in memory on AVX2. So use `load` and `store`.
@@ -192,7 +193,6 @@ Halves halves_of(const Matrix& b, bool pairs) {
 
 // Writes the pair at (i, j) to out[i * down + j / PANEL * across + j % PANEL].
 void pair_up(const Halves& x, float* out, Index down, Index across = PANEL) {
-  constexpr Index AHEAD = 8;  // rows. The CPU's own prefetcher misses such short runs
   const Span low = x.low.columns, high = x.high.columns;
   const size_t plain = min(in_whole_vectors(low), in_whole_vectors(high));
   for (Index i = 0; i < x.low.rows.size; i++, out += down) {
@@ -291,11 +291,15 @@ void tile(const Matrix& a, const Vector* panel, const Matrix& c, bool add) {
 // Copies b into panels of [depth, PANEL], with zeros after its last column.
 void pack(const Matrix& b, Vector* panels) {
   const Index depth = b.rows.size, whole = b.columns.adjacent() ? b.columns.size / PANEL : 0;
-  for (Index k = 0; k < depth && whole; k++)
+  for (Index k = 0; k < depth && whole; k++) {
+    const float* row = b.row(k) + b.columns.at[0];
+    const Index later = b.row(min(k + AHEAD, depth - 1)) - b.row(k);
     for (Index p = 0; p < whole; p++)
-      for (int n = 0; n < VECTORS; n++)
-        store(panels + (p * depth + k) * VECTORS + n,
-              load(b.row(k) + b.columns.at[0] + p * PANEL + n * LANES));
+      for (int n = 0; n < VECTORS; n++, row += LANES) {
+        __builtin_prefetch(row + later);
+        store(panels + (p * depth + k) * VECTORS + n, load(row));
+      }
+  }
   for (Index p = whole; p * PANEL < b.columns.size; p++) {
     const Span columns = b.columns.cut(p * PANEL, PANEL);
     float* panel = reinterpret_cast<float*>(panels + p * depth * VECTORS);
