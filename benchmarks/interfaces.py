@@ -266,7 +266,8 @@ def main(
         sys.exit(f"error: There is no case {', '.join(unknown)}. There are: {', '.join(CASES)}.")
     results: dict[str, Any] = software() | {"cases": {}}
     for name in cases:
-        results["cases"][name] = found = apart(_time, name, turns)
+        found, words = apart(_time, name, turns), CASES[name]._asdict()
+        results["cases"][name] = {x: words[x] for x in ("interface", "input", "reference")} | found
         write_json(out, results)
         times = f"{found['seconds']:.3g} s against {found['reference_seconds']:.3g} s"
         print(f"{name:16} {times}: {statistics.median(found['ratios']):.2f}x", flush=True)

@@ -148,6 +148,25 @@ def replay_sizes(results: dict[str, Any]) -> str:
     return table(["Capacity", "Memory", "While saving", "Uniform", "Prioritised"], rows)
 
 
+def _duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def interfaces(results: dict[str, Any]) -> str:
+    rows = [
+        [
+            x["interface"],
+            x["input"],
+            _duration(x["seconds"]),
+            f"{x['reference']}: {_duration(x['reference_seconds'])}",
+            f"{statistics.median(x['ratios']):.2f}x",
+        ]
+        for x in results["cases"].values()
+    ]
+    return table(["Interface", "Input", "Time", "Reference", "Ratio"], rows)
+
+
 def other_speeds() -> str:
     """One figure or two from each of the small benchmarks."""
     seeds = _load("throughput")["sweeps"]["seeds"]
@@ -191,6 +210,8 @@ def blocks() -> dict[str, str]:
         "headlines": headlines(runs),
         "speed": speeds(_load("throughput"), PEERS),
         "jax-speed": speeds(_load("throughput-jax"), {"rejax": "rejax"}),
+        "python-speed": speeds(_load("throughput-python"), PEERS | {"rltools": "RLtools"}),
+        "interfaces": interfaces(_load("interfaces")),
         "time-to-score": times_to_score(_load("time-to-score")),
         "other-speeds": other_speeds(),
         "workers": f"Two workers collect {_load('workers')['ratio']:.2f}x as fast as one process.",
