@@ -183,6 +183,23 @@ MUJOCO = [
     ),
 ]
 
+_FROM_THE_TASK = (
+    "--agent.discount auto --agent.gae-lambda auto --agent.initial-log-std auto "
+    "--agent.held-noise-steps auto --agent.normalise.damp-rare --agent.entropy-weight 0.003"
+)
+AUTO = [
+    Score("ppo_control", env, 1_000_000, flags=_FROM_THE_TASK, variant="auto", published=published)
+    for env, published in (
+        ("MountainCarContinuous-v0", "88.3 at 20k (Z)"),
+        ("BipedalWalker-v3", "300 (R)"),
+        ("Swimmer-v5", "282 (Z)"),
+        ("Hopper-v5", "2,609 (T)"),
+        ("Walker2d-v5", "3,589 (T)"),
+        ("HalfCheetah-v5", "5,819 (Z)"),
+        ("Ant-v5", "3,258 (T)"),
+    )
+]
+
 OTHER_MUJOCO = [
     Score("xqc_control", "Walker2d-v5", 100_000, published="3,612 (X), SAC 690 (S)"),
     Score("xqc_control", "Hopper-v5", 100_000, published="2,828 (X), SAC 1,103 (S)"),
@@ -298,6 +315,7 @@ RANDOM_PLAY = [
 # environment, and a column for each experiment.
 LISTS = {
     "atari": ATARI,
+    "auto": AUTO,
     "classic": CLASSIC,
     "other-mujoco": OTHER_MUJOCO,
     "pixels": PIXELS,

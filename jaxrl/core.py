@@ -79,6 +79,8 @@ class ReplayConfig:
     """Samples per gradient step."""
     warm_up_steps: int = 1000
     """Steps with uniformly random actions before the first update."""
+    hold_warm_up: bool = False
+    """Each of those actions is held for a random while, which carries an episode further."""
     steps_per_update: float = 1.0
     """Steps, over all environments, for each gradient step. 0.5 is two updates a step."""
     prioritised: bool = False
@@ -136,6 +138,17 @@ class Plan:
     minibatches: int = 1  # into which `learn` splits a rollout
     keeps_endings: bool = False  # hindsight may not end an episode where its new goal is reached
     needed_keys: tuple[str, ...] | None = None  # the entries that actions depend on; None is all
+    held_noise_steps: int = 0  # without replay: the first steps, in which `act` gets keys again
+
+    @property
+    def warm_up_steps(self) -> int:
+        """The run's first steps, which fill any replay at random, and may hold their noise."""
+        return self.replay.warm_up_steps if self.replay else self.held_noise_steps
+
+    @property
+    def holds_warm_up(self) -> bool:
+        """Whether they hold it."""
+        return self.replay.hold_warm_up if self.replay else self.held_noise_steps > 0
 
 
 class Player(Protocol):

@@ -21,15 +21,15 @@ def require(condition: object, message: str) -> None:
 
 
 def require_range(config: object, names: str, low: float, high: float = math.inf) -> None:
-    """Raises `InputError` unless each named field is None, or finite and within [low, high].
+    """Raises `InputError` unless each named field is finite and within [low, high].
 
-    `names` is a space-separated list of fields of `config`.
+    `names` is a space-separated list of fields of `config`. None and "auto" pass.
     """
     allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
     for name in names.split():
         value = getattr(config, name)
         require(
-            value is None or (math.isfinite(value) and low <= value <= high),
+            value in (None, "auto") or (math.isfinite(value) and low <= value <= high),
             f"{name.replace('_', '-')} must be {allowed}, not {value}.",
         )
 

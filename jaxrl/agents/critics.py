@@ -15,6 +15,7 @@ import optax
 
 from jaxrl.agents.forks import Forkable
 from jaxrl.agents.normalise import NormaliseConfig
+from jaxrl.auto import FloatOrAuto
 from jaxrl.core import Array, Metrics, Plan, PyTree, ReplayConfig, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require, require_range
 from jaxrl.maths import schedules
@@ -32,8 +33,8 @@ class CriticConfig(OptimiserConfig):
 
     rollout_length: int = 16
     """Steps of each environment between two rounds of updates."""
-    discount: float = 0.99
-    """Gamma."""
+    discount: FloatOrAuto = 0.99
+    """Gamma. Auto follows from the time limit and the number of actions."""
     n_steps: int = 1
     """Rewards summed before the target bootstraps."""
     num_critics: int = 2

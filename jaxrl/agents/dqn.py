@@ -21,6 +21,7 @@ from jaxrl.agents.epsilon import EpsilonConfig
 from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.q_learner import Extras, QLearner
 from jaxrl.agents.wrapper import wrap
+from jaxrl.auto import FloatOrAuto
 from jaxrl.core import (
     Agent,
     Array,
@@ -53,8 +54,8 @@ class DQNConfig(OptimiserConfig):
 
     rollout_length: int = 32
     """Steps of each environment between two rounds of updates."""
-    discount: float = 0.99
-    """Gamma."""
+    discount: FloatOrAuto = 0.99
+    """Gamma. Auto follows from the time limit and the number of actions."""
     n_steps: int = 3
     """Rewards summed before the target bootstraps."""
     double: bool = True

@@ -29,6 +29,8 @@ class NormaliseConfig:
     """Normalised observations and rewards are clipped to this size."""
     min_std: float = 0.0
     """No element of an observation is divided by less. Pixels lie between 0 and 1."""
+    damp_rare: bool = False
+    """An element that seldom moves is divided by the size of its moves, not by its tiny std."""
     max_return: float | None = None
     """Rewards are divided by more if need be, so that no return so far is larger than this."""
 
@@ -63,7 +65,7 @@ class Normaliser:
 
         def moments(space: Space) -> Moments | None:
             wanted = self.config.observations and space.continuous
-            return Moments.empty(space.shape) if wanted else None
+            return Moments.empty(space.shape, self.config.damp_rare) if wanted else None
 
         observations = jax.tree.map(moments, self.spec.obs)
         for name in mask_keys(self.spec):

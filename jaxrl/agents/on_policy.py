@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxrl.agents.forks import Forkable
 from jaxrl.agents.normalise import NormaliseConfig
+from jaxrl.auto import FloatOrAuto
 from jaxrl.core import Array, PyTree, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require, require_range
 from jaxrl.maths.distributions import Distribution
@@ -25,14 +26,14 @@ class OnPolicyConfig(OptimiserConfig):
 
     rollout_length: int = 128
     """Steps of each environment per update."""
-    discount: float = 0.99
-    """Gamma."""
-    gae_lambda: float = 0.95
-    """Lambda of the advantage estimate."""
+    discount: FloatOrAuto = 0.99
+    """Gamma. Auto follows from the time limit and the number of actions."""
+    gae_lambda: FloatOrAuto = 0.95
+    """Lambda of the advantage estimate. Auto follows from the number of continuous actions."""
     normalise_values: bool = False
     """The critic predicts returns standardised by their running statistics."""
-    initial_log_std: float = 0.0
-    """Of continuous actions, whose bounds are at -1 and 1."""
+    initial_log_std: FloatOrAuto = 0.0
+    """Of continuous actions, whose bounds are at -1 and 1. Auto follows from their number."""
     network: NetworkConfig = NetworkConfig()
     normalise: NormaliseConfig = NormaliseConfig()
 

@@ -15,6 +15,7 @@ import optax
 
 from jaxrl.agents.on_policy import OnPolicy, OnPolicyConfig, Policy, explained_variance
 from jaxrl.agents.wrapper import wrap
+from jaxrl.auto import IntOrAuto
 from jaxrl.core import Agent, Array, Metrics, Plan, PyTree, Spec, State, Trajectory
 from jaxrl.errors import require_range
 from jaxrl.maths import schedules
@@ -61,11 +62,14 @@ class PPOConfig(OnPolicyConfig):
     """Standardise advantages in each minibatch."""
     shared_torso: bool = False
     """The policy and the value use one torso."""
+    held_noise_steps: IntOrAuto = 0
+    """In the run's first steps, each draw of the policy's noise is held for a random while."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "epochs num_minibatches", 1, 10**6)
         require_range(self, "final_fraction", 0, 1)
+        require_range(self, "held_noise_steps", 0)
         require_range(self, "learning_rate clip value_clip value_weight entropy_weight", 0)
         require_range(self, "target_kl max_gradient_norm adam_epsilon", 1e-12)
 
@@ -129,7 +133,12 @@ class PPO(OnPolicy):
     @property
     def plan(self) -> Plan:
         """Asks for fresh rollouts, without replay."""
-        return Plan(self.config.rollout_length, minibatches=self.config.num_minibatches)
+        config = self.config
+        return Plan(
+            config.rollout_length,
+            minibatches=config.num_minibatches,
+            held_noise_steps=config.held_noise_steps,
+        )
 
     @property
     def optimiser(self) -> Optimiser:

@@ -15,6 +15,7 @@ from jaxrl.agents.epsilon import EpsilonConfig
 from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.q_learner import Extras, QLearner
 from jaxrl.agents.wrapper import wrap
+from jaxrl.auto import FloatOrAuto
 from jaxrl.core import (
     Agent,
     Array,
@@ -49,8 +50,8 @@ class PQNConfig(OptimiserConfig):
     """Passes over each rollout."""
     num_minibatches: int = 16
     """Gradient steps per pass. It must divide num-envs x rollout-length."""
-    discount: float = 0.99
-    """Gamma."""
+    discount: FloatOrAuto = 0.99
+    """Gamma. Auto follows from the time limit and the number of actions."""
     q_lambda: float = 0.65
     """Lambda of the targets."""
     learning_rate: float = 2.5e-4

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxrl.agents.forks import Forkable
 from jaxrl.agents.normalise import Normaliser, Statistics
+from jaxrl.auto import with_choices
 from jaxrl.core import Array, Metrics, Plan, PyTree, Spec, State, TimeStep, Trajectory
 from jaxrl.errors import require
 from jaxrl.maths.statistics import Moments
@@ -113,6 +114,7 @@ class Wrapper:
 
 def wrap(config: Any, spec: Spec) -> Wrapper:
     """Wraps the agent of a config that has `make_agent`, `normalise` and `discount`."""
+    config = with_choices(config, spec)
     normaliser = Normaliser(config.normalise, spec, config.discount)
     return Wrapper(partial(config.make_agent, spec), normaliser)
 

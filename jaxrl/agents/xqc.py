@@ -15,6 +15,7 @@ import optax
 from jaxrl.agents import sac
 from jaxrl.agents.critics import CriticState, Fit, Policy
 from jaxrl.agents.normalise import NormaliseConfig
+from jaxrl.auto import FloatOrAuto
 from jaxrl.core import (
     Agent,
     Array,
@@ -42,7 +43,7 @@ from jaxrl.ops.loops import update_if
 class XQCConfig(sac.SACConfig):
     """XQC. `network` has the critics' sizes, and its `norm` is for convolutions only."""
 
-    discount: float = 0.995
+    discount: FloatOrAuto = 0.995
     """Gamma. The paper takes 1 - 5 / T for episodes of T steps, within 0.95 and 0.995."""
     temperature: float = 0.01
     """Alpha, the weight of the entropy, at the start."""

@@ -1,6 +1,7 @@
 """Masked and running statistics."""
 
-from typing import NamedTuple, Self
+import math
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 
@@ -31,26 +32,40 @@ class Moments(NamedTuple):
     count: Array  # type: ignore[assignment]  # a float, so that it cannot overflow
     mean: Array
     variance: Array
+    deviation: Any = None  # if it is kept: the mean distance of a sample from the mean at its time
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...] = ()) -> Self:
+    def empty(cls, shape: tuple[int, ...] = (), with_deviation: bool = False) -> Self:
         """Returns the moments of no samples."""
-        return cls(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
+        deviation = jnp.ones(shape) if with_deviation else None
+        return cls(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape), deviation)
 
     @property
     def std(self) -> Array:
         """The standard deviation, sqrt(variance + EPSILON)."""
         return jnp.sqrt(self.variance + EPSILON)
 
+    @property
+    def size(self) -> Array:
+        """The std or, if it is larger and the deviation is kept, sqrt(2 / pi) variance / deviation.
+
+        The two agree for a Gaussian. For a number that is seldom other than 0, the std shrinks
+        with its rarity, while the ratio stays in proportion to the values that it does take.
+        """
+        if self.deviation is None:
+            return self.std
+        ratio = self.variance / (self.deviation + EPSILON)
+        return jnp.maximum(self.std, math.sqrt(2 / math.pi) * ratio)
+
     def normalise(self, x: Array, min_std: float = 0.0) -> Array:
-        """Returns (x - mean) / max(std, min_std)."""
-        std = jnp.maximum(self.std, min_std)
+        """Returns (x - mean) / max(size, min_std)."""
+        std = jnp.maximum(self.size, min_std)
         mean, scale = (jnp.broadcast_to(a, x.shape) for a in (self.mean, 1 / std))
         return (x - mean) * scale
 
     def denormalise(self, x: Array) -> Array:
-        """Returns x * std + mean, the inverse of `normalise`."""
-        return x * self.std + self.mean
+        """Returns x * size + mean, the inverse of `normalise`."""
+        return x * self.size + self.mean
 
     def update(self, x: Array, mask: Array | None = None, scale: float = 1.0) -> "Moments":
         """Returns the moments with the samples `scale * x` merged in (Chan et al. 1979).
@@ -66,8 +81,9 @@ class Moments(NamedTuple):
         mean, variance = scale * centre, scale**2 * spread
         share = added / jnp.maximum(self.count + added, 1)
         shift = mean - self.mean
-        return Moments(
-            self.count + added,
-            self.mean + share * shift,
-            (1 - share) * (self.variance + share * shift**2) + share * variance,
-        )
+        mean = self.mean + share * shift
+        variance = (1 - share) * (self.variance + share * shift**2) + share * variance
+        if (deviation := self.deviation) is not None:
+            distances = sum_rows(lambda row: jnp.abs(scale * row - mean), x, mask)
+            deviation = (1 - share) * deviation + share * distances / jnp.maximum(added, 1)
+        return Moments(self.count + added, mean, variance, deviation)

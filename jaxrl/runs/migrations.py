@@ -32,8 +32,6 @@ IMPLIED: dict[str, dict[str, Any]] = {
     "Config": {"half_pools": False},
     "TransformConfig": {"tables_as_images": False},
     "NetworkConfig": {"torso_option": ()},
-    "NormaliseConfig": {"min_std": 0.0, "max_return": None},
-    "ReplayConfig": {"hindsight": "off", "hindsight_share": 0.8},
     "CriticConfig": {"final_fraction": 1.0},
     "DQNConfig": {
         "categorical": False,
@@ -44,8 +42,17 @@ IMPLIED: dict[str, dict[str, Any]] = {
         "munchausen_weight": 0.9,
         "munchausen_temperature": 0.03,
     },
-    # Release 0.1 lacks these in both formats.
+    # Release 0.1 lacks the last of each of these in both formats.
+    "NormaliseConfig": {"min_std": 0.0, "max_return": None, "damp_rare": False},
+    "ReplayConfig": {"hindsight": "off", "hindsight_share": 0.8, "hold_warm_up": False},
+    # And all of these.
+    "PPOConfig": {"held_noise_steps": 0},
     "OptimiserConfig": {"optimiser": "adam", "weight_decay": None},
+}
+_SIGNS = {
+    "NormaliseConfig": "observations",
+    "ReplayConfig": "steps_per_update",
+    "PPOConfig": "clip_schedule",
 }
 _VIZDOOM = re.compile(
     "(D1Basic|D2Navigation|D3Battle|D4Battle2|Basic(Audio|Notifications)?|Cig|DeadlyCorridor"
@@ -60,11 +67,20 @@ def with_implied(values: Any, kind: type, agent: type = dict) -> Any:
     if not isinstance(values, dict):
         return values
     owners = [x.__name__ for x in kind.__mro__ if x.__module__.startswith("jaxrl.")]
-    for owner in ["OptimiserConfig"] if kind is dict else owners:
+    if kind is dict:
+        return _with_implied_in_a_fork(IMPLIED["OptimiserConfig"] | values)
+    for owner in owners:
         values = IMPLIED.get(owner, {}) | values
     parts = {x.name: type(x.default) for x in fields(kind)} if is_dataclass(kind) else {}
     parts = {k: x for k, x in parts.items() if is_dataclass(x)} | {"agent": agent}
     return {k: with_implied(x, parts[k]) if k in parts else x for k, x in values.items()}
+
+
+def _with_implied_in_a_fork(values: dict[str, Any]) -> dict[str, Any]:
+    """Its classes are not imported, so each is known by one of its fields."""
+    for owner in (name for name, sign in _SIGNS.items() if sign in values):
+        values = IMPLIED[owner] | values
+    return {k: _with_implied_in_a_fork(x) if isinstance(x, dict) else x for k, x in values.items()}
 
 
 def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:

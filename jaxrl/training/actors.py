@@ -223,8 +223,8 @@ class ActorGroup:
         own = self.actors[0]
         return self._first_obs if self.threads else jax.device_get(own.state.position.step.obs)
 
-    def acts_at_random(self, step: int) -> bool:
-        """Whether the rollout from `step` has random actions. A trained policy plays its own."""
+    def warms_up(self, step: int) -> bool:
+        """Whether the rollout from `step` is played as a warm-up. A trained policy needs none."""
         return self._setup.is_warm_up(step) and not self._started_trained
 
     def collect(self, policy: PyTree) -> Collected:
@@ -335,7 +335,7 @@ class ActorGroup:
 
     def _next_is_warm_up(self) -> bool:
         step, self._next_step = self._next_step, self._next_step + self._setup.rollout_steps
-        return self.acts_at_random(step)
+        return self.warms_up(step)
 
     def _close(self, failure: type[BaseException] | None, *_: object) -> None:
         for actor in self.actors:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxrl import auto
 from jaxrl.config import Config
 from jaxrl.core import Box, PyTree, Spec
 from jaxrl.envs import ids
@@ -25,6 +26,9 @@ def banner(setup: Setup, config: Config[Any]) -> list[str]:
         f"Environment: {config.num_envs} x {ids.describe(config)}",
         f"Observations: {_described(spec.obs)}. Actions: {_described(spec.action)}",
     ]
+    if chosen := auto.choices(config.agent, spec):
+        flags = (f"--agent.{name.replace('_', '-')} {value}" for name, value in chosen.items())
+        lines.append(f"Chosen for this task: {' '.join(flags)}")
     if config.init_from:
         lines.append(f"It starts from step {setup.given[1]:,} of {config.init_from}.")
     if spec.actor_keys:

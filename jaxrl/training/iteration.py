@@ -157,7 +157,7 @@ class Fused:
 
     def _plan(self, step: int) -> Planned:
         schedule = self._source.schedule(min(step / self._horizon, 1.0))
-        inputs = self._actors.acts_at_random(step), schedule
+        inputs = self._actors.warms_up(step), schedule
         self._layout = self._layout or Layout(jax.tree.map(lambda x: np.array([x]), inputs))
         [packed] = self._layout.pack(inputs)
         return Planned(step, packed, schedule.gradient_steps != 0, self._source.totals)

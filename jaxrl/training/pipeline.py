@@ -44,7 +44,7 @@ class Stages:
 
     def begin(self, policy: PyTree, actor: ActorState, warming_up: Any) -> list[Playing]:
         """Deals the environments out to the pools, and chooses their first actions."""
-        key, step_keys = rollout.split_keys(self._acting, actor.key, self._count)
+        key, step_keys = rollout.split_keys(self._acting, actor.key, warming_up, self._count)
         parts = []
         for position, carry, keys in deal((actor.position, actor.carry, step_keys), self._count):
             own = ActorState(None, position, carry, key)

@@ -70,7 +70,7 @@ class Row(NamedTuple):
 def rollout(
     acting: Acting, policy: PyTree, actor: ActorState, warming_up: Any
 ) -> tuple[ActorState, Trajectory, RolloutInfo]:
-    """Plays on from `actor`. While replay is `warming_up`, the actions are random."""
+    """Plays on from `actor`. If `warming_up`, it explores as the plan's warm-up does."""
     env = acting.env
     assert env is not None
 
@@ -81,7 +81,7 @@ def rollout(
 
     if acting.agent.plan.restarts and env.reset:
         actor = start(acting, policy, *env.reset(actor.env), actor.key)
-    key, step_keys = split_keys(acting, actor.key)
+    key, step_keys = split_keys(acting, actor.key, warming_up)
     with layers.packed(policy if len(step_keys) >= PACKED_FROM else None):
         end, rows = bundles.scan(step, actor, step_keys)
     return end._replace(key=key), as_trajectory(actor, rows), rows.info
@@ -99,15 +99,32 @@ def start(acting: Acting, policy: PyTree, env: PyTree, first: EnvStep, key: Arra
     return ActorState(env, acting.transform.start(first), acting.axis.merge(carry), key)
 
 
-def split_keys(acting: Acting, key: Array, pools: int = 1) -> tuple[Array, Array]:
+def split_keys(acting: Acting, key: Array, warming_up: Any, pools: int = 1) -> tuple[Array, Array]:
     """The key for the next rollout, and one for each step of each pool in this one."""
+    plan = acting.agent.plan
 
     def for_one_seed(key: Array) -> Array:
-        count = pools * acting.agent.plan.rollout_length + 1
-        return jax.random.key_data(jax.random.split(jax.random.wrap_key_data(key), count))
+        key = jax.random.wrap_key_data(key)
+        keys = jax.random.key_data(jax.random.split(key, pools * plan.rollout_length + 1))
+        if not plan.holds_warm_up:
+            return keys
+        own = keys[1:].reshape(plan.rollout_length, pools, -1)
+        held = own[holds(jax.random.fold_in(key, _WARM_UP), plan.rollout_length)]
+        return keys.at[1:].set(jnp.where(warming_up, held, own).reshape(keys[1:].shape))
 
     keys = jnp.moveaxis(acting.axis.map(for_one_seed)(key), -2, 0)
     return keys[0], keys[1:]
+
+
+def holds(key: Array, length: int) -> Array:
+    """Numbers `length` steps by the hold that each is in. A hold's steps get one random key.
+
+    So they draw the same noise, of whatever distribution. A hold lasts k steps with a chance that
+    falls as 1 / k^2, so each time scale gets a like share of the steps (Dabney et al. 2021).
+    """
+    steps = jnp.arange(length)
+    durations = jax.random.choice(key, steps + 1, (length,), p=1 / (steps + 1.0) ** 2)
+    return jnp.searchsorted(jnp.cumsum(durations), steps, side="right")
 
 
 def decide(

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from jaxrl import auto
 from jaxrl.config import Config, ReplayPlace
 from jaxrl.envs import ids
 from jaxrl.errors import InputError, require
@@ -155,6 +156,7 @@ class Run:
             replay_on=replay_on,
             versions=start.versions,
             git_commit=start.git_commit,
+            chosen=auto.choices(self.config.agent, setup.spec),
             inputs=self.so_far.inputs,
             interface=setup.interface.describe(),
             starts=(*(earlier.starts if earlier else ()), start),

@@ -103,8 +103,8 @@ class Setup:
         return (DeviceReplay if place == "device" else HostReplay)(example, *shape, self.goals)
 
     def is_warm_up(self, step: int) -> bool:
-        """Whether the rollout that starts at this step only fills replay."""
-        return self.plan.replay is not None and step < self.plan.replay.warm_up_steps
+        """Whether the rollout that starts at this step only fills replay, or holds its noise."""
+        return step < self.plan.warm_up_steps
 
     def initial_state(self, config: Config[Any]) -> State:
         """The agent's state at the start of the run with this config."""

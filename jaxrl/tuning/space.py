@@ -12,6 +12,7 @@ from optuna.distributions import (
     IntDistribution,
 )
 
+from jaxrl.auto import FloatOrAuto, IntOrAuto
 from jaxrl.errors import InputError, near_matches, require
 from jaxrl.runs.stored import by_flag
 
@@ -20,15 +21,17 @@ _BUDGETS = "total-steps", "total-episodes", "schedule-steps"
 
 
 def defaults_of(config: Any) -> dict[str, Any]:
-    """The config's values by flag, with 0 for each whole number that is not set."""
+    """The config's values by flag, with a 0 of its type for each number that may be left open."""
 
     def values(part: Any) -> dict[str, Any]:
         own, kinds = asdict(part), get_type_hints(type(part))
         for name in own:
             if is_dataclass(value := getattr(part, name)):
                 own[name] = values(value)
-            elif value is None and kinds[name] == int | None:
+            elif kinds[name] in (int | None, IntOrAuto) and not isinstance(value, int):
                 own[name] = 0
+            elif kinds[name] == FloatOrAuto:
+                own[name] = 0.0
         return own
 
     return by_flag(values(config))

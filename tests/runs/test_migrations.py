@@ -36,7 +36,7 @@ def test_a_stored_run_takes_the_table_s_value_and_not_the_class_s(monkeypatch):
     with tarfile.open(RELEASES / "a8fcdac.tar.xz") as archive:
         values = json.load(archive.extractfile("./dqn/config.json"))["config"]
     rainbow = agent_names.class_named("rainbow")  # DQN's fields, with other defaults
-    monkeypatch.setitem(IMPLIED, "NormaliseConfig", {"min_std": 0.25, "max_return": None})
+    monkeypatch.setitem(IMPLIED, "NormaliseConfig", IMPLIED["NormaliseConfig"] | {"min_std": 0.25})
     agent = stored.config_from(Path(), values, rainbow).agent
     assert (agent.noisy, agent.categorical, agent.normalise.min_std) == (False, False, 0.25)
 
@@ -44,3 +44,11 @@ def test_a_stored_run_takes_the_table_s_value_and_not_the_class_s(monkeypatch):
 def test_a_fork_that_is_not_imported_compares_equal_with_its_later_seeds():
     old, new = {"agent": {"clip": 0.2}}, {"clip": 0.2, "optimiser": "adam", "weight_decay": None}
     assert with_implied(old, Config)["agent"] == new
+
+
+@pytest.mark.parametrize("run", ["ppo-cnn", "rainbow", "xqc"])
+def test_such_a_fork_gets_the_fields_that_its_base_class_has_gained(run):
+    with tarfile.open(RELEASES / "0e10938.tar.xz") as archive:
+        manifest = json.load(archive.extractfile(f"./{run}/config.json"))
+    known = with_implied(manifest["config"], Config, agent_names.class_named(manifest["agent"]))
+    assert with_implied(manifest["config"], Config) == known != manifest["config"]
