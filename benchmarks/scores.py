@@ -160,6 +160,15 @@ CLASSIC = [
     Score("dqn_control", "Acrobot-v1", 100_000, published="-77 (Z)"),
     Score("ppo_control", "MountainCar-v0", 500_000),
     Score("rnd", "MountainCar-v0", 500_000),
+    Score(
+        "sac_control",
+        "MountainCarContinuous-v0",
+        50_000,
+        flags="--agent.replay.hold-warm-up",
+        variant="held",
+        label="held warm-up",
+        published="94.7 (Z)",
+    ),
     Score("dqn_control", "LunarLander-v3", 300_000, published="154 at 100k (Z, v2)"),
 ]
 

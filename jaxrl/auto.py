@@ -41,7 +41,7 @@ def initial_log_std(spec: Spec) -> float:
 
 
 def held_noise_steps(spec: Spec) -> int:
-    """16,000 for an action of one or two numbers. A body with more would only learn to fall."""
+    """16,000 for an action of one or two numbers. Bodies with more learned timid gaits from it."""
     return 16_000 if math.prod(spec.action.shape) <= 2 else 0
 
 

@@ -29,7 +29,8 @@ def require_range(config: object, names: str, low: float, high: float = math.inf
     for name in names.split():
         value = getattr(config, name)
         require(
-            value in (None, "auto") or (math.isfinite(value) and low <= value <= high),
+            value in (None, "auto")
+            or (not isinstance(value, str) and math.isfinite(value) and low <= value <= high),
             f"{name.replace('_', '-')} must be {allowed}, not {value}.",
         )
 
