@@ -45,7 +45,7 @@ class ResNet(nn.Module):
 class Stations(gymnasium.ObservationWrapper[Any, Any, Any]):
     """Pendulum with a Dict observation: its state, a small picture and a discrete value."""
 
-    observation_space = spaces.Dict(
+    observation_space: Any = spaces.Dict(
         state=spaces.Box(-8, 8, (3,)),
         picture=spaces.Box(0, 255, (8, 8), np.uint8),
         side=spaces.Discrete(2),

@@ -116,6 +116,7 @@ def _evaluation(episodes: int, backend: str) -> tuple[Turn, Turn]:
     act = bare.forward(bare.MLP(), (episodes, 3))
 
     def play() -> None:
+        envs: Any
         if backend == "envpool":
             import envpool
 

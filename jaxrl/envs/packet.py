@@ -42,4 +42,4 @@ class Layout:
         for (i, word), x in zip(self._words, parts, strict=True):
             shape, dtype = self._fields[i]
             leaves[i] = x.view(word).astype(dtype).reshape(count, *shape)
-        return self._structure.unflatten([leaves[i] for i in sorted(leaves)])
+        return jax.tree.unflatten(self._structure, [leaves[i] for i in sorted(leaves)])

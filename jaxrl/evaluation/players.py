@@ -89,7 +89,7 @@ class PolicyPlayer:
         if not np.array_equal(lanes, self._seated[0]):
             blocks = np.cumsum(lanes[:, None] == np.arange(BLOCK), 0)[range(len(lanes)), lanes] - 1
             count = np.int32(blocks.max() + 1)
-            self._blocks = max(self._blocks, count)  # fewer would need another program
+            self._blocks = max(self._blocks, int(count))  # fewer would need another program
             seats = np.zeros((self._blocks, BLOCK), int)  # copies of the first fill the gaps
             seats[blocks, lanes] = range(len(lanes))
             self._seated = lanes, (seats, (blocks, lanes), count)

@@ -24,9 +24,9 @@ def computing_in(dtype: Any) -> AbstractContextManager[None]:
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         layer = context.module
         if isinstance(layer, nn.Dense | nn.DenseGeneral | nn.Conv):
-            name, own = ("conv_general_dilated", _convolve)
-            if not isinstance(layer, nn.Conv):
-                name, own = "dot_general", _dot
+            is_conv = isinstance(layer, nn.Conv)
+            name = "conv_general_dilated" if is_conv else "dot_general"
+            own: Any = _convolve if is_conv else _dot
             chosen = (getattr(layer, x) for x in ("dtype", "precision", name, f"{name}_cls"))
             if all(x is None for x in chosen) and layer.param_dtype == jnp.float32:
                 object.__setattr__(layer, name, partial(own, dtype))  # modules are frozen
@@ -52,7 +52,7 @@ def _convolve(
     if is_square and is_plain and switch.uses_kernel():
         if isinstance(padding, str):
             padding = jax.lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
-        padded = jax.lax.pad(x, 0.0, [(*ends, 0) for ends in ((0, 0), *padding, (0, 0))])
+        padded = jax.lax.pad(x, 0.0, [(low, high, 0) for low, high in ((0, 0), *padding, (0, 0))])
         if min(padded.shape[1:3]) >= len(kernel):
             return layers.convolution(padded, kernel, _no_bias(kernel), strides[0], dtype=dtype)
     product = partial(jax.lax.conv_general_dilated, window_strides=strides, padding=padding)
