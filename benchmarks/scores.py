@@ -112,6 +112,16 @@ MINATAR = [  # these need the gymnax extra
     replace(_minatar("pqn_atari", "Breakout", 2_000_000), seeds=ONCE),
 ]
 
+
+def _ppo(env: str, published: str) -> Score:
+    """The flags are ppo_control's defaults, spelled out as in the commands that were recorded."""
+    flags = (
+        "--agent.discount auto --agent.gae-lambda auto --agent.initial-log-std auto "
+        "--agent.held-noise-steps auto --agent.normalise.damp-rare --agent.entropy-weight 0.003"
+    )
+    return Score("ppo_control", env, 1_000_000, flags=flags, published=published)
+
+
 CARTPOLE = "CartPole-v1"
 CLASSIC = [
     Score("ppo_control", CARTPOLE, 100_000, published="500 (Z)"),
@@ -160,6 +170,7 @@ CLASSIC = [
     Score("dqn_control", "Acrobot-v1", 100_000, published="-77 (Z)"),
     Score("ppo_control", "MountainCar-v0", 500_000),
     Score("rnd", "MountainCar-v0", 500_000),
+    _ppo("MountainCarContinuous-v0", "88.3 at 20k (Z)"),
     Score(
         "sac_control",
         "MountainCarContinuous-v0",
@@ -170,12 +181,14 @@ CLASSIC = [
         published="94.7 (Z)",
     ),
     Score("dqn_control", "LunarLander-v3", 300_000, published="154 at 100k (Z, v2)"),
+    _ppo("BipedalWalker-v3", "300 (R)"),
 ]
 
 MUJOCO = [
-    Score("ppo_control", "HalfCheetah-v5", 1_000_000, published="1,443 (C), 5,784 (T)"),
-    Score("ppo_control", "Hopper-v5", 1_000_000, published="2,383 (C), 2,609 (T)"),
-    Score("ppo_control", "Walker2d-v5", 1_000_000, published="2,288 (C), 3,589 (T)"),
+    _ppo("HalfCheetah-v5", "1,443 (C), 5,784 (T)"),
+    _ppo("Hopper-v5", "2,383 (C), 2,609 (T)"),
+    _ppo("Walker2d-v5", "2,288 (C), 3,589 (T)"),
+    _ppo("Ant-v5", "3,258 (T)"),
     Score("trpo_control", "HalfCheetah-v5", 1_000_000, published="1,785 (Z), 4,471 (T)"),
     Score("trpo_control", "Hopper-v5", 1_000_000, published="3,618 (Z), 2,046 (T)"),
     Score("sac_control", "HalfCheetah-v5", 200_000, published="7,679 (S)"),
@@ -192,23 +205,6 @@ MUJOCO = [
     ),
 ]
 
-_FROM_THE_TASK = (
-    "--agent.discount auto --agent.gae-lambda auto --agent.initial-log-std auto "
-    "--agent.held-noise-steps auto --agent.normalise.damp-rare --agent.entropy-weight 0.003"
-)
-AUTO = [
-    Score("ppo_control", env, 1_000_000, flags=_FROM_THE_TASK, variant="auto", published=published)
-    for env, published in (
-        ("MountainCarContinuous-v0", "88.3 at 20k (Z)"),
-        ("BipedalWalker-v3", "300 (R)"),
-        ("Swimmer-v5", "282 (Z)"),
-        ("Hopper-v5", "2,609 (T)"),
-        ("Walker2d-v5", "3,589 (T)"),
-        ("HalfCheetah-v5", "5,819 (Z)"),
-        ("Ant-v5", "3,258 (T)"),
-    )
-]
-
 OTHER_MUJOCO = [
     Score("xqc_control", "Walker2d-v5", 100_000, published="3,612 (X), SAC 690 (S)"),
     Score("xqc_control", "Hopper-v5", 100_000, published="2,828 (X), SAC 1,103 (S)"),
@@ -223,10 +219,10 @@ OTHER_MUJOCO = [
             published="2,735 (X), SAC 530 (S)",
         ),
     ),
+    _ppo("Swimmer-v5", "282 (Z)"),
     Score("cem_control", "Swimmer-v5", 1_000_000),
     Score("cma_es_control", "Swimmer-v5", 1_000_000),
     Score("ppo_control", "CartpoleSwingup-v1", 200_000),
-    Score("ppo_control", "playground/CartpoleBalance", 1_000_000),  # needs the playground extra
 ]
 
 PIXELS = [
@@ -324,7 +320,6 @@ RANDOM_PLAY = [
 # environment, and a column for each experiment.
 LISTS = {
     "atari": ATARI,
-    "auto": AUTO,
     "classic": CLASSIC,
     "other-mujoco": OTHER_MUJOCO,
     "pixels": PIXELS,

@@ -5,8 +5,10 @@ from dataclasses import replace
 from jaxrl import Config, run_experiment
 from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.ppo import PPOConfig
+from jaxrl.auto import AUTO
 from jaxrl.networks.torsos import NetworkConfig
 
+# Tuned on the tuning half of benchmarks/suite_tasks.py.
 DEFAULTS = Config(
     experiment="ppo_control",
     env="CartPole-v1",
@@ -20,9 +22,13 @@ DEFAULTS = Config(
         learning_rate=6e-4,
         learning_rate_schedule="linear",
         final_fraction=0.02,
-        initial_log_std=-0.7,
+        discount=AUTO,
+        gae_lambda=AUTO,
+        initial_log_std=AUTO,
+        held_noise_steps=AUTO,
+        entropy_weight=0.003,
         normalise_values=True,
-        normalise=NormaliseConfig(observations=True),
+        normalise=NormaliseConfig(observations=True, damp_rare=True),
     ),
 )
 
@@ -65,11 +71,16 @@ ACCELERATOR = replace(
     num_envs=512,
     half_pools=True,
     xla_threads=None,
-    agent=replace(
-        DEFAULTS.agent,
+    agent=PPOConfig(
         rollout_length=32,
         epochs=5,
         num_minibatches=8,
+        learning_rate=6e-4,
+        learning_rate_schedule="linear",
+        final_fraction=0.02,
+        initial_log_std=-0.7,
+        normalise_values=True,
+        normalise=NormaliseConfig(observations=True),
         network=NetworkConfig(hidden_sizes=(256, 256)),
     ),
 )
