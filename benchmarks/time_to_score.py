@@ -38,6 +38,12 @@ GOALS: dict[Env, Goal] = {
 }
 
 
+FIXED = (  # the settings of ppo_control with which the kept results were timed
+    "--agent.discount 0.99 --agent.gae-lambda 0.95 --agent.initial-log-std -0.7 "
+    "--agent.held-noise-steps 0 --agent.entropy-weight 0 --agent.normalise.no-damp-rare"
+)
+
+
 class Outcome(NamedTuple):
     """Where a run stood when it reached the score, ran out of patience or spent its budget."""
 
@@ -81,7 +87,8 @@ def race(command: Sequence[str], goal: float, patience: float = math.inf) -> Out
 
 
 def _command(library: str, env: Env, seed: int) -> list[str]:
-    own = [f"experiments.{GOALS[env].experiment}"]
+    name = GOALS[env].experiment
+    own = [f"experiments.{name}", *(FIXED.split() if name == "ppo_control" else ())]
     program = own if library == "jaxrl" else ["benchmarks.zoo_ppo", "--library", library]
     return [sys.executable, "-m", *program, "--env", env, "--seed", str(seed)]
 
@@ -92,7 +99,7 @@ def main(
     patience: float = math.inf,
     out: Path | None = None,
 ) -> None:
-    """Time jaxrl's PPO with its defaults, and the peers' with the zoo's settings, in turns.
+    """Time jaxrl's PPO with one set of settings, and the peers' with the zoo's settings, in turns.
 
     Args:
         envs: The tasks.
