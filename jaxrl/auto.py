@@ -24,7 +24,10 @@ def discount(spec: Spec) -> float:
     """Looks a fifth of the time limit ahead, or 100 steps without one, and from 20 to 200.
 
     N continuous actions see at most 600 / N steps ahead, since all their noise blurs a return.
+    Without any it is 0.99, since a time limit says little about how far a puzzle's reward is.
     """
+    if not spec.action.continuous:
+        return 0.99
     horizon = spec.time_limit / 5 if spec.time_limit else 100
     return 1 - 1 / max(min(horizon, 600 / max(spec.action.continuous, 3)), 20)
 
@@ -41,8 +44,8 @@ def initial_log_std(spec: Spec) -> float:
 
 
 def held_noise_steps(spec: Spec) -> int:
-    """16,000 for an action of one or two numbers. Bodies with more learned timid gaits from it."""
-    return 16_000 if math.prod(spec.action.shape) <= 2 else 0
+    """16,000 for one or two continuous actions. Bodies with more learned timid gaits from it."""
+    return 16_000 if spec.action.continuous in (1, 2) else 0
 
 
 _RULES = {x.__name__: x for x in (discount, gae_lambda, initial_log_std, held_noise_steps)}

@@ -23,8 +23,9 @@ OPEN = dict.fromkeys(("discount", "gae_lambda", "initial_log_std", "held_noise_s
 @pytest.mark.parametrize(
     ("action", "limit", "discount", "gae_lambda", "std", "held"),
     [
-        (Discrete(18), None, 0.99, 0.95, 1, 16_000),
-        (Discrete(2), 27_000, 0.995, 0.95, 1, 16_000),
+        (Discrete(2), 100, 0.99, 0.95, 1, 0),
+        (Box((1,)), None, 0.99, 0.98, 1, 16_000),
+        (Box((1,)), 27_000, 0.995, 0.98, 1, 16_000),
         (Box((1,)), 200, 0.975, 0.98, 1, 16_000),
         (Box((2,)), 5, 0.95, 0.98, 1, 16_000),
         (Box((3,)), 1000, 0.995, 0.96, 1, 0),
@@ -51,10 +52,12 @@ def test_a_run_prints_and_stores_its_choices_and_equals_one_that_was_given_them(
     chex.assert_trees_all_equal(saved_state(resumed), saved_state(given))
 
 
-@pytest.mark.parametrize(("kind", "action"), [(SACConfig, Box((1,))), (DQNConfig, Discrete(2))])
-def test_an_agent_with_replay_and_its_normaliser_get_the_number(kind, action):
+@pytest.mark.parametrize(
+    ("kind", "action", "discount"), [(SACConfig, Box((1,)), 0.975), (DQNConfig, Discrete(2), 0.99)]
+)
+def test_an_agent_with_replay_and_its_normaliser_get_the_number(kind, action, discount):
     agent = kind(discount="auto").build(Spec(Box((3,)), action, 1, 200))
-    assert agent.make_agent(None).config.discount == agent.normaliser.discount == 0.975
+    assert agent.make_agent(None).config.discount == agent.normaliser.discount == discount
 
 
 def test_runs_that_differ_in_another_float_train_together(tmp_path):
