@@ -81,7 +81,7 @@ def test_a_rule_holds_in_every_row_is_cloned_exactly_and_starts_ppo(run, tmp_pat
 
     ppo = {"agent": PPOConfig(rollout_length=8, normalise=NORMALISED), "run_dir": tmp_path / "ppo"}
     clone = load_policy(cloned, "latest", True).policy
-    assert clone.returns == (0, 0, 1)  # a variance of 0 would blow up PPO's normalised rewards
+    assert clone.returns == Moments(0, 0, 1)  # a variance of 0 would blow up normalised rewards
     with monkeypatch.context() as patch:  # which the clones of a8fcdac have
         earlier = State(clone._replace(returns=Moments(*np.float32([2560, 0, 0]))), None)
         patch.setattr("jaxrl.runs.warm_start.Checkpoints.load_state", lambda *_: earlier)
