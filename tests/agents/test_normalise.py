@@ -80,7 +80,7 @@ def test_replayed_reward_statistics_include_the_reward_of_an_ending(plain):
     moments = jax.jit(agent.learn)(jax.jit(agent.init)(key), batch, 0.0, key)[0].policy.returns
     assert batch.steps.terminal[1].any()
     returns = 0.5 * earlier[0] + batch.steps.reward[1]
-    np.testing.assert_allclose(moments, (12, returns.mean(), returns.var()), rtol=1e-5)
+    np.testing.assert_allclose(moments[:3], (12, returns.mean(), returns.var()), rtol=1e-5)
 
 
 def test_the_divisor_keeps_the_largest_return_within_max_return():
