@@ -49,6 +49,15 @@ IMPLIED: dict[str, dict[str, Any]] = {
     "PPOConfig": {"held_noise_steps": 0},
     "OptimiserConfig": {"optimiser": "adam", "weight_decay": None},
 }
+# The defaults of ppo_control in format 1, where today's differ.
+_EARLIER_PPO_CONTROL = {
+    "agent.discount": 0.99,
+    "agent.gae-lambda": 0.95,
+    "agent.initial-log-std": -0.7,
+    "agent.held-noise-steps": 0,
+    "agent.entropy-weight": 0.0,
+    "agent.normalise.damp-rare": False,
+}
 _SIGNS = {
     "NormaliseConfig": "observations",
     "ReplayConfig": "steps_per_update",
@@ -123,7 +132,11 @@ def is_its_preset(
     All are settings by flag. Those in which the `typed` command departs from `preset` do not count.
     """
     flags = [x for x in preset if x != "env" and typed[x] == preset[x]]
-    own, *others = (sum(stored[x] != one[x] for x in flags) for one in (preset, *rivals))
+    then = (
+        {**one, **_EARLIER_PPO_CONTROL} if one.get("agent.held-noise-steps") == "auto" else one
+        for one in (preset, *rivals)
+    )
+    own, *others = (sum(stored[x] != one[x] for x in flags) for one in then)
     return own <= min(others, default=own)
 
 

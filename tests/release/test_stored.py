@@ -130,9 +130,10 @@ def test_a_search_gives_its_result_again_and_goes_on_to_a_further_seed(expected,
     assert [[first]] == [*result["scores"].values()] and second != first
 
 
+@pytest.mark.parametrize("name", ["sac", "ppo-lstm"])
 @pytest.mark.parametrize("more", ["--agent.discount 0.7", "--preset paper"])
-def test_another_command_is_refused(expected, capsys, more):
-    assert resume(expected["runs"]["sac"], "sac", lambda same: same, more) == 2
+def test_another_command_is_refused(expected, capsys, more, name):
+    assert resume(expected["runs"][name], name, lambda same: same, more) == 2
     assert "learns something else" in capsys.readouterr().err
 
 
