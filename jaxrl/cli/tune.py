@@ -71,6 +71,9 @@ def run(args: Sequence[str]) -> None:
     root, envs = Path(flags.dir).expanduser(), [*chain(*flags.env)]
     seeds = read_seeds([*chain(*flags.seeds)] if flags.seeds else ["1-2"])
     [base] = make_methods([flags.experiment], [], shared)
+    if kept := trials.kept_flags(root, flags.experiment, shared):
+        say(f"{root} keeps the defaults with which it began: {' '.join(kept)}")
+        base = replace(base, flags=(*base.flags, *kept))
     described = {env: describe(base, env) for env in envs}
     config, *others = (x.config for x in described.values())
     ranges = space.read_space(flags.search, space.defaults_of(config))

@@ -49,8 +49,8 @@ IMPLIED: dict[str, dict[str, Any]] = {
     "PPOConfig": {"held_noise_steps": 0},
     "OptimiserConfig": {"optimiser": "adam", "weight_decay": None},
 }
-# The defaults of ppo_control in format 1, where today's differ.
-_EARLIER_PPO_CONTROL = {
+# The defaults of ppo_control up to release 0.1, where today's differ.
+EARLIER_PPO_CONTROL = {
     "agent.discount": 0.99,
     "agent.gae-lambda": 0.95,
     "agent.initial-log-std": -0.7,
@@ -133,7 +133,7 @@ def is_its_preset(
     """
     flags = [x for x in preset if x != "env" and typed[x] == preset[x]]
     then = (
-        {**one, **_EARLIER_PPO_CONTROL} if one.get("agent.held-noise-steps") == "auto" else one
+        {**one, **EARLIER_PPO_CONTROL} if one.get("agent.held-noise-steps") == "auto" else one
         for one in (preset, *rivals)
     )
     own, *others = (sum(stored[x] != one[x] for x in flags) for one in then)

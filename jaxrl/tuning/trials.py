@@ -1,5 +1,6 @@
 """tune.json: a search's trials and their scores, from which it goes on after any stop."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -13,9 +14,11 @@ from jaxrl.runs import contents, deleter
 from jaxrl.runs.admission import describe_edits
 from jaxrl.runs.checkpoints import latest_record
 from jaxrl.runs.files import as_json, read_versioned, write_output
-from jaxrl.runs.folder import CONFIG_FILE
+from jaxrl.runs.folder import CONFIG_FILE, read_manifest
 from jaxrl.runs.identity import Identity, differences, stored_identity
+from jaxrl.runs.migrations import EARLIER_PPO_CONTROL
 from jaxrl.runs.sharing import shareable
+from jaxrl.sweeps.grid import as_flag
 from jaxrl.sweeps.job_status import STATUS_FILE
 
 FORMAT_VERSION = 1
@@ -61,14 +64,7 @@ def open_search(root: Path, asked: Search, allow_edits: bool) -> Search:
     path, asked = root / SEARCH_FILE, msgspec.json.decode(as_json(asked), type=Search)
     if not path.exists():
         return asked
-    fix = "Restore it from a copy, or choose another --dir."
-    search = read_versioned(path, Search, FORMAT_VERSION, fix)
-    runs = [
-        status.parent
-        for number in range(len(search.trials))
-        for status in root.glob(f"trials/trial{number}/*/seed*/{STATUS_FILE}")
-        if status.with_name(CONFIG_FILE).exists()
-    ]
+    search, runs = _read(root)
     changes, edits = _changes(search, asked, runs)
     has_trained = any(x.scores for x in search.trials) or any(latest_record(x).step for x in runs)
     if (changes or edits) and search.has_failed and not has_trained:  # the command is corrected
@@ -83,6 +79,43 @@ def open_search(root: Path, asked: Search, allow_edits: bool) -> Search:
     for trial in (x for x in search.trials if x.state == "failed"):  # the cause may have passed
         trial.state, trial.failure = "running", ""
     return replace(search, identities=asked.identities | search.identities)
+
+
+def kept_flags(root: Path, experiment: str, shared: Sequence[str]) -> list[str]:
+    """The flags that give a search of release 0.1 the defaults with which it began."""
+    if (
+        experiment.removeprefix("experiments.") != "ppo_control"
+        or not (root / SEARCH_FILE).exists()
+    ):
+        return []
+    search, runs = _read(root)
+    if (
+        not runs
+        or read_manifest(runs[0]).starts[0].code
+        or "preset" in search.definition["--search"]
+    ):
+        return []
+    began, typed = stored_identity(runs[0], 0).settings, " ".join(shared).replace("_", "-")
+    return [
+        word
+        for flag, value in EARLIER_PPO_CONTROL.items()
+        if began[flag] == value
+        and flag not in search.definition["--search"]
+        and flag.rpartition(".")[2] not in typed
+        for word in as_flag(flag, str(value))
+    ]
+
+
+def _read(root: Path) -> tuple[Search, list[Path]]:
+    """A folder's search, and its trials' runs."""
+    fix = "Restore it from a copy, or choose another --dir."
+    search = read_versioned(root / SEARCH_FILE, Search, FORMAT_VERSION, fix)
+    return search, [
+        status.parent
+        for number in range(len(search.trials))
+        for status in root.glob(f"trials/trial{number}/*/seed*/{STATUS_FILE}")
+        if status.with_name(CONFIG_FILE).exists()
+    ]
 
 
 def refuse_edits(what: str, allowed: bool) -> None:

@@ -124,7 +124,11 @@ def test_a_search_gives_its_result_again_and_goes_on_to_a_further_seed(expected,
     command, result = expected["search"]["command"], expected["search"]["result"]
     assert status(main, ["tune", *command.split()]) == 0
     said = capsys.readouterr()
-    assert json.loads(said.out) == result and "training" not in said.err
+    found = json.loads(said.out)
+    assert found | {"commands": []} == result | {"commands": []} and "training" not in said.err
+    # The command that it prints now spells out the defaults that have changed.
+    [now], [then] = found["commands"], result["commands"]
+    assert set(then.split()) < set(now.split()) and "--agent.initial-log-std -0.7" in now
     assert status(main, ["tune", *command.replace("fresh-seeds 1", "fresh-seeds 2").split()]) == 0
     [(first, second)] = json.loads(capsys.readouterr().out)["scores"].values()
     assert [[first]] == [*result["scores"].values()] and second != first
