@@ -8,7 +8,7 @@ from jaxrl.agents.ppo import PPOConfig
 from jaxrl.auto import AUTO
 from jaxrl.networks.torsos import NetworkConfig
 
-# Tuned on the tuning half of benchmarks/suite_tasks.py.
+# docs/benchmarks.md names the tasks that these were tuned on.
 DEFAULTS = Config(
     experiment="ppo_control",
     env="CartPole-v1",

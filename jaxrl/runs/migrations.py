@@ -75,10 +75,9 @@ def with_implied(values: Any, kind: type, agent: type = dict) -> Any:
     """Fills in what a stored config of class `kind` lacks. An unknown `agent` is dict."""
     if not isinstance(values, dict):
         return values
-    owners = [x.__name__ for x in kind.__mro__ if x.__module__.startswith("jaxrl.")]
     if kind is dict:
         return _with_implied_in_a_fork(IMPLIED["OptimiserConfig"] | values)
-    for owner in owners:
+    for owner in (x.__name__ for x in kind.__mro__ if x.__module__.startswith("jaxrl.")):
         values = IMPLIED.get(owner, {}) | values
     parts = {x.name: type(x.default) for x in fields(kind)} if is_dataclass(kind) else {}
     parts = {k: x for k, x in parts.items() if is_dataclass(x)} | {"agent": agent}
