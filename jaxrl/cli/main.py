@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import NoReturn
 
 from jaxrl.cli.deadline import deadline_after_signals
@@ -12,6 +12,7 @@ from jaxrl.envs.jax.pool import forget_environments
 from jaxrl.errors import near_matches, require
 from jaxrl.parallel.runtime import open_only_the_cpu
 from jaxrl.process.jax_settings import own_settings
+from jaxrl.version import VERSION
 
 # Each is a module of this package with a `run`, imported only when it is asked for.
 VERBS = (
@@ -37,7 +38,7 @@ Each takes --help."""
 def _dispatch(args: Sequence[str]) -> int:
     require(args, f"Name a command.\n{USAGE}")
     if args[0] in ("-h", "--help", "--version"):
-        print(metadata.version("jaxrl") if args[0] == "--version" else USAGE)
+        print(VERSION if args[0] == "--version" else USAGE)
         return 0
     require(args[0] in VERBS, f"No command {args[0]!r}.{near_matches(args[0], VERBS)}\n{USAGE}")
     if args[0] != "evaluate":  # no other verb needs an accelerator, which a run may be holding

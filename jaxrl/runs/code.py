@@ -9,8 +9,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from functools import cache
-from importlib import metadata
 from itertools import accumulate
 from pathlib import Path
 from types import CodeType
@@ -25,6 +23,7 @@ from jaxrl.runs.durable import checksum
 from jaxrl.runs.loaded_code import Reach, departures, is_importable, nested
 from jaxrl.runs.source_files import Source, digest_of, read_source, users_file
 from jaxrl.user_code import names
+from jaxrl.version import VERSION
 
 # By module, and then by the way in which it was hashed. Only hashes of one way can be compared.
 Hashes: TypeAlias = dict[str, dict[str, str]]
@@ -150,7 +149,7 @@ def _with_imports(modules: set[str]) -> Hashes:
             if (is_ours and not name.startswith(_MATHEMATICS)) or not (file := users_file(name)):
                 continue
             source, digest = _as_loaded(name, file)
-            hashes[name] = {f"jaxrl {_version()}" if is_ours else "file": digest}
+            hashes[name] = {f"jaxrl {VERSION}" if is_ours else "file": digest}
             waiting += _imported_by(name, file, source)
     return hashes
 
@@ -183,8 +182,3 @@ def _as_loaded(name: str, file: Path) -> tuple[Source, str]:
     _, source, compiled = _first_read[file]
     others = departures(module, source, compiled)
     return source, digest_of((source.digest, others)) if others else source.digest
-
-
-@cache
-def _version() -> str:
-    return metadata.version("jaxrl")

@@ -19,12 +19,13 @@ from jaxrl.runs.code import Code
 from jaxrl.runs.files import as_json, read_versioned, write_atomically
 from jaxrl.runs.locks import sole_use
 from jaxrl.runs.migrations import upgrade_manifest
+from jaxrl.version import VERSION
 
 FORMAT_VERSION = 2
 RESULT_VERSION = 1  # of what an evaluation writes
 CONFIG_FILE = "config.json"
 STAGE = ".fresh"  # where a run begins that is to replace the folder's
-_PACKAGES = ["jaxrl", "jax", "flax", "optax", "envpool", "gymnasium", "orbax-checkpoint", "numpy"]
+_PACKAGES = ["jax", "flax", "optax", "envpool", "gymnasium", "orbax-checkpoint", "numpy"]
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ def package_versions() -> dict[str, str]:
     installed = {
         name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)
     }
-    return {"python": platform.python_version()} | installed
+    return {"python": platform.python_version(), "jaxrl": VERSION} | installed
 
 
 def git_commit() -> str | None:
