@@ -94,7 +94,7 @@ ATARI = [
         )
     ),
     *(
-        _preset("atari100k", Score("rainbow_atari", game, 100_000, ONCE, published=published))
+        _preset("atari100k", Score("rainbow_atari", game, 100_000, published=published))
         for game, published in (
             ("Freeway", "27.9 (H), random 0"),
             ("MsPacman", "1,204 (H), random 307"),
@@ -179,9 +179,18 @@ MUJOCO = [
             "xqc_control",
             "Hopper-v5",
             50_000,
-            ONCE,
-            "--schedule-steps 1e6",
+            flags="--schedule-steps 1e6",
             published="2,735 (X), SAC 530 (S)",
+        ),
+    ),
+    _preset(
+        "flash",
+        Score(
+            "xqc_control",
+            "Hopper-v5",
+            100_000,
+            flags="--schedule-steps 1e6",
+            published="2,121 (F)",
         ),
     ),
     Score("cem_control", "Swimmer-v5", 1_000_000),
@@ -197,8 +206,39 @@ PIXELS = [
     ),
     Score("ddpg_pixels", "Duckietown-loop_empty", 50_000, ONCE, episodes=20),  # needs its extra
     Score("ppo_atari", "D1Basic-v1", 100_000, ONCE),
-    Score("ppo_atari", "CoinrunEasy-v0", 400_000, ONCE),  # Procgen may need Qt
-    Score("ppo_atari", "StarpilotEasy-v0", 400_000, ONCE),
+    *(  # Procgen may need Qt
+        _preset("procgen", Score("ppo_atari", game, 1_000_000, ONCE, published=published))
+        for game, published in (("CoinrunEasy-v0", "7.0 (P)"), ("StarpilotEasy-v0", "8.6 (P)"))
+    ),
+]
+
+# Short runs of the presets that no other table has. They show only that each one learns.
+PRESETS = [
+    *(
+        _preset(name, Score(experiment, "Breakout", steps, ONCE))
+        for experiment, name, steps in (
+            ("ppo_atari", "paper", 500_000),
+            ("impala_atari", "paper", 1_000_000),
+            ("impala_atari", "a3c", 500_000),
+            ("impala_atari", "accelerator", 500_000),
+            ("pqn_atari", "paper", 500_000),
+            ("pqn_atari", "accelerator", 500_000),
+            ("dqn_atari", "paper", 300_000),
+            ("dqn_atari", "ram", 300_000),
+            ("dqn_atari", "accelerator", 300_000),
+            ("rainbow_atari", "paper", 200_000),
+        )
+    ),
+    Score("rainbow_atari", "Breakout", 200_000, ONCE),
+    *(
+        _preset(name, Score(experiment, "Pendulum-v1", steps, ONCE))
+        for experiment, name, steps in (
+            ("ppo_control", "paper", 300_000),
+            ("sac_control", "paper", 20_000),
+            ("td3_control", "paper", 30_000),
+            ("ddpg_control", "paper", 30_000),
+        )
+    ),
 ]
 
 
@@ -312,6 +352,8 @@ RANDOM_PLAY = [
     *(
         Score("random_agent", env, 1000, ONCE)
         for env in (
+            "Breakout",
+            "Pendulum-v1",
             "CartpoleSwingup-v1",
             "D1Basic-v1",
             "CoinrunEasy-v0",
@@ -338,6 +380,7 @@ RANDOM_PLAY = [
 # The manual's tables by name. A list has a row for each score. A grid has a row for each
 # environment, and a column for each experiment.
 LISTS = {
+    "presets": PRESETS,
     "atari": ATARI,
     "classic": CLASSIC,
     "mujoco": MUJOCO,

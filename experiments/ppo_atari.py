@@ -60,6 +60,27 @@ CLEANRL = replace(
     ),
 )
 
+# Cobbe et al. 2020, table 2, for the easy levels. Their code too weighs half the squared error.
+PROCGEN = replace(
+    DEFAULTS,
+    env="StarpilotEasy-v0",
+    total_steps=25_000_000,
+    num_envs=64,
+    agent=PPOConfig(
+        rollout_length=256,
+        epochs=3,
+        num_minibatches=8,
+        discount=0.999,
+        learning_rate=5e-4,
+        value_clip=0.2,
+        value_weight=0.25,
+        entropy_weight=0.01,
+        shared_torso=True,
+        network=NetworkConfig(torso="impala", hidden_sizes=(256,), activation="relu"),
+        normalise=NormaliseConfig(rewards=True),
+    ),
+)
+
 ACCELERATOR = replace(
     DEFAULTS,
     total_steps=10_000_000,
@@ -69,4 +90,5 @@ ACCELERATOR = replace(
 )
 
 if __name__ == "__main__":
-    run_experiment(DEFAULTS, {"paper": PAPER, "cleanrl": CLEANRL, "accelerator": ACCELERATOR})
+    presets = {"paper": PAPER, "cleanrl": CLEANRL, "procgen": PROCGEN, "accelerator": ACCELERATOR}
+    run_experiment(DEFAULTS, presets)

@@ -51,12 +51,19 @@ ATARI100K = replace(
         rollout_length=8,
         n_steps=10,
         learning_rate=1e-4,
+        max_gradient_norm=None,
         target_period=2000,
         noisy_std=0.1,  # the Rainbow paper has 0.5
-        epsilon=EpsilonConfig(end=0.01, fraction=0.036),  # the warm-up, and 2,000 steps
+        epsilon=EpsilonConfig(start=0.01, end=0.01),
         replay=replace(
-            PAPER.agent.replay, capacity=100_000, warm_up_steps=1600, steps_per_update=1
+            PAPER.agent.replay,
+            capacity=100_000,
+            warm_up_steps=1600,
+            steps_per_update=1,
+            importance_exponent=0.5,
+            final_importance_exponent=0.5,
         ),
+        network=replace(dqn_atari.NETWORK, torso="nature-padded"),
     ),
 )
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from jaxrl import Config, run_experiment
+from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.xqc import XQCConfig
 from jaxrl.core import ReplayConfig
 from jaxrl.networks.torsos import NetworkConfig
@@ -25,7 +26,10 @@ DEFAULTS = Config(
 
 # Palenicek et al. 2025, as in the authors' code.
 PAPER = replace(
-    DEFAULTS, total_steps=1_000_000, xla_threads=None, agent=XQCConfig(rollout_length=1)
+    DEFAULTS,
+    total_steps=1_000_000,
+    xla_threads=None,
+    agent=XQCConfig(rollout_length=1, normalise=NormaliseConfig(rewards=True)),
 )
 
 # FlashSAC's settings for one environment.

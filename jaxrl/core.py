@@ -93,7 +93,9 @@ class ReplayConfig:
     priority_exponent: float = 0.6
     """Alpha: that power."""
     importance_exponent: float = 0.4
-    """Beta of the importance weights at the start. It rises to 1 over the schedule."""
+    """Beta of the importance weights at the start."""
+    final_importance_exponent: float = 1.0
+    """Beta moves linearly to this over the schedule."""
     hindsight: Literal["off", "future", "final"] = "off"
     """Replay a step with a goal that its episode achieved: at any later step, or at its last."""
     hindsight_share: float = 0.8
@@ -112,7 +114,8 @@ class ReplayConfig:
         require_range(self, "burn_in", 0, 10**4)
         require_range(self, "dataset_share", 0, 0.99)
         require_range(self, "steps_per_update", 1e-3)
-        require_range(self, "priority_exponent importance_exponent hindsight_share", 0, 1)
+        require_range(self, "priority_exponent hindsight_share", 0, 1)
+        require_range(self, "importance_exponent final_importance_exponent", 0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -206,7 +206,8 @@ class ReplayBuffer(ABC):
         shares = self.xp.arange(shape[1])[None] + self._fractions(shape, random)
         slots = state.priorities.find(shares / shape[1])
         weights = state.priorities.weights[slots]
-        beta = self.config.importance_exponent * (1 - progress) + progress
+        first, last = self.config.importance_exponent, self.config.final_importance_exponent
+        beta = first * (1 - progress) + last * progress
         importance = (weights.min(axis=1, keepdims=True) / weights) ** beta
         places, envs = self.xp.divmod(slots, self.num_envs)
         rows = cursor.first + (places - cursor.first) % self.length

@@ -46,7 +46,7 @@ class Convolution(nn.Module):
     features: int
     size: int
     stride: int = 1
-    padding: int = 0
+    padded: bool = False  # with zeros, so that only the stride shrinks the image
     gain: float = 2**0.5
     dtype: Any = jnp.float32
     planar: bool = False  # the observations have their channels first
@@ -55,8 +55,11 @@ class Convolution(nn.Module):
     def __call__(self, x: Array, activation: str | None = None) -> Array:
         """Applies the convolution, and then the named activation if there is one."""
         kernel, bias = _weights(self, x, self.size, self.size)
-        if self.padding:
-            x = jnp.pad(x, ((0, 0), *[(self.padding, self.padding)] * 2, (0, 0)))
+        if self.padded:
+            edges = jax.lax.padtype_to_pads(
+                x.shape[1:3], kernel.shape[:2], [self.stride] * 2, "SAME"
+            )
+            x = jnp.pad(x, ((0, 0), *edges, (0, 0)))
         return layers.convolution(x, kernel, bias, self.stride, activation, self.planar, self.dtype)
 
 

@@ -31,7 +31,7 @@ class NetworkConfig:
     """The shape of the network."""
 
     torso: str = "mlp"
-    """Before the dense layers: mlp (nothing), nature, impala, minatar, or a Flax module:Name."""
+    """Before the dense layers: mlp, nature, nature-padded, impala, minatar or module:Name."""
     hidden_sizes: tuple[int, ...] = (64, 64)
     """Widths of the dense layers."""
     activation: Literal["tanh", "relu", "elu"] = "tanh"
@@ -109,16 +109,17 @@ class NatureCNN(nn.Module):
 
     config: NetworkConfig
     planar: bool = False  # the observations have their channels first
+    padded: bool = False  # as in Dopamine, where 84 x 84 pixels give 11 x 11 features, not 7 x 7
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         """Images [B, H, W, C] -> 64 feature maps."""
         require(
-            min(x.shape[1:3]) >= 36,
+            self.padded or min(x.shape[1:3]) >= 36,
             f"The nature torso needs images of at least 36x36, not {x.shape[1]}x{x.shape[2]}. "
             "Use --agent.network.torso impala or mlp.",
         )
-        convolution = partial(Convolution, dtype=self.config.dtype)
+        convolution = partial(Convolution, padded=self.padded, dtype=self.config.dtype)
         first = convolution(32, 8, 4, planar=self.planar)
         for layer in first, convolution(64, 4, 2), convolution(64, 3, 1):
             x = _activated(self, self.config, layer, x)
@@ -136,7 +137,7 @@ class ImpalaResNet(nn.Module):
         """Images [B, H, W, C] -> 32 feature maps, an eighth as wide."""
         activate = partial(_activate, self, self.config)
         for features in 16, 32, 32:
-            convolution = partial(Convolution, features, 3, padding=1, dtype=self.config.dtype)
+            convolution = partial(Convolution, features, 3, padded=True, dtype=self.config.dtype)
             x = max_pool(convolution()(x), size=3, stride=2)
             for _ in range(2):
                 first, second = convolution(), convolution()
@@ -156,7 +157,12 @@ class MinAtarCNN(nn.Module):
         return _activated(self, self.config, Convolution(16, 3, dtype=self.config.dtype), x)
 
 
-ENCODERS = {"nature": NatureCNN, "impala": ImpalaResNet, "minatar": MinAtarCNN}
+ENCODERS: dict[str, Callable[..., nn.Module]] = {
+    "nature": NatureCNN,
+    "nature-padded": partial(NatureCNN, padded=True),
+    "impala": ImpalaResNet,
+    "minatar": MinAtarCNN,
+}
 
 
 class Torso(nn.Module):

@@ -51,6 +51,7 @@ IMPLIED: dict[str, dict[str, Any]] = {
         "dataset_share": 0.5,
         "sequence_length": 16,
         "burn_in": 8,
+        "final_importance_exponent": 1.0,
     },
     # And all of these.
     "PPOConfig": {"held_noise_steps": 0},
