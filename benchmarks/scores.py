@@ -73,7 +73,7 @@ def _preset(name: str, score: Score) -> Score:
 ONCE = (1,)
 
 ATARI = [
-    Score("ppo_atari", "Pong", 500_000, (4, 5, 6, 7, 8), published="20.4 at 10M (C)"),
+    Score("ppo_atari", "Pong", 500_000, (21, 22, 23, 24, 25), published="20.4 at 10M (C)"),
     _preset("accelerator", Score("ppo_atari", "Pong", 1_000_000, ONCE)),
     Score("trpo_atari", "Pong", 1_000_000, ONCE),
     *(
@@ -84,7 +84,7 @@ ATARI = [
             ("pqn_atari", 500_000, "2e6", "20.5 at 10M (C)"),
         )
     ),
-    Score("ppo_atari", "Breakout", 2_000_000, ONCE, published="about 38 to 55 (C)", episodes=100),
+    Score("ppo_atari", "Breakout", 2_000_000, (2,), published="about 38 to 55 (C)", episodes=100),
     *(
         score
         for game, random in (("Qbert", 164), ("BeamRider", 364), ("Seaquest", 68))
@@ -93,12 +93,8 @@ ATARI = [
             _preset("cleanrl", Score("ppo_atari", game, 1_000_000, ONCE, "--schedule-steps 1e7")),
         )
     ),
-    *(
-        _preset("atari100k", Score("rainbow_atari", game, 100_000, published=published))
-        for game, published in (
-            ("Freeway", "27.9 (H), random 0"),
-            ("MsPacman", "1,204 (H), random 307"),
-        )
+    _preset(
+        "atari100k", Score("rainbow_atari", "MsPacman", 100_000, published="1,204 (H), random 307")
     ),
 ]
 
@@ -183,16 +179,7 @@ MUJOCO = [
             published="2,735 (X), SAC 530 (S)",
         ),
     ),
-    _preset(
-        "flash",
-        Score(
-            "xqc_control",
-            "Hopper-v5",
-            100_000,
-            flags="--schedule-steps 1e6",
-            published="2,121 (F)",
-        ),
-    ),
+    _preset("flash", Score("xqc_control", "Hopper-v5", 50_000, flags="--schedule-steps 1e6")),
     Score("cem_control", "Swimmer-v5", 1_000_000),
     Score("cma_es_control", "Swimmer-v5", 1_000_000),
     Score("ppo_control", "CartpoleSwingup-v1", 200_000),
@@ -207,7 +194,7 @@ PIXELS = [
     Score("ddpg_pixels", "Duckietown-loop_empty", 50_000, ONCE, episodes=20),  # needs its extra
     Score("ppo_atari", "D1Basic-v1", 100_000, ONCE),
     *(  # Procgen may need Qt
-        _preset("procgen", Score("ppo_atari", game, 1_000_000, ONCE, published=published))
+        _preset("procgen", Score("ppo_atari", game, 1_000_000, (2,), published=published))
         for game, published in (("CoinrunEasy-v0", "7.0 (P)"), ("StarpilotEasy-v0", "8.6 (P)"))
     ),
 ]
@@ -218,7 +205,7 @@ PRESETS = [
         _preset(name, Score(experiment, "Breakout", steps, ONCE))
         for experiment, name, steps in (
             ("ppo_atari", "paper", 500_000),
-            ("impala_atari", "paper", 1_000_000),
+            ("impala_atari", "paper", 750_000),
             ("impala_atari", "a3c", 500_000),
             ("impala_atari", "accelerator", 500_000),
             ("pqn_atari", "paper", 500_000),

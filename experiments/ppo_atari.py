@@ -7,8 +7,8 @@ from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.ppo import PPOConfig
 from jaxrl.networks.torsos import NetworkConfig
 
-# After the rl_games recipe (ELU, per-pixel and value normalisation, a KL-adaptive rate), with
-# more and larger updates. Tuned on Pong (seed 2) and Breakout (seed 1).
+# After the rl_games recipe (ELU, per-pixel and value normalisation), with more and larger updates.
+# The falling rate steadies the last checkpoint. Tuned on Pong and Breakout.
 DEFAULTS = Config(
     experiment="ppo_atari",
     env="Pong",
@@ -19,8 +19,9 @@ DEFAULTS = Config(
         epochs=4,
         num_minibatches=8,
         gae_lambda=0.9,
-        learning_rate=3e-4,
-        learning_rate_schedule="adaptive",
+        learning_rate=4e-4,
+        learning_rate_schedule="linear",
+        final_fraction=0.05,
         target_kl=0.025,
         value_weight=1.0,
         entropy_weight=0.02,
@@ -86,7 +87,14 @@ ACCELERATOR = replace(
     total_steps=10_000_000,
     num_envs=128,
     half_pools=True,
-    agent=replace(DEFAULTS.agent, rollout_length=32, num_minibatches=16),
+    agent=replace(
+        DEFAULTS.agent,
+        rollout_length=32,
+        num_minibatches=16,
+        learning_rate=3e-4,
+        learning_rate_schedule="adaptive",
+        final_fraction=0.0,
+    ),
 )
 
 if __name__ == "__main__":

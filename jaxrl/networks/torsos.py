@@ -137,7 +137,10 @@ class ImpalaResNet(nn.Module):
         """Images [B, H, W, C] -> 32 feature maps, an eighth as wide."""
         activate = partial(_activate, self, self.config)
         for features in 16, 32, 32:
-            convolution = partial(Convolution, features, 3, padded=True, dtype=self.config.dtype)
+            # At the usual gain, the residual sums make the first values ten times too large.
+            convolution = partial(
+                Convolution, features, 3, padded=True, gain=1.0, dtype=self.config.dtype
+            )
             x = max_pool(convolution()(x), size=3, stride=2)
             for _ in range(2):
                 first, second = convolution(), convolution()

@@ -74,6 +74,11 @@ EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
         "agent.entropy-weight": 0.0,
         "agent.normalise.damp-rare": False,
     },
+    "ppo_atari": {
+        "agent.learning-rate": 3e-4,
+        "agent.learning-rate-schedule": "adaptive",
+        "agent.final-fraction": 0.0,
+    },
     "sac_control": _EARLIER_WITH_CRITICS,
     "td3_control": _EARLIER_WITH_CRITICS,
     "ddpg_control": _EARLIER_WITH_CRITICS,
