@@ -17,6 +17,8 @@ import tyro
 
 from jaxrl.cli.running import Repeated
 from jaxrl.cli.workers import WorkerFlags, parse_own
+from jaxrl.compare.scales import choose_scale
+from jaxrl.envs import ids
 from jaxrl.errors import RunError, require, require_extra, require_range
 from jaxrl.process.console import as_score, counted, say
 from jaxrl.runs.admission import describe_edits
@@ -41,6 +43,10 @@ class TuneFlags(WorkerFlags):
     """A built-in name such as ppo_control, a module, or a .py file."""
     search: Annotated[Repeated, tyro.conf.arg(metavar="FLAG VALUE...")] = ()
     """As in --search agent.learning-rate 1e-5..1e-2 log, or a list of choices."""
+    budgets: Annotated[Repeated, tyro.conf.arg(metavar="STEPS...")] = ()
+    """The steps for each --env, in their order. Without any, each has those of an ordinary run."""
+    normalise: str = "min-max"
+    """How the environments' scores are weighed: min-max, human, none or a CSV of env,low,high."""
     trials: int = 32
     """Settings to try. A larger number extends a search."""
     round: int = 16
@@ -62,6 +68,18 @@ class TuneFlags(WorkerFlags):
         require_range(self, "trials round fresh_seeds", 1, 10_000)
         require_range(self, "rungs", 1, 10)
 
+    def budget_flags(self, shared: Sequence[str]) -> list[tuple[str, ...]]:
+        """For each environment, the flags that --budgets adds to the `shared` ones."""
+        if not (words := [*chain(*self.budgets)]):
+            return [()] * len(self.envs)
+        require(
+            len(words) == len(self.envs),
+            f"--budgets has {counted(len(words), 'number')} for "
+            f"{counted(len(self.envs), 'environment')}. Give one for each --env.",
+        )
+        require(not _has_budget(shared), "Give --budgets, or one budget after --, but not both.")
+        return [("--total-steps", word) for word in words]
+
 
 def run(args: Sequence[str]) -> None:
     """Runs the search that `args` describe, and prints the best setting's score and command."""
@@ -69,27 +87,35 @@ def run(args: Sequence[str]) -> None:
     require_extra("tune", "optuna", "jaxrl tune")
     from jaxrl.tuning import choices, search, space, trials
 
-    root, envs = Path(flags.dir).expanduser(), flags.envs
+    root, envs, budgets = Path(flags.dir).expanduser(), flags.envs, flags.budget_flags(shared)
     seeds = read_seeds([*chain(*flags.seeds)] if flags.seeds else ["1-2"])
     [base] = make_methods([flags.experiment], [], shared)
     kept = trials.kept_flags(root, base, envs[0])
     for preset in filter(kept.get, kept):
         say(f"{root} keeps the defaults with which it began: {' '.join([*preset, *kept[preset]])}")
     base = replace(base, flags=(*base.flags, *kept.pop((), ())))
-    described = {env: describe(base, env) for env in envs}
-    config, *others = (x.config for x in described.values())
+    described, ladders = {}, dict[str, search.Ladder]()  # the latter by resolved name
+    for env, own in zip(envs, budgets, strict=True):
+        described[env] = describe(replace(base, flags=(*base.flags, *own)), env)
+        config = described[env].config
+        budget, horizon = Budget.of(config), config.schedule_steps or config.last_step
+        ladder = search.Ladder(env, own, budget, horizon, flags.rungs)
+        first = ladders.setdefault(ids.full_name(config.env, config.atari.ram), ladder)
+        require(first.budget == budget, f"--budgets has two numbers for {env}. Name it once.")
+    config = described[envs[0]].config
     ranges = space.read_space(flags.search, space.defaults_of(config))
     make_methods([flags.experiment], [(flag, "") for flag in ranges], shared)  # refuses a clash
     require(config.backend != "none", "A search needs scores. Name a simulator with --env.")
     require(
-        not config.total_episodes and all(x.last_step == config.last_step for x in others),
-        "A search needs one budget in steps for all environments. Give --total-steps after --.",
+        not config.total_episodes, "A search needs a budget in steps. Give --total-steps after --."
     )
     require(
-        "preset" not in ranges or any(re.match("--total.(steps|updates)", word) for word in shared),
+        "preset" not in ranges or flags.budgets or _has_budget(shared),
         "Presets have budgets of their own. Give all one --total-steps after --.",
     )
-    budgets = [max(config.last_step >> x, 1) for x in reversed(range(flags.rungs))]
+    scale = choose_scale(flags.normalise, dict.fromkeys(ladders, (0.0,)))
+    bounds = [] if scale.is_min_max else [scale.bounds[name] for name in ladders]
+    steps = [x.steps for x in ladders.values()]
     definition = {
         "the experiment": flags.experiment,
         trials.SHARED_FLAGS: shared,
@@ -97,7 +123,8 @@ def run(args: Sequence[str]) -> None:
         "--search": {words[0].replace("_", "-"): words[1:] for words in flags.search},
         "--seeds": seeds,
         "--episodes": flags.episodes,
-        "the steps at each rung": budgets,
+        "--normalise": bounds or None,
+        "the steps at each rung": steps[0] if all(x == steps[0] for x in steps) else steps,
     }
     asked = trials.Search(definition, identities={k: x.identity for k, x in described.items()})
     watched = [] if flags.allow_edits else described.values()
@@ -111,16 +138,14 @@ def run(args: Sequence[str]) -> None:
                 return trials.refuse_edits(what, flags.allow_edits)
         return None
 
-    horizon = config.schedule_steps or config.last_step
     finish = partial(_finish, flags, root, files)
-    unit = Budget.of(config).unit
     tuner = search.Tuner(
-        base, envs, root, flags.episodes, budgets, horizon, finish, check, unit, kept
+        base, [*ladders.values()], root, flags.episodes, bounds, finish, check, kept
     )
     with sole_use(root, "--dir"):
         record = trials.open_search(root, asked, flags.allow_edits)
         tuner.search(record, ranges, seeds, flags.trials, flags.round)
-        merits = choices.merits(record.trials, flags.rungs - 1)
+        merits = choices.merits(record.trials, flags.rungs - 1, bounds)
         require(merits, f"No trial reached the full budget. See: jaxrl status {root}")
         number = max(merits, key=merits.__getitem__)
         best, fresh = record.trials[number], [max(seeds) + 1 + x for x in range(flags.fresh_seeds)]
@@ -128,7 +153,9 @@ def run(args: Sequence[str]) -> None:
         scores = tuner.rerun(number, best, fresh)
 
     program, best_flags = ["python", *base.experiment.target], tuner.method("", best.values).flags
-    commands = [shlex.join([*program, *env_flags(env), *best_flags]) for env in envs]
+    commands = [
+        shlex.join([*program, *env_flags(x.env), *best_flags, *x.flags]) for x in tuner.ladders
+    ]
     if flags.json:
         result = {"trial": number, "values": best.values, "seeds": fresh, "scores": scores}
         print(json.dumps(result | {"commands": commands}))
@@ -137,6 +164,10 @@ def run(args: Sequence[str]) -> None:
         mean, each = as_score(statistics.fmean(own)), ", ".join(map(as_score, own))
         print(f"{env}: {mean} on {counted(len(own), 'fresh seed')} ({each})")
     print(*commands, sep="\n")
+
+
+def _has_budget(shared: Sequence[str]) -> bool:
+    return any(re.match("--total.(steps|updates)", word) for word in shared)
 
 
 def _finish(flags: TuneFlags, root: Path, files: dict[Path, str], jobs: list[Job]) -> None:

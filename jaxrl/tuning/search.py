@@ -18,9 +18,31 @@ from jaxrl.sweeps.grid import Method, as_flag
 from jaxrl.sweeps.job_status import JobStatus, log_of, read_job_status, write_job_status
 from jaxrl.sweeps.jobs import Job
 from jaxrl.sweeps.planning import plan
-from jaxrl.sweeps.progress import evaluation_at
+from jaxrl.sweeps.progress import Budget, evaluation_at
 from jaxrl.tuning import choices
 from jaxrl.tuning.trials import Search, Trial, preset_flags
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """One environment's rungs."""
+
+    env: str
+    flags: tuple[str, ...]  # that give it a budget of its own
+    budget: Budget
+    horizon: int  # of the schedules, which a rung must not shorten
+    rungs: int
+
+    @property
+    def steps(self) -> list[int]:
+        """The budget at each rung."""
+        return [max(self.budget.size >> x, 1) for x in reversed(range(self.rungs))]
+
+    def flags_at(self, rung: int | None) -> tuple[str, ...]:
+        """The flags that train up to a rung, or without one as an ordinary run."""
+        if rung is None:
+            return self.flags
+        return f"--total-{self.budget.unit}={self.steps[rung]}", f"--schedule-steps={self.horizon}"
 
 
 @dataclass(frozen=True)
@@ -28,15 +50,18 @@ class Tuner:
     """All that stays the same through a search."""
 
     base: Method
-    envs: Sequence[str]
+    ladders: Sequence[Ladder]
     root: Path
     episodes: int | None
-    budgets: Sequence[int]  # the steps at each rung
-    horizon: int  # of the schedules, which a rung must not shorten
+    bounds: choices.Bounds
     finish: Callable[[list[Job]], None]  # returns once each job is done or has failed
     check: Callable[[list[Job]], None]  # raises if their scores come from other code
-    unit: str = "steps"  # of the budgets
     kept: Mapping[tuple[str, ...], list[str]] = field(default_factory=dict)  # see `kept_flags`
+
+    @property
+    def rungs(self) -> int:
+        """How often a trial is scored, at most."""
+        return self.ladders[0].rungs
 
     def method(self, name: str, values: Mapping[str, Any], *more: str) -> Method:
         """The experiment with these values of the searched flags."""
@@ -63,7 +88,7 @@ class Tuner:
                 hopeless = record.has_failed and len(trials) >= choices.RANDOM_TRIALS
                 if hopeless or wanted < 1:
                     break
-                if not (new := choices.suggest(space, trials, len(self.budgets), wanted)):
+                if not (new := choices.suggest(space, trials, self.rungs, wanted, self.bounds)):
                     break
                 trials += new
             record.save(self.root)
@@ -74,24 +99,30 @@ class Tuner:
 
     def rerun(self, number: int, trial: Trial, seeds: Sequence[int]) -> dict[str, list[float]]:
         """Trains a trial's setting on other seeds, and gives their scores on each environment."""
-        method = self.method(f"trial{number}", trial.values)
-        jobs = plan([method], self.envs, seeds, self.root / "best", self.episodes)
+        jobs = self._plan(number, trial, seeds, None)
         self.finish(jobs)
         self.check(jobs)
         if failure := _failure(jobs):
             raise RunError(f"The best setting failed on a fresh seed. {failure}")
         return _scores(jobs)
 
+    def _plan(self, number: int, trial: Trial, seeds: Sequence[int], rung: int | None) -> list[Job]:
+        """A trial's jobs up to a rung, or without one those of its rerun."""
+        folder, jobs = self.root / ("best" if rung is None else "trials"), []
+        for ladder in self.ladders:
+            method = self.method(f"trial{number}", trial.values, *ladder.flags_at(rung))
+            jobs += plan([method], [ladder.env], seeds, folder, self.episodes)
+        return jobs
+
     def _climb(self, trials: list[Trial], running: list[int], seeds: Sequence[int]) -> None:
         """Trains and scores the running trials up to their next rung, and prunes the worse ones."""
         rung = len(trials[running[0]].scores)
-        budget = f"--total-{self.unit}={self.budgets[rung]}", f"--schedule-steps={self.horizon}"
-        say(f"Trials {', '.join(map(str, running))}: on to step {self.budgets[rung]:,}.")
+        steps = " or ".join(dict.fromkeys(f"{x.steps[rung]:,}" for x in self.ladders))
+        say(f"Trials {', '.join(map(str, running))}: on to step {steps}.")
         jobs: dict[int, list[Job]] = {}
         for number in running:
-            method = self.method(f"trial{number}", trials[number].values, *budget)
             try:
-                jobs[number] = plan([method], self.envs, seeds, self.root / "trials", self.episodes)
+                jobs[number] = self._plan(number, trials[number], seeds, rung)
             except InputError as error:  # such as minibatches that do not divide a rollout
                 trials[number].state, trials[number].failure = "failed", str(error)
         self.finish(every := [job for own in jobs.values() for job in own])
@@ -101,7 +132,10 @@ class Tuner:
                 trials[number].state, trials[number].failure = "failed", failure
             else:
                 trials[number].scores.append([*map(statistics.fmean, _scores(own).values())])
-        is_last, losers = rung == len(self.budgets) - 1, choices.below_the_median(trials, rung)
+        is_last, losers = (
+            rung == self.rungs - 1,
+            choices.below_the_median(trials, rung, self.bounds),
+        )
         for number in running:
             trial = trials[number]
             if trial.state == "running" and (is_last or number in losers):

@@ -86,6 +86,32 @@ def test_no_environment_outweighs_another_and_ties_are_kept():
     assert not below_the_median([Trial({}, [[-500]])] * 4, 0)
 
 
+def test_bounds_keep_a_task_on_which_all_tie_from_deciding():
+    trials = [Trial({}, [x]) for x in ([499, 500, 200], [500, 501, -200])]
+    assert below_the_median(trials, 0) == {0}
+    bounds = [(0, 500), (0, 500), (-200, 0)]
+    assert merits(trials, 0, bounds) == pytest.approx({0: 3.998 / 3, 1: 2.002 / 3})
+    assert below_the_median(trials, 0, bounds) == {1}
+
+
+def test_each_environment_has_its_own_budget_and_bounds(jaxrl, trained):
+    Path("stopped").touch()
+    Path("bounds.csv").write_text("env,low,high\nAcrobot-v1,-500,-75\nCartPole-v1,20,500\n")
+    line = TUNE.replace("CartPole", "CartPole Acrobot").replace("..1 ", "..0.1 ")
+    line += " --budgets 400 2e3 --normalise bounds.csv --trials 1 --rungs 2 --seeds 1"
+    status, out, _ = jaxrl(line := f"{line} --fresh-seeds 1 --json")
+    assert not status and [x[1:] for x in trained] == [
+        *[(1, 200, True), (1, 1000, False), (1, 400, True), (1, 2000, False)],
+        *[(2, 400, False), (2, 2000, False)],
+    ]
+    assert [x.split()[-1] for x in json.loads(out)["commands"]] == ["400", "2e3"]
+    assert (
+        "--normalise: [[20.0, 500.0], [-500.0, -75.0]] in the folder"
+        in jaxrl(line.replace("bounds.csv", "min-max"))[2]
+    )
+    assert "the steps at each rung" in jaxrl(line.replace("2e3", "3e3"))[2]
+
+
 def test_the_sampler_follows_the_scores_and_repeats_nothing():
     space = read_space([["x", "0..1"]], {"x": 0.5})
     tried = [Trial({"x": x / 19}, [[-abs(x / 19 - 0.8)]], "complete") for x in range(20)]
@@ -112,6 +138,10 @@ def test_a_narrow_logarithmic_range_is_not_rounded_to_its_ends():
         ("--search agent.epochs 0.5..4", "whole numbers"),
         ("--search agent.network.activation 1..2", "choices in place of a range"),
         ("--search preset paper accelerator", "Give all one --total-steps"),
+        ("--search agent.clip 0..1 --budgets 100 200", "2 numbers for 1 environment"),
+        ("--search agent.clip 0..1 --budgets 100 -- --total-steps 100", "not both"),
+        ("--search agent.clip 0..1 --env cartpole --budgets 100 200", "two numbers for cartpole"),
+        ("--search agent.clip 0..1 --normalise human", "no scores for CartPole-v1"),
         ("--search seed 1..9", "Use its own --seeds"),
         ("--search total-steps 1..9", "goes after --"),
         ("--search agent.clip 0..1 -- --agent.clip 0.1", "given again"),
