@@ -86,15 +86,29 @@ ATARI = [
     ),
     Score("ppo_atari", "Breakout", 2_000_000, (2,), published="about 38 to 55 (C)", episodes=100),
     *(
-        score
-        for game, random in (("Qbert", 164), ("BeamRider", 364), ("Seaquest", 68))
-        for score in (
-            Score("ppo_atari", game, 1_000_000, ONCE, published=f"random {random}"),
-            _preset("cleanrl", Score("ppo_atari", game, 1_000_000, ONCE, "--schedule-steps 1e7")),
+        _preset(
+            "cleanrl",
+            Score(
+                "ppo_atari",
+                game,
+                1_000_000,
+                ONCE,
+                "--schedule-steps 1e7",
+                published=f"random {random}",
+            ),
         )
+        for game, random in (("Qbert", 164), ("BeamRider", 364), ("Seaquest", 68))
     ),
     _preset(
-        "atari100k", Score("rainbow_atari", "MsPacman", 100_000, published="1,204 (H), random 307")
+        "atari100k",
+        Score(
+            "rainbow_atari",
+            "MsPacman",
+            74_648,
+            (1, 2),
+            "--schedule-steps 1e5",
+            published="1,204 at 100k (H), random 307",
+        ),
     ),
 ]
 
@@ -174,12 +188,11 @@ MUJOCO = [
         Score(
             "xqc_control",
             "Hopper-v5",
-            50_000,
+            33_047,
             flags="--schedule-steps 1e6",
-            published="2,735 (X), SAC 530 (S)",
+            published="2,735 at 50k (X)",
         ),
     ),
-    _preset("flash", Score("xqc_control", "Hopper-v5", 50_000, flags="--schedule-steps 1e6")),
     Score("cem_control", "Swimmer-v5", 1_000_000),
     Score("cma_es_control", "Swimmer-v5", 1_000_000),
     Score("ppo_control", "CartpoleSwingup-v1", 200_000),
@@ -194,8 +207,11 @@ PIXELS = [
     Score("ddpg_pixels", "Duckietown-loop_empty", 50_000, ONCE, episodes=20),  # needs its extra
     Score("ppo_atari", "D1Basic-v1", 100_000, ONCE),
     *(  # Procgen may need Qt
-        _preset("procgen", Score("ppo_atari", game, 1_000_000, (2,), published=published))
-        for game, published in (("CoinrunEasy-v0", "7.0 (P)"), ("StarpilotEasy-v0", "8.6 (P)"))
+        _preset("procgen", Score("ppo_atari", game, steps, (2,), published=published))
+        for game, steps, published in (
+            ("CoinrunEasy-v0", 933_888, "7.0 at 1M (P)"),
+            ("StarpilotEasy-v0", 1_000_000, "8.6 (P)"),
+        )
     ),
 ]
 
@@ -224,6 +240,7 @@ PRESETS = [
             ("sac_control", "paper", 20_000),
             ("td3_control", "paper", 30_000),
             ("ddpg_control", "paper", 30_000),
+            ("xqc_control", "flash", 14_000),
         )
     ),
 ]

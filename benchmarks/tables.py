@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from benchmarks import records, suite
+from benchmarks.accelerator import CASES
 from benchmarks.scores import GRIDS, LISTS, RANDOM_PLAY, SCORES, Score
 from benchmarks.suite_tasks import PEERS as SUITE_PEERS
 from benchmarks.suite_tasks import TASKS
@@ -45,7 +46,7 @@ def _figure(value: float) -> str:
 
 
 def _count(steps: int) -> str:
-    return f"{steps / 1e6:g}M" if steps >= 1e6 else f"{steps / 1e3:g}k"
+    return f"{steps / 1e6:.3g}M" if steps >= 1e6 else f"{steps / 1e3:.3g}k"
 
 
 def _over_seeds(values: Sequence[float], shown: Callable[[float], str] = _figure) -> str:
@@ -136,6 +137,20 @@ def speeds(results: dict[str, Any], peers: dict[str, str]) -> str:
         for name, row in results["rows"].items()
     ]
     return table(["Row", "jaxrl", *peers.values(), "Ratio"], rows)
+
+
+def accelerator_speeds(results: dict[str, Any]) -> str:
+    """The cases of a file that benchmarks.accelerator wrote."""
+    rows = [
+        [
+            f"`{name}`",
+            f"`{case.line}`" + ", with a CPU's branches" * case.branches,
+            f"{results[name]['steps_per_second']:,.0f}",
+            f"{_figure(results[name]['mean_return'])} at {_count(results[name]['steps'])}",
+        ]
+        for name, case in sorted(CASES.items())
+    ]
+    return table(["Case", "Experiment", "Steps/s", "Last training return"], rows)
 
 
 def loading(results: dict[str, Any]) -> str:
@@ -239,6 +254,7 @@ def blocks() -> dict[str, str]:
         **{name: score_grid(scores, runs) for name, scores in GRIDS.items()},
         **{f"suite-{x}": suite_table(x, results) for x, results in _load("suite").items()},
         "headlines": headlines(runs),
+        "accelerator": accelerator_speeds(_load("accelerator")["results"]),
         "speed": speeds(_load("throughput"), PEERS),
         "bfloat16-speed": speeds(_load("throughput-bfloat16"), PEERS),
         "offline-speed": speeds(_load("throughput-offline"), {"d3rlpy": "d3rlpy"}),

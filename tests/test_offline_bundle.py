@@ -2,9 +2,15 @@ import io
 import subprocess
 import sys
 import tarfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+
+from jaxrl.runs.folder import read_manifest
+from jaxrl.testing import Trial
+from jaxrl.version import VERSION
+from tests.candidates import CANDIDATES
 
 OFFLINE = Path(__file__).parents[1] / "benchmarks" / "offline"
 HERE = "{}.{}".format(*sys.version_info)
@@ -40,6 +46,18 @@ def test_the_bundle_s_envpool_plays_the_benchmarks_tasks(bundle, tmp_path):
         [OFFLINE, "run", bundle, sys.executable, "-c", STEP], text=True
     )
     assert Path(played.splitlines()[-1]).is_relative_to(tmp_path)
+
+
+def test_a_checkout_that_was_never_installed_trains(tmp_path, monkeypatch):
+    discover = metadata.Distribution.discover
+
+    def others(**wanted):
+        return (x for x in discover(**wanted) if x.name != "jaxrl")
+
+    monkeypatch.setattr(metadata.Distribution, "discover", others)
+    trial = Trial(CANDIDATES["ppo"], tmp_path)
+    manifest = read_manifest(trial.train(trial.pooled(), total_steps=1))
+    assert manifest.versions["jaxrl"] == VERSION
 
 
 def test_a_bundle_for_another_python_is_refused(bundle):

@@ -17,6 +17,8 @@ from jaxrl.cli.short_help import short_help
 from jaxrl.config import Config, config_type
 from jaxrl.core import AgentConfig
 from jaxrl.data.opening import with_its_task
+from jaxrl.envs.envpool.registry import families
+from jaxrl.envs.ids import find_in_envpool
 from jaxrl.errors import InputError, require
 from jaxrl.parallel.runtime import open_only_the_cpu
 from jaxrl.process.console import quietly, say
@@ -25,6 +27,8 @@ from jaxrl.training.train import Request, train_requests
 from jaxrl.user_code.names import name_of_main
 
 T = TypeVar("T")
+
+NO_PRESET = "none"
 
 
 @dataclass
@@ -50,7 +54,8 @@ def run_experiment(
 ) -> NoReturn:
     """Train `defaults`, or the preset that --preset names, as changed by the other flags.
 
-    Without --preset, one whose name is a word of the environment's id applies.
+    Without --preset, one whose name is a word of the environment's id applies, and "procgen"
+    to that family. --preset none takes `defaults` even then.
     --algorithm NAME puts one of `algorithms` in the place of that config's agent.
     """
     args = sys.argv[1:] if args is None else args
@@ -89,14 +94,11 @@ def _read(
         args += [f"--demonstrations={early.dataset}"]
     if early.env is not None:
         args += [f"--env={early.env}"]
-        if early.preset is None and (named := _preset_named_by(early.env, presets)):
-            early.preset = named
-            with quietly("--quiet" in args):
-                say(f"Preset: {named}, as the environment's id names it")
-    base = _choose("preset", early.preset, presets, defaults)
-    agent = _choose("algorithm", early.algorithm, algorithms, base.agent)
-    # Another algorithm gets another default folder.
-    suffix = "" if agent == base.agent else f"_{early.algorithm}"
+    implied = _preset_for(early.env, presets) if early.env and early.preset is None else None
+    if implied:
+        with quietly("--quiet" in args):
+            say(f"Preset: {implied}, as the environment's id implies")
+    preset = implied or (None if early.preset in {NO_PRESET} - {*presets} else early.preset)
     flags = {arg.split("=")[0].replace("_", "-") for arg in args}
     require(
         not {"--total-steps", "--total-episodes"} <= flags,
@@ -112,13 +114,11 @@ def _read(
         "--json prints the result as one JSON object."
     )
     prog = f"python -m {name_of_main()}"
-    if early.help and not early.help_all:
-        print(short_help(prog, replace(base, agent=agent), presets, algorithms))
-        sys.exit(0)
     args += ["--help"] * early.help_all
 
     def apply_flags(default: Config[Any]) -> Config[Any]:
-        shape, repeated = config_type(type(agent)), ("env_option", "env_param", "log_info")
+        shape = config_type(type(default.agent))
+        repeated = ("env_option", "env_param", "log_info")
         config = parse(shape, args, *repeated, default=default, prog=prog, description=description)
         require(
             not (config.total_updates and "--total-steps" in flags),
@@ -127,19 +127,33 @@ def _read(
         )
         return with_its_task(config, takes_datas_env)
 
-    bases = defaults, *presets.values()
-    command = Command(
-        " ".join(filter(None, [base.experiment + suffix, early.preset])),
-        replace(base, agent=agent, experiment=base.experiment + suffix),
-        [replace(x, agent=one) for x in bases for one in (x.agent, *algorithms.values())],
-        apply_flags,
-        is_sized_for_cpu=early.preset is None and "accelerator" in presets,
-    )
+    def command_of(preset: str | None) -> Command:
+        bases, base = (defaults, *presets.values()), _choose("preset", preset, presets, defaults)
+        agent = _choose("algorithm", early.algorithm, algorithms, base.agent)
+        # Another algorithm gets another default folder.
+        experiment = base.experiment + ("" if agent == base.agent else f"_{early.algorithm}")
+        return Command(
+            " ".join(filter(None, [experiment, preset])),
+            replace(base, agent=agent, experiment=experiment),
+            [replace(x, agent=one) for x in bases for one in (x.agent, *algorithms.values())],
+            apply_flags,
+            is_sized_for_cpu=preset is None and "accelerator" in presets,
+        )
+
+    command = replace(command_of(preset), without_preset=command_of(None) if implied else None)
+    if early.help and not early.help_all:
+        print(short_help(prog, command.defaults, presets, algorithms))
+        sys.exit(0)
     return Request(command.config, seeds or [command.config.seed], command), early.json
 
 
-def _preset_named_by(env: str, presets: Collection[str]) -> str | None:
-    """The first preset whose name is a word of this id, or its first two words joined."""
+def _preset_for(env: str, presets: Collection[str]) -> str | None:
+    """The first preset whose name is a word of this id, or its first two words joined.
+
+    Procgen's ids do not name their family, so EnvPool is asked.
+    """
+    if "procgen" in presets and families().get(find_in_envpool(env) or "") == "procgen":
+        return "procgen"
     words = re.findall("[a-z0-9]+", env.lower())
     return next((word for word in [*words, "".join(words[:2])] if word in presets), None)
 

@@ -24,6 +24,7 @@ class Command:
     alternatives: Sequence[Config[Any]]  # the defaults of every preset and algorithm
     apply_flags: Callable[[Config[Any]], Config[Any]]
     is_sized_for_cpu: bool = False  # it has no preset, and there is one for accelerators
+    without_preset: "Command | None" = None  # if the environment implied it
 
     @cached_property
     def config(self) -> Config[Any]:
@@ -38,11 +39,16 @@ class Command:
     def as_it_began(self, run_dir: Path) -> "Command":
         """Returns this command with the defaults that the folder's run started from.
 
-        It is unchanged if the run began otherwise, such as from another preset.
+        It is unchanged if the run began otherwise, such as from another preset. A preset that
+        nobody asked for gives way to a run that began without it.
         """
+        commands = filter(None, (self, self.without_preset))
+        return next(filter(None, (x._if_it_began(run_dir) for x in commands)), self)
+
+    def _if_it_began(self, run_dir: Path) -> "Command | None":
         manifest, agent = read_manifest(run_dir), type(self.defaults.agent)
         if not manifest.defaults or manifest.agent != agent_names.name_of(agent):
-            return self
+            return None
         now = asdict(_plain(self.defaults))
         then = migrations.with_implied(manifest.defaults.config, Config, agent)
         then = stored.learning_fields(then) | {x: now[x] for x in _OWN}
@@ -50,13 +56,13 @@ class Command:
         if own_code.program_options(earlier.env_option):
             earlier = replace(earlier, env_option=self.defaults.env_option)
         if not set(own_code.agent_code(asdict(earlier))) <= set(own_code.agent_code(now)):
-            return self  # only the user names code to import
+            return None  # only the user names code to import
         if name := manifest.defaults.name:
-            return replace(self, defaults=earlier) if name == self.name else self
+            return replace(self, defaults=earlier) if name == self.name else None
         presets = (x for x in (self.defaults, *self.alternatives) if type(x.agent) is agent)
         own, *rivals = (settings_of(_plain(x)) for x in presets)
         same = migrations.is_its_preset(settings_of(earlier), own, rivals, settings_of(self.config))
-        return replace(self, defaults=earlier) if same else self
+        return replace(self, defaults=earlier) if same else None
 
 
 def _plain(config: Config[Any]) -> Config[Any]:

@@ -237,6 +237,21 @@ def test_a_run_keeps_its_defaults_but_not_a_flag_that_is_left_out(capsys):
         assert status == 2 and "learns something else" in err
 
 
+def test_procgen_gets_its_preset_but_a_run_that_began_without_it_goes_on(capsys):
+    def train(presets, line):
+        with pytest.raises(SystemExit) as exit_:
+            run_experiment(defaults, presets, f"--env starpilot-easy {line}".split())
+        assert exit_.value.code == 0
+        return re.search(r"Environment: (\d+) x", capsys.readouterr().err)[1]
+
+    defaults = replace(random_agent.DEFAULTS, num_envs=3, total_steps=1)
+    presets = {"procgen": replace(defaults, num_envs=2)}
+    assert train({}, "--run-dir old") == train(presets, "--run-dir old --total-steps 999") == "3"
+    assert train(presets, "--run-dir new") == "2"
+    assert train(presets, "--run-dir plain --preset none") == "3"
+    assert train(presets, "--run-dir other --env CartPole") == "3"
+
+
 def test_help_imports_neither_envpool_nor_orbax():
     command = [sys.executable, "-X", "importtime", "-m", "experiments.ppo_atari", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

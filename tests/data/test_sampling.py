@@ -17,8 +17,8 @@ def blank(count):
     return Trajectory(TimeStep(no, no, no, no, no), no[1:], (), None, no[0]), no[1:]
 
 
-def four_windows(kind, alpha=1.0, beta=1.0):
-    exponents = {"priority_exponent": alpha, "importance_exponent": beta}
+def four_windows(kind, alpha=1.0, beta=1.0, **exponents):
+    exponents |= {"priority_exponent": alpha, "importance_exponent": beta}
     replay = Filled(kind, blank(1)[0], 1, 4, 1, prioritised=True, **exponents)
     replay.add(*blank(4))
     replay.reprioritise(ROWS, ENVS, np.array([1, -2, 3, 4], "f"))
@@ -36,6 +36,12 @@ def test_frequencies_and_importance_weights(kind, alpha, beta, progress, beta_no
     frequencies = np.bincount(sample.rows.ravel()) / 10_000
     np.testing.assert_allclose(frequencies, weights / weights.sum(), atol=0.005)
     np.testing.assert_allclose(sample.weight, (1 / weights[sample.rows]) ** beta_now, rtol=1e-5)
+
+
+@both_kinds
+def test_the_importance_exponent_can_stay_where_it_starts(kind):
+    sample = four_windows(kind, 1, 0.5, final_importance_exponent=0.5).sample((1, 50), 0.9)
+    np.testing.assert_allclose(sample.weight, (sample.rows + 1) ** -0.5, rtol=1e-5)
 
 
 @both_kinds

@@ -1,6 +1,7 @@
 import re
 
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,12 +37,33 @@ def test_without_the_kernel_a_cpu_s_fisher_product_convolves_only_in_the_fast_la
 
 @pytest.mark.parametrize(
     ("torso", "count"),
-    [("nature", 1_684_128), ("impala", 592 + 4 * 2320 + 4640 + 9 * 9248 + 3873 * 512)],
+    [
+        ("nature", 1_684_128),
+        ("nature-padded", 1_684_128 + (11**2 - 7**2) * 64 * 512),
+        ("impala", 592 + 4 * 2320 + 4640 + 9 * 9248 + 3873 * 512),
+    ],
 )
 def test_parameter_counts_on_atari(torso, count):
     network = Torso(NetworkConfig(torso=torso, hidden_sizes=(512,)))
     params = jax.eval_shape(network.init, KEY, jnp.zeros((1, 4, 84, 84)))
     assert sum(x.size for x in jax.tree.leaves(params)) == count
+
+
+def test_the_padded_torso_is_three_convolutions_with_same_padding():
+    network = Torso(NetworkConfig(torso="nature-padded", hidden_sizes=(), activation="relu"))
+    x = jax.random.uniform(KEY, (2, 4, 42, 44))
+    found, params = jax.jit(network.init_with_output)(KEY, x)
+    [layers], x = params["params"].values(), x.transpose(0, 2, 3, 1)
+    for layer, stride in zip(layers.values(), (4, 2, 1), strict=True):
+        *size, _, features = layer["kernel"].shape
+        x = nn.relu(nn.Conv(features, size, stride, "SAME").apply({"params": layer}, x))
+    np.testing.assert_allclose(found, x.reshape(2, -1), atol=1e-4)
+
+
+def test_the_residual_torso_starts_with_features_that_a_value_head_can_take():
+    network = Torso(NetworkConfig(torso="impala", hidden_sizes=(256,), activation="relu"))
+    features, _ = jax.jit(network.init_with_output)(KEY, jax.random.uniform(KEY, (2, 3, 32, 32)))
+    assert 0.1 < jnp.sqrt(jnp.mean(features**2)) < 5
 
 
 @pytest.mark.parametrize("torso", ["nature", "impala"])

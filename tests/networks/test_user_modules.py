@@ -55,7 +55,10 @@ def test_any_agent_takes_a_torso_with_options_before_its_dense_layers(name):
 @pytest.mark.parametrize(
     ("network", "message"),
     [
-        ({"torso": "resnet"}, "mlp, nature, impala, minatar or module:Name, not 'resnet'"),
+        (
+            {"torso": "resnet"},
+            "nature-padded, impala, minatar or module:Name, not 'resnet'",
+        ),
         ({"memory": "rnn"}, "gru or module:Name, not 'rnn'"),
         ({"torso": "absent:Net"}, "Cannot import the torso absent:Net"),
         ({"torso": "json:loads"}, "must be a subclass of flax.linen.Module"),
