@@ -41,10 +41,10 @@ def _python(*words: object, **options: Any) -> Any:
     return done.stdout
 
 
-def _sweep(experiment: str, tasks: Sequence[Task], seeds: str, folder: Path) -> Rows:
+def _sweep(experiment: str, tasks: Sequence[Task], seeds: str, folder: Path, *flags: str) -> Rows:
     """Trains and scores tasks of one budget, and returns each one's scores by seed."""
     where = "--env", *(x.env for x in tasks), "--seeds", seeds, "--dir", folder
-    shared = "--total-steps", str(tasks[0].steps), *tasks[0].flags
+    shared = *tasks[0].flags, *flags
     [method], numbers = make_methods([experiment], [], shared), [*map(str, read_seeds([seeds]))]
     runs = {x.env: [folder / experiment / x.env / f"seed{n}" for n in numbers] for x in tasks}
     for env, own in runs.items():
@@ -72,19 +72,22 @@ def _peer(experiment: str, task: Task, seed: int, folder: Path) -> float:
 def score(
     experiment: str, version: Version, tasks: Sequence[Task], flags: str, seeds: str, folder: Path
 ) -> Rows:
-    """Scores a version and random play on tasks of one budget."""
-    chance = _sweep("random_agent", [x._replace(steps=1000) for x in tasks], "1", folder)
+    """Scores a version on tasks of one budget."""
     if version == "peer":
-        rows = {
-            x.env: {
-                "scores": {str(n): _peer(experiment, x, n, folder) for n in read_seeds([seeds])}
-            }
+        numbers = read_seeds([seeds])
+        return {
+            x.env: {"scores": {str(n): _peer(experiment, x, n, folder) for n in numbers}}
             for x in tasks
         }
-    else:
-        more = *earlier_flags(experiment) * (version == "before"), *shlex.split(flags)
-        rows = _sweep(experiment, [x._replace(more=more) for x in tasks], seeds, folder)
-    return {env: {"random": chance[env]["scores"]["1"]} | row for env, row in rows.items()}
+    earlier = earlier_flags(experiment) if version == "before" else []
+    return _sweep(experiment, tasks, seeds, folder, *earlier, *shlex.split(flags))
+
+
+def random_play(tasks: Sequence[Task], runs: Path) -> dict[str, float]:
+    """Random play's score on tasks of one action repeat. All experiments share its runs."""
+    folder = runs / "random" / f"repeat{tasks[0].action_repeat}"
+    rows = _sweep("random_agent", [x._replace(steps=1000) for x in tasks], "1", folder)
+    return {env: row["scores"]["1"] for env, row in rows.items()}
 
 
 def scaled(task: Task, row: dict[str, Any]) -> np.ndarray:
@@ -148,8 +151,10 @@ def main(
         rows = results.setdefault(experiment, {}).setdefault(version, {})
         due = [x for x in tasks if not (keep and x.env in rows)]
         folder = runs / experiment / version / half
-        for _, alike in itertools.groupby(due, lambda x: (x.steps, x.flags)):
-            rows |= score(experiment, version, [*alike], flags, seeds, folder)
+        for _, group in itertools.groupby(due, lambda x: x.flags):
+            chance = random_play(alike := [*group], runs)
+            for env, row in score(experiment, version, alike, flags, seeds, folder).items():
+                rows[env] = {"random": chance[env]} | row
             write_json(out, results)
         if due and version != "peer":
             _compare(TASKS[experiment][half], rows, folder / experiment)

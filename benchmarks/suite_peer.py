@@ -47,7 +47,6 @@ def main(library: str, agent: str, env: str, steps: int, action_repeat: int, see
         return VecMonitor(DummyVecEnv([lambda: OneOfEnvPool(env, action_repeat, seed)]))
 
     use_threads(1, env, 1)
-    library = {"sb3": "stable_baselines3"}.get(library, library)
     model = make_model(library, agent, make(seed), pixels=False, seed=seed).learn(steps)
     print(evaluate_policy(model, make(SCORING_SEED), EPISODES)[0])
 

@@ -19,11 +19,15 @@ class Task(NamedTuple):
     mark: float
     source: str
     action_repeat: int = 1
-    more: tuple[str, ...] = ()  # flags that are no part of the task
 
     @property
     def flags(self) -> tuple[str, ...]:
-        return "--transform.action-repeat", str(self.action_repeat), *self.more
+        return (
+            "--total-steps",
+            str(self.steps),
+            "--transform.action-repeat",
+            str(self.action_repeat),
+        )
 
 
 def earlier_flags(experiment: str) -> list[str]:
@@ -105,4 +109,4 @@ TASKS = {
     "xqc_control": SAC,
     "dqn_control": DQN,
 }
-PEERS = {"ppo_control": ("sb3", "ppo"), "sac_control": ("sbx", "sac")}
+PEERS = {"ppo_control": ("stable_baselines3", "ppo"), "sac_control": ("sbx", "sac")}

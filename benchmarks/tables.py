@@ -24,6 +24,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = ROOT / "README.md", ROOT / "docs/benchmarks.md"
 MARKED = re.compile(r"(<!--([\w-]+)-->\n).*?(<!--end-->)", re.DOTALL)
 PEERS = {"sb3": "Stable-Baselines3", "sbx": "SBX"}
+MODULES = {"stable_baselines3": PEERS["sb3"], "sbx": PEERS["sbx"]}
 # The README's rows: a score, and the row of throughput.json that times its agent on its task.
 HEADLINES = {
     "PPO, Pong": ("ppo_atari/Pong", "ppo-pong"),
@@ -109,7 +110,7 @@ def score_grid(scores: Sequence[Score], runs: Runs) -> str:
 
 def suite_table(experiment: str, results: dict[str, suite.Rows]) -> str:
     """An experiment's scores on the suite's tasks, with a summary of each half that is complete."""
-    peer = PEERS.get(SUITE_PEERS.get(experiment, ("",))[0], "")
+    peer = MODULES.get(SUITE_PEERS.get(experiment, ("",))[0], "")
     names = {"before": "Release 0.1", "today": f"`{experiment}`", "peer": peer}
     versions, rows = [results.get(x, {}) for x in names], []
     for half, tasks in TASKS[experiment].items():
@@ -168,7 +169,7 @@ def times_to_score(results: dict[str, Any]) -> str:
         ends = ("reached" if x["reached"] else _figure(x["score"]).replace(",", "") for x in runs)
         return f"Stopped at {'/'.join(ends)}" if runs else "Not run"
 
-    libraries = "jaxrl", "stable_baselines3", "sbx"
+    libraries = "jaxrl", *MODULES
     rows = [
         [f"{env}, {task['score']:,}", *(cell(task["runs"].get(x, [])) for x in libraries)]
         for env, task in results.items()

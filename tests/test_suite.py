@@ -61,10 +61,11 @@ def test_what_is_kept_is_not_run_again(tmp_path, monkeypatch):
 
     def score(experiment, version, tasks, *_):
         asked.extend((version, x.env) for x in tasks)
-        return {x.env: ROWS[x.env] for x in tasks}
+        return {x.env: {"scores": ROWS[x.env]["scores"]} for x in tasks}
 
     monkeypatch.setitem(TASKS, "mine", {"tuning": [UP, DOWN]})
     monkeypatch.setattr(suite, "score", score)
+    monkeypatch.setattr(suite, "random_play", lambda *_: {"Up": 10, "Down": -300})
     monkeypatch.setattr(suite, "_compare", lambda *_: None)
     monkeypatch.setattr(suite, "KEPT", tmp_path / "suite.json")
     for envs in ("Down",), ():
