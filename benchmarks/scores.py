@@ -246,15 +246,9 @@ PRESETS = [
 ]
 
 
-def _without_hindsight(score: Score) -> Score:
-    return replace(score, flags="--agent.replay.hindsight off", variant="off", label="no hindsight")
-
-
 GOALS = [
     Score("sac_her", "FetchReach-v4", 20_000, published="-1.66 (Z, TQC)"),
-    _without_hindsight(Score("sac_her", "FetchReach-v4", 20_000)),
     Score("sac_her", "parking-v0", 100_000),
-    _without_hindsight(Score("sac_her", "parking-v0", 100_000)),
     Score("sac_her", "FetchPush-v4", 200_000, ONCE),
     Score("ppo_control", "MetaWorld/Reach-v3", 200_000),
     Score("hiro_maze", "PointMaze_UMaze-v3", 300_000),

@@ -82,6 +82,16 @@ EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
     "sac_control": _EARLIER_WITH_CRITICS,
     "td3_control": _EARLIER_WITH_CRITICS,
     "ddpg_control": _EARLIER_WITH_CRITICS,
+    "sac_her": {
+        "agent.n-steps": 1,
+        "agent.final-fraction": 1.0,
+        "agent.target-rate": 0.02,
+        "agent.temperature": 0.05,
+        "agent.learn-temperature": True,
+        "agent.network.hidden-sizes": (128, 128),
+        "agent.replay.batch-size": 128,
+        "agent.replay.prioritised": False,
+    },
 }
 _SIGNS = {
     "NormaliseConfig": "observations",
