@@ -98,7 +98,8 @@ def _read(
     if implied:
         with quietly("--quiet" in args):
             say(f"Preset: {implied}, as the environment's id implies")
-    preset = implied or (None if early.preset in {NO_PRESET} - {*presets} else early.preset)
+    declined = early.preset == NO_PRESET and NO_PRESET not in presets
+    preset = None if declined else implied or early.preset
     flags = {arg.split("=")[0].replace("_", "-") for arg in args}
     require(
         not {"--total-steps", "--total-episodes"} <= flags,
@@ -107,7 +108,7 @@ def _read(
     takes_datas_env = "--demonstrations" in flags and early.env is None
     description = (
         f"Train an agent; the same command again resumes the run. --preset NAME starts from "
-        f"other defaults ({', '.join(presets) or 'none'}). "
+        f"other defaults ({', '.join([*presets, NO_PRESET])}). "
         + (f"--algorithm NAME picks the agent ({', '.join(algorithms)}). " if algorithms else "")
         + "--seed 1 2 3 trains several seeds together, and --and starts the flags of another run "
         "that trains with them. "

@@ -11,9 +11,7 @@ from optuna.trial import TrialState, create_trial
 
 from jaxrl.tuning.trials import Trial
 
-Bounds: TypeAlias = Sequence[
-    tuple[float, float]
-]  # the scores that count as 0 and 1, by environment
+Bounds: TypeAlias = Sequence[tuple[float, float]]  # each environment's scores that count as 0 and 1
 
 DIGITS = 3  # of a float, so that the final command is short and has exactly what was tried
 ATTEMPTS = 50  # for each new trial

@@ -132,10 +132,8 @@ class Tuner:
                 trials[number].state, trials[number].failure = "failed", failure
             else:
                 trials[number].scores.append([*map(statistics.fmean, _scores(own).values())])
-        is_last, losers = (
-            rung == self.rungs - 1,
-            choices.below_the_median(trials, rung, self.bounds),
-        )
+        is_last = rung == self.rungs - 1
+        losers = choices.below_the_median(trials, rung, self.bounds)
         for number in running:
             trial = trials[number]
             if trial.state == "running" and (is_last or number in losers):
