@@ -56,7 +56,7 @@ def main(
     Args:
         envs: Only the scores on these environments.
         experiments: Only the scores of these experiments.
-        only: Only the runs whose folder has one of these in it, such as Pong/seed5 or accelerator.
+        only: Only the runs whose folder has one of these in it, such as Pong/seed21 or accelerator.
         runs: Where the run folders go.
         keep: Record the runs in benchmarks/results. Then run benchmarks.tables.
     """

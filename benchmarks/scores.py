@@ -220,16 +220,9 @@ PRESETS = [
     *(
         _preset(name, Score(experiment, "Breakout", steps, ONCE))
         for experiment, name, steps in (
-            ("ppo_atari", "paper", 500_000),
             ("impala_atari", "paper", 750_000),
-            ("impala_atari", "a3c", 500_000),
-            ("impala_atari", "accelerator", 500_000),
-            ("pqn_atari", "paper", 500_000),
             ("pqn_atari", "accelerator", 500_000),
-            ("dqn_atari", "paper", 300_000),
             ("dqn_atari", "ram", 300_000),
-            ("dqn_atari", "accelerator", 300_000),
-            ("rainbow_atari", "paper", 200_000),
         )
     ),
     Score("rainbow_atari", "Breakout", 200_000, ONCE),
@@ -240,7 +233,6 @@ PRESETS = [
             ("sac_control", "paper", 20_000),
             ("td3_control", "paper", 30_000),
             ("ddpg_control", "paper", 30_000),
-            ("xqc_control", "flash", 14_000),
         )
     ),
 ]

@@ -8,7 +8,7 @@ from jaxrl.agents.ppo import PPOConfig
 from jaxrl.networks.torsos import NetworkConfig
 
 # After the rl_games recipe (ELU, per-pixel and value normalisation), with more and larger updates.
-# The falling rate steadies the last checkpoint. Tuned on Pong and Breakout.
+# The rate falls, so that a last update cannot spoil the policy. Tuned on Pong and Breakout.
 DEFAULTS = Config(
     experiment="ppo_atari",
     env="Pong",
@@ -61,7 +61,7 @@ CLEANRL = replace(
     ),
 )
 
-# Cobbe et al. 2020, table 2, for the easy levels. Their code too weighs half the squared error.
+# Cobbe et al. 2020, as in their train-procgen, which too weighs half the squared error by 0.5.
 PROCGEN = replace(
     DEFAULTS,
     env="StarpilotEasy-v0",
