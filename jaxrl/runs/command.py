@@ -61,7 +61,8 @@ class Command:
             return replace(self, defaults=earlier) if name == self.name else None
         presets = (x for x in (self.defaults, *self.alternatives) if type(x.agent) is agent)
         own, *rivals = (settings_of(_plain(x)) for x in presets)
-        same = migrations.is_its_preset(settings_of(earlier), own, rivals, settings_of(self.config))
+        began, typed = settings_of(earlier), settings_of(self.config)
+        same = migrations.is_its_preset(self.defaults.experiment, began, own, rivals, typed)
         return replace(self, defaults=earlier) if same else None
 
 

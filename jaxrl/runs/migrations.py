@@ -7,6 +7,7 @@ defaults are free to change, and a new field of a config needs an entry in `IMPL
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -160,7 +161,11 @@ def keep_earlier_task(config: Config[Any], stored: Mapping[str, Any]) -> Config[
 
 
 def is_its_preset(
-    stored: Mapping[str, Any], preset: Mapping[str, Any], rivals: Iterable[Any], typed: Any
+    experiment: str,
+    stored: Mapping[str, Any],
+    preset: Mapping[str, Any],
+    rivals: Iterable[Any],
+    typed: Any,
 ) -> bool:
     """Whether a run of format 1, which names no preset, is closer to `preset` than to its rivals.
 
@@ -168,7 +173,8 @@ def is_its_preset(
     and those whose default has since changed only break a tie.
     """
     flags = {x for x in preset if x != "env" and typed[x] == preset[x]}
-    steady = flags.difference(*EARLIER_DEFAULTS.values())
+    # A fork may have started from any experiment's defaults.
+    steady = flags.difference(EARLIER_DEFAULTS.get(experiment) or chain(*EARLIER_DEFAULTS.values()))
     own, *others = (
         [sum(stored[x] != one[x] for x in counted) for counted in (steady, flags)]
         for one in (preset, *rivals)

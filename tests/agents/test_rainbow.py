@@ -133,7 +133,6 @@ def test_a_run_does_not_start_from_one_with_another_support(run, tmp_path):
 
 def test_the_atari100k_preset_explores_as_dopamine_does():
     agent = ATARI100K.agent
-    decayed = agent.replay.warm_up_steps + 2000
-    before, after = (agent.epsilon.at(x / ATARI100K.total_steps) for x in (decayed - 100, decayed))
-    assert before > 0.03 and after == pytest.approx(0.01, abs=1e-6)
+    # DER.gin names a decay, but Dopamine's agent ignores it when its layers are noisy.
+    assert [agent.epsilon.at(x) for x in (0.0, 0.02, 1.0)] == pytest.approx([0.01] * 3)
     assert agent.noisy_std == 0.1
