@@ -220,9 +220,12 @@ PRESETS = [
     *(
         _preset(name, Score(experiment, "Breakout", steps, ONCE))
         for experiment, name, steps in (
+            ("ppo_atari", "paper", 500_000),
             ("impala_atari", "paper", 750_000),
+            ("impala_atari", "accelerator", 500_000),
             ("pqn_atari", "accelerator", 500_000),
             ("dqn_atari", "ram", 300_000),
+            ("dqn_atari", "accelerator", 300_000),
         )
     ),
     Score("rainbow_atari", "Breakout", 200_000, ONCE),
@@ -233,6 +236,7 @@ PRESETS = [
             ("sac_control", "paper", 20_000),
             ("td3_control", "paper", 30_000),
             ("ddpg_control", "paper", 30_000),
+            ("xqc_control", "flash", 14_000),
         )
     ),
 ]
