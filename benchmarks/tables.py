@@ -47,7 +47,7 @@ def _figure(value: float) -> str:
 
 
 def _count(steps: int) -> str:
-    return f"{steps / 1e6:.3g}M" if steps >= 1e6 else f"{steps / 1e3:.3g}k"
+    return f"{steps / 1e6:.3g}M" if steps >= 999_500 else f"{steps / 1e3:.3g}k"
 
 
 def _over_seeds(values: Sequence[float], shown: Callable[[float], str] = _figure) -> str:

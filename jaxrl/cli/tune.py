@@ -17,7 +17,7 @@ import tyro
 
 from jaxrl.cli.running import Repeated
 from jaxrl.cli.workers import WorkerFlags, parse_own
-from jaxrl.compare.scales import choose_scale
+from jaxrl.compare.scales import fixed_scale
 from jaxrl.envs import ids
 from jaxrl.errors import RunError, require, require_extra, require_range
 from jaxrl.process.console import as_score, counted, say
@@ -29,7 +29,6 @@ from jaxrl.sweeps.grid import make_methods, read_seeds
 from jaxrl.sweeps.job_status import in_slurm_queue, read_job_status
 from jaxrl.sweeps.jobs import Job, code_of_scores, idle_jobs
 from jaxrl.sweeps.planning import describe, env_flags
-from jaxrl.sweeps.progress import Budget
 
 POLL_SECONDS = 10  # while SLURM or another process has runs
 
@@ -98,10 +97,9 @@ def run(args: Sequence[str]) -> None:
     for env, own in zip(envs, budgets, strict=True):
         described[env] = describe(replace(base, flags=(*base.flags, *own)), env)
         config = described[env].config
-        budget, horizon = Budget.of(config), config.schedule_steps or config.last_step
-        ladder = search.Ladder(env, own, budget, horizon, flags.rungs)
+        ladder = search.Ladder.up_to(config, env, own, flags.rungs)
         first = ladders.setdefault(ids.full_name(config.env, config.atari.ram), ladder)
-        require(first.budget == budget, f"--budgets has two numbers for {env}. Name it once.")
+        require(first.steps == ladder.steps, f"--budgets has two numbers for {env}. Name it once.")
     config = described[envs[0]].config
     ranges = space.read_space(flags.search, space.defaults_of(config))
     make_methods([flags.experiment], [(flag, "") for flag in ranges], shared)  # refuses a clash
@@ -113,8 +111,8 @@ def run(args: Sequence[str]) -> None:
         "preset" not in ranges or flags.budgets or _has_budget(shared),
         "Presets have budgets of their own. Give all one --total-steps after --.",
     )
-    scale = choose_scale(flags.normalise, dict.fromkeys(ladders, (0.0,)))
-    bounds = [] if scale.is_min_max else [scale.bounds[name] for name in ladders]
+    scale = fixed_scale(flags.normalise, ladders)
+    bounds = [scale.bounds[name] for name in ladders] if scale else []
     steps = [x.steps for x in ladders.values()]
     definition = {
         "the experiment": flags.experiment,

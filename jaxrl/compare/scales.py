@@ -1,6 +1,6 @@
 """Which scores count as 0 and 1 on each environment."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,35 +35,44 @@ class Scale:
 
 def choose_scale(choice: str, scores: Mapping[str, Sequence[float]]) -> Scale:
     """Builds the scale that --normalise names, from all methods' `scores` on each environment."""
-    human = {env + ram: x for env, x in random_and_human().items() for ram in ("", "-ram")}
+    if scale := fixed_scale(choice, scores):
+        return scale
+    others = [env for env in scores if env not in _human_bounds()]
+    warning = (
+        f"Scores are min-max and not human-normalised, as {', '.join(others)} is no Atari game "
+        "with a human score. Check its name, or give --normalise."
+    )
+    return Scale(
+        "min-max normalised score",
+        {env: (min(x), max(x)) for env, x in scores.items()},
+        warning=warning if choice == "auto" and len(others) < len(scores) else None,
+        is_min_max=True,
+    )
+
+
+def fixed_scale(choice: str, envs: Collection[str]) -> Scale | None:
+    """The scale that --normalise names, or None for min-max, which depends on the scores."""
+    human = _human_bounds()
     if choice == "none":
-        return Scale("score", dict.fromkeys(scores, (0, 1)))
-    if choice == "min-max" or (choice == "auto" and not set(scores) <= set(human)):
-        others = [env for env in scores if env not in human]
-        warning = (
-            f"Scores are min-max and not human-normalised, as {', '.join(others)} is no Atari game "
-            "with a human score. Check its name, or give --normalise."
-        )
-        return Scale(
-            "min-max normalised score",
-            {env: (min(x), max(x)) for env, x in scores.items()},
-            warning=warning if choice == "auto" and len(others) < len(scores) else None,
-            is_min_max=True,
-        )
+        return Scale("score", dict.fromkeys(envs, (0, 1)))
+    if choice == "min-max" or (choice == "auto" and not set(envs) <= set(human)):
+        return None
     if choice in CHOICES:
         scale = Scale("human-normalised score", human, 8)  # a few games reach hundreds
     else:
         bounds = _read_bounds(choice)
-        scale = Scale(
-            "normalised score", {x: bounds[loose(x)] for x in scores if loose(x) in bounds}
-        )
-    absent = [env for env in scores if env not in scale.bounds]
+        scale = Scale("normalised score", {x: bounds[loose(x)] for x in envs if loose(x) in bounds})
+    absent = [env for env in envs if env not in scale.bounds]
     require(
         not absent,
         f"--normalise {choice} has no scores for {', '.join(absent)}. Use min-max, or a CSV file "
         "with env,low,high for every environment.",
     )
     return scale
+
+
+def _human_bounds() -> dict[str, tuple[float, float]]:
+    return {env + ram: x for env, x in random_and_human().items() for ram in ("", "-ram")}
 
 
 def _read_bounds(typed: str) -> dict[str, tuple[float, float]]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution
 
+from jaxrl.config import Operation
 from jaxrl.errors import InputError, RunError
 from jaxrl.process.console import as_score, say
 from jaxrl.runs.checkpoints import latest_record
@@ -29,20 +30,20 @@ class Ladder:
 
     env: str
     flags: tuple[str, ...]  # that give it a budget of its own
-    budget: Budget
+    unit: str  # of that budget
+    steps: list[int]  # the budget at each rung
     horizon: int  # of the schedules, which a rung must not shorten
-    rungs: int
 
-    @property
-    def steps(self) -> list[int]:
-        """The budget at each rung."""
-        return [max(self.budget.size >> x, 1) for x in reversed(range(self.rungs))]
+    @staticmethod
+    def up_to(config: Operation, env: str, flags: tuple[str, ...], rungs: int) -> "Ladder":
+        """Rungs that double up to a config's budget."""
+        budget = Budget.of(config)
+        steps = [max(budget.size >> x, 1) for x in reversed(range(rungs))]
+        return Ladder(env, flags, budget.unit, steps, config.schedule_steps or config.last_step)
 
-    def flags_at(self, rung: int | None) -> tuple[str, ...]:
-        """The flags that train up to a rung, or without one as an ordinary run."""
-        if rung is None:
-            return self.flags
-        return f"--total-{self.budget.unit}={self.steps[rung]}", f"--schedule-steps={self.horizon}"
+    def flags_at(self, rung: int) -> tuple[str, ...]:
+        """The flags that train up to a rung."""
+        return f"--total-{self.unit}={self.steps[rung]}", f"--schedule-steps={self.horizon}"
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Tuner:
     @property
     def rungs(self) -> int:
         """How often a trial is scored, at most."""
-        return self.ladders[0].rungs
+        return len(self.ladders[0].steps)
 
     def method(self, name: str, values: Mapping[str, Any], *more: str) -> Method:
         """The experiment with these values of the searched flags."""
@@ -99,19 +100,26 @@ class Tuner:
 
     def rerun(self, number: int, trial: Trial, seeds: Sequence[int]) -> dict[str, list[float]]:
         """Trains a trial's setting on other seeds, and gives their scores on each environment."""
-        jobs = self._plan(number, trial, seeds, None)
+        jobs = self._plan(number, trial, seeds, "best", [x.flags for x in self.ladders])
         self.finish(jobs)
         self.check(jobs)
         if failure := _failure(jobs):
             raise RunError(f"The best setting failed on a fresh seed. {failure}")
         return _scores(jobs)
 
-    def _plan(self, number: int, trial: Trial, seeds: Sequence[int], rung: int | None) -> list[Job]:
-        """A trial's jobs up to a rung, or without one those of its rerun."""
-        folder, jobs = self.root / ("best" if rung is None else "trials"), []
-        for ladder in self.ladders:
-            method = self.method(f"trial{number}", trial.values, *ladder.flags_at(rung))
-            jobs += plan([method], [ladder.env], seeds, folder, self.episodes)
+    def _plan(
+        self,
+        number: int,
+        trial: Trial,
+        seeds: Sequence[int],
+        folder: str,
+        budgets: Sequence[tuple[str, ...]],
+    ) -> list[Job]:
+        """A trial's jobs. `budgets` has the flags for each environment's."""
+        jobs = []
+        for ladder, budget in zip(self.ladders, budgets, strict=True):
+            method = self.method(f"trial{number}", trial.values, *budget)
+            jobs += plan([method], [ladder.env], seeds, self.root / folder, self.episodes)
         return jobs
 
     def _climb(self, trials: list[Trial], running: list[int], seeds: Sequence[int]) -> None:
@@ -119,10 +127,10 @@ class Tuner:
         rung = len(trials[running[0]].scores)
         steps = " or ".join(dict.fromkeys(f"{x.steps[rung]:,}" for x in self.ladders))
         say(f"Trials {', '.join(map(str, running))}: on to step {steps}.")
-        jobs: dict[int, list[Job]] = {}
+        jobs, budgets = dict[int, list[Job]](), [x.flags_at(rung) for x in self.ladders]
         for number in running:
             try:
-                jobs[number] = self._plan(number, trials[number], seeds, rung)
+                jobs[number] = self._plan(number, trials[number], seeds, "trials", budgets)
             except InputError as error:  # such as minibatches that do not divide a rollout
                 trials[number].state, trials[number].failure = "failed", str(error)
         self.finish(every := [job for own in jobs.values() for job in own])
