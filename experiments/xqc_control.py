@@ -6,6 +6,7 @@ from dataclasses import replace
 from jaxrl import Config, run_experiment
 from jaxrl.agents.normalise import NormaliseConfig
 from jaxrl.agents.xqc import XQCConfig
+from jaxrl.auto import AUTO
 from jaxrl.core import ReplayConfig
 from jaxrl.networks.torsos import NetworkConfig
 
@@ -19,7 +20,7 @@ DEFAULTS = Config(
         rollout_length=48,
         learning_rate=1e-3,
         actor_sizes=(128, 128),
-        replay=ReplayConfig(batch_size=128, warm_up_steps=5000),
+        replay=ReplayConfig(batch_size=128, warm_up_steps=5000, warm_up_noise=AUTO),
         network=NetworkConfig(hidden_sizes=(128, 128, 128), activation="relu"),
     ),
 )

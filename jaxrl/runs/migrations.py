@@ -83,6 +83,7 @@ EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
     "sac_control": _EARLIER_WITH_CRITICS,
     "td3_control": _EARLIER_WITH_CRITICS,
     "ddpg_control": _EARLIER_WITH_CRITICS,
+    "xqc_control": {"agent.replay.warm-up-noise": "fresh"},
     "sac_her": {
         "agent.n-steps": 1,
         "agent.final-fraction": 1.0,
