@@ -11,14 +11,14 @@ from typing import Any
 import tyro
 
 from benchmarks import records
+from benchmarks.calls import run_module
 from benchmarks.scores import SCORES, Score
 
 RUNS = Path("runs/learning")
 
 
 def _call(*args: object) -> dict[str, Any]:
-    command = [sys.executable, "-m", *map(str, args), "--json"]
-    return dict(json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
+    return dict(json.loads(run_module(*args, "--json", stdout=subprocess.PIPE)))
 
 
 def rerun(score: Score, seed: int, runs: Path, results: Path | None) -> float:

@@ -67,7 +67,8 @@ class Score:
 
 
 def _preset(name: str, score: Score) -> Score:
-    return replace(score, flags=f"--preset {name} {score.flags}".strip(), variant=name)
+    flags = f"--preset {name} {score.flags}".strip()
+    return replace(score, flags=flags, variant=name) if name else score
 
 
 ONCE = (1,)
@@ -195,7 +196,6 @@ MUJOCO = [
     ),
     Score("cem_control", "Swimmer-v5", 1_000_000),
     Score("cma_es_control", "Swimmer-v5", 1_000_000),
-    Score("ppo_control", "CartpoleSwingup-v1", 200_000),
 ]
 
 PIXELS = [
@@ -217,30 +217,22 @@ PIXELS = [
 
 # Short runs of the presets that no other table has. They show only that each one learns.
 PRESETS = [
-    *(
-        _preset(name, Score(experiment, "Breakout", steps, ONCE))
-        for experiment, name, steps in (
-            ("ppo_atari", "paper", 500_000),
-            ("impala_atari", "paper", 750_000),
-            ("impala_atari", "accelerator", 500_000),
-            ("pqn_atari", "accelerator", 500_000),
-            ("dqn_atari", "ram", 300_000),
-            ("dqn_atari", "accelerator", 300_000),
-        )
-    ),
-    Score("rainbow_atari", "Breakout", 200_000, ONCE),
-    *(
-        _preset(name, Score(experiment, "Pendulum-v1", steps, ONCE))
-        for experiment, name, steps in (
-            ("ppo_control", "paper", 300_000),
-            ("sac_control", "paper", 20_000),
-            ("td3_control", "paper", 30_000),
-            ("ddpg_control", "paper", 30_000),
-            ("xqc_control", "flash", 14_000),
-        )
-    ),
+    _preset(name, Score(experiment, env, steps, ONCE))
+    for experiment, name, env, steps in (
+        ("ppo_atari", "paper", "Breakout", 500_000),
+        ("impala_atari", "paper", "Breakout", 750_000),
+        ("impala_atari", "accelerator", "Breakout", 500_000),
+        ("pqn_atari", "accelerator", "Breakout", 500_000),
+        ("dqn_atari", "ram", "Breakout", 300_000),
+        ("dqn_atari", "accelerator", "Breakout", 300_000),
+        ("rainbow_atari", "", "Breakout", 200_000),
+        ("ppo_control", "paper", "Pendulum-v1", 300_000),
+        ("sac_control", "paper", "Pendulum-v1", 20_000),
+        ("td3_control", "paper", "Pendulum-v1", 30_000),
+        ("ddpg_control", "paper", "Pendulum-v1", 30_000),
+        ("xqc_control", "flash", "Pendulum-v1", 14_000),
+    )
 ]
-
 
 GOALS = [
     Score("sac_her", "FetchReach-v4", 20_000, published="-1.66 (Z, TQC)"),
@@ -278,6 +270,7 @@ _SMALL_SAC = "--agent.discount 0.98 --agent.network.hidden-sizes 128 128 --agent
 _EARTH = Score("sac_control", "HalfCheetah-v5", 40_000, flags=_SMALL_SAC, variant="earth")
 _HEAVY = replace(_EARTH, steps=10_000, flags=f"{_SMALL_SAC} --env-param gravity=15")
 TRANSFER = [
+    _preset("atari", Score("bc", "Breakout", 20_000, (2,), teacher="ppo_atari/Breakout")),
     Score("bc", CARTPOLE, 20_000, teacher="trpo_control/CartPole-v1"),
     Score("bc", "HalfCheetah-v5", 50_000, teacher="trpo_control/HalfCheetah-v5"),
     _EARTH,
@@ -302,6 +295,19 @@ _SHORT = Score("sac_control", "Walker2d-v5", 30_000, variant="short", label="alo
 OFFLINE = [
     *_offline("Hopper-v5", 50_000),
     *_offline("Walker2d-v5", 75_000),
+    *(
+        _preset(
+            "online",
+            replace(
+                _SHORT,
+                experiment=experiment,
+                label="online, from its offline run",
+                data="sac_control/Walker2d-v5-replay/seed11",
+                source=f"{experiment}/Walker2d-v5",
+            ),
+        )
+        for experiment in ("iql_offline", "rebrac_offline")
+    ),
     _SHORT,
     replace(
         _SHORT, variant="guided", label="guided by a data set", teacher="iql_offline/Walker2d-v5"
@@ -348,7 +354,6 @@ RANDOM_PLAY = [
         for env in (
             "Breakout",
             "Pendulum-v1",
-            "CartpoleSwingup-v1",
             "D1Basic-v1",
             "CoinrunEasy-v0",
             "StarpilotEasy-v0",

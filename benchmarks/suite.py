@@ -17,6 +17,7 @@ import numpy as np
 import tyro
 
 from benchmarks import records
+from benchmarks.calls import run_module
 from benchmarks.suite_tasks import PEERS, TASKS, Half, Task, earlier_flags
 from benchmarks.timing import write_json
 from jaxrl import load_study
@@ -34,13 +35,6 @@ KEPT = records.RESULTS / "suite.json"
 SEEDS = "1-3"
 
 
-def _python(*words: object, **options: Any) -> Any:
-    done = subprocess.run([sys.executable, "-m", *map(str, words)], **options)
-    if done.returncode:
-        sys.exit(done.returncode)  # it has said why
-    return done.stdout
-
-
 def _sweep(experiment: str, tasks: Sequence[Task], seeds: str, folder: Path, *flags: str) -> Rows:
     """Trains and scores tasks of one budget, and returns each one's scores by seed."""
     where = "--env", *(x.env for x in tasks), "--seeds", seeds, "--dir", folder
@@ -51,7 +45,7 @@ def _sweep(experiment: str, tasks: Sequence[Task], seeds: str, folder: Path, *fl
         for run in filter(has_progress, own):
             if changed := earlier_defaults(method, env, run):
                 sys.exit(f"error: {run} had another {', '.join(changed)}. Choose other --runs.")
-    _python("jaxrl", "sweep", experiment, *where, "--jobs", available_cpus(), "--", *shared)
+    run_module("jaxrl", "sweep", experiment, *where, "--jobs", available_cpus(), "--", *shared)
     rows: Rows = {}
     for env, own in runs.items():
         scores = load_study(folder / experiment / env).scores[experiment][env]
@@ -64,7 +58,7 @@ def _peer(experiment: str, task: Task, seed: int, folder: Path) -> float:
     """A peer's score. Its runs do not resume, but a finished one is not repeated."""
     if not (path := folder / f"{task.env}-seed{seed}.json").exists():
         words = *PEERS[experiment], task.env, task.steps, task.action_repeat, seed
-        said = _python("benchmarks.suite_peer", *words, stdout=subprocess.PIPE)
+        said = run_module("benchmarks.suite_peer", *words, stdout=subprocess.PIPE)
         write_json(path, {"mean_return": float(said.split()[-1])})
     return json.loads(path.read_text())["mean_return"]
 
@@ -107,7 +101,9 @@ def _compare(tasks: Sequence[Task], rows: Rows, runs: Path) -> None:
     """Writes a comparison of the runs in a folder, on the suite's scale."""
     lines = [f"{x.env},{rows[x.env]['random']},{x.mark}\n" for x in tasks if x.env in rows]
     (bounds := runs.with_name("bounds.csv")).write_text("".join(["env,low,high\n", *lines]))
-    _python("jaxrl", "compare", runs, "--normalise", bounds, "--out", runs.with_name("comparison"))
+    run_module(
+        "jaxrl", "compare", runs, "--normalise", bounds, "--out", runs.with_name("comparison")
+    )
 
 
 def main(
