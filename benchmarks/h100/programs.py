@@ -83,7 +83,7 @@ def _h100() -> Any:
     jax.config.update("jax_enable_compilation_cache", False)  # a hit would list no thunks
     jax.devices()  # loads the plugin
     topology = topologies.get_topology_desc("h100", "cuda", target_config=TARGET, topology="1x1x1")
-    return jax.sharding.SingleDeviceSharding(topology.devices[0])
+    return jax.sharding.make_single_device_sharding(topology.devices[0])
 
 
 def compile_for_h100(jitted: Any, *arguments: PyTree, thunks: bool = False) -> Program:

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias, cast
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from jaxrl.core import Array, PyTree
 from jaxrl.envs.batches import take
@@ -103,7 +103,7 @@ def _in_blocks(function: Function, device: Any) -> Callable[..., PyTree]:
     def each(policy: PyTree, blocks: PyTree, count: Array) -> PyTree:
         return scan_first(count, lambda _, x: (None, function(policy, *x)), None, blocks)[1]
 
-    return jax.jit(each, out_shardings=device and SingleDeviceSharding(device))
+    return jax.jit(each, out_shardings=device and make_single_device_sharding(device))
 
 
 @jax.jit

@@ -11,7 +11,7 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution
 
-from jaxrl.config import Operation
+from jaxrl.config import Config
 from jaxrl.errors import InputError, RunError
 from jaxrl.process.console import as_score, say
 from jaxrl.runs.checkpoints import latest_record
@@ -35,7 +35,7 @@ class Ladder:
     horizon: int  # of the schedules, which a rung must not shorten
 
     @staticmethod
-    def up_to(config: Operation, env: str, flags: tuple[str, ...], rungs: int) -> "Ladder":
+    def up_to(config: Config[Any], env: str, flags: tuple[str, ...], rungs: int) -> "Ladder":
         """Rungs that double up to a config's budget."""
         budget = Budget.of(config)
         steps = [max(budget.size >> x, 1) for x in reversed(range(rungs))]
