@@ -37,7 +37,8 @@ def choose_scale(choice: str, scores: Mapping[str, Sequence[float]]) -> Scale:
     """Builds the scale that --normalise names, from all methods' `scores` on each environment."""
     if scale := fixed_scale(choice, scores):
         return scale
-    others = [env for env in scores if env not in _human_bounds()]
+    human = _human_bounds()
+    others = [env for env in scores if env not in human]
     warning = (
         f"Scores are min-max and not human-normalised, as {', '.join(others)} is no Atari game "
         "with a human score. Check its name, or give --normalise."
