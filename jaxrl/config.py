@@ -199,6 +199,11 @@ class Config(Operation, Task, Generic[AgentConfigT]):
             f"keep-checkpoints must be at least 1, or all, not {self.keep_checkpoints}.",
         )
 
+    @property
+    def schedule_horizon(self) -> int:
+        """The step at which a new run's schedules end."""
+        return self.schedule_steps or self.last_step
+
 
 def config_type(agent_config: type) -> type[Config[Any]]:
     """`Config` with its agent's class filled in, for parsing flags and JSON."""

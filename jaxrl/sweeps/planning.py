@@ -100,8 +100,7 @@ def earlier_defaults(method: Method, env: str, run_dir: Path) -> dict[str, Any]:
 
 
 def _identity_if_new(config: Config[Any], spec: Spec) -> Identity:
-    schedule_steps = config.schedule_steps or config.last_step
-    return identity_of(replace(config, schedule_steps=schedule_steps), spec.masked)
+    return identity_of(replace(config, schedule_steps=config.schedule_horizon), spec.masked)
 
 
 def _require_one_schedule(jobs: Sequence[Job]) -> None:

@@ -87,7 +87,7 @@ class Run:
             self.folder.is_dir(),
             f"Host {hosts.rank} cannot see {self.folder}. Choose a --run-dir that all hosts share.",
         )
-        self.config = replace(config, schedule_steps=config.schedule_steps or config.last_step)
+        self.config = replace(config, schedule_steps=config.schedule_horizon)
         has_progress = admission.has_progress(self.folder)
         if config.fresh and (self.folder / CONFIG_FILE).exists():
             if has_progress:

@@ -39,7 +39,7 @@ class Ladder:
         """Rungs that double up to a config's budget."""
         budget = Budget.of(config)
         steps = [max(budget.size >> x, 1) for x in reversed(range(rungs))]
-        return Ladder(env, flags, budget.unit, steps, config.schedule_steps or config.last_step)
+        return Ladder(env, flags, budget.unit, steps, config.schedule_horizon)
 
     def flags_at(self, rung: int) -> tuple[str, ...]:
         """The flags that train up to a rung."""
