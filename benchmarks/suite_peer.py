@@ -6,6 +6,7 @@ import envpool
 import gymnasium
 import jax
 import numpy as np
+import torch
 import tyro
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
@@ -47,6 +48,7 @@ def main(library: str, agent: str, env: str, steps: int, action_repeat: int, see
         return VecMonitor(DummyVecEnv([lambda: OneOfEnvPool(env, action_repeat, seed)]))
 
     use_threads(1, env, 1)
+    torch.distributions.Distribution.set_default_validate_args(False)  # the same results, sooner
     model = make_model(library, agent, make(seed), pixels=False, seed=seed).learn(steps)
     print(evaluate_policy(model, make(SCORING_SEED), EPISODES)[0])
 
