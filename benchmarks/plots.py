@@ -10,10 +10,11 @@ import numpy as np
 
 from benchmarks import records
 from benchmarks.scores import SCORES
+from benchmarks.tables import PEERS
 from jaxrl.figures.canvas import drawing
 from jaxrl.figures.curves import shorten_counts
 
-LIBRARIES = {"jaxrl": "jaxrl", "sb3": "Stable-Baselines3", "sbx": "SBX"}
+LIBRARIES = {"jaxrl": "jaxrl"} | PEERS
 COLUMNS = 4  # of learning curves
 
 

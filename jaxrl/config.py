@@ -201,7 +201,7 @@ class Config(Operation, Task, Generic[AgentConfigT]):
 
     @property
     def schedule_horizon(self) -> int:
-        """The step at which a new run's schedules end."""
+        """The step at which the schedules end."""
         return self.schedule_steps or self.last_step
 
 

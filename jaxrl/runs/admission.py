@@ -104,7 +104,7 @@ def continued(run_dir: Path, config: Config[Any], spec: Spec, code: Code) -> Con
 def _require_learning(run_dir: Path, before: Config[Any], config: Config[Any], at: Record) -> None:
     """Refuses a larger budget whose new part would be trained at a learning rate of 0."""
     decays = getattr(config.agent, "learning_rate_schedule", "linear") == "linear"
-    end = config.schedule_steps or 0
+    end = config.schedule_horizon
     if config.total_episodes:
         past = (
             config.total_episodes > max(before.total_episodes or 0, at.episodes) and at.step >= end

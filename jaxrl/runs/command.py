@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxrl.config import Config, config_type
 from jaxrl.runs import agent_names, migrations, own_code, stored
-from jaxrl.runs.folder import Defaults, read_manifest
+from jaxrl.runs.folder import Defaults, Manifest, read_manifest
 from jaxrl.runs.identity import settings_of
 
 # Never taken from a folder: they say which run is meant, differ by seed, or name code to import.
@@ -42,11 +42,11 @@ class Command:
         It is unchanged if the run began otherwise, such as from another preset. A preset that
         nobody asked for gives way to a run that began without it.
         """
-        commands = filter(None, (self, self.without_preset))
-        return next(filter(None, (x._if_it_began(run_dir) for x in commands)), self)
+        commands, manifest = filter(None, (self, self.without_preset)), read_manifest(run_dir)
+        return next(filter(None, (x._if_it_began(run_dir, manifest) for x in commands)), self)
 
-    def _if_it_began(self, run_dir: Path) -> "Command | None":
-        manifest, agent = read_manifest(run_dir), type(self.defaults.agent)
+    def _if_it_began(self, run_dir: Path, manifest: Manifest) -> "Command | None":
+        agent = type(self.defaults.agent)
         if not manifest.defaults or manifest.agent != agent_names.name_of(agent):
             return None
         now = asdict(_plain(self.defaults))

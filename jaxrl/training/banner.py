@@ -55,9 +55,9 @@ def banner(setup: Setup, config: Config[Any]) -> list[str]:
             f"Warning: an image of {' x '.join(map(str, shape))} is flattened into an MLP. For "
             "convolutions, use --agent.network.torso nature, or an experiment for pixels."
         )
-    if config.total_episodes or config.last_step > (config.schedule_steps or 0):
+    if config.total_episodes or config.last_step > config.schedule_horizon:
         lines.append(
-            f"Schedules end at step {config.schedule_steps:,} and then hold their last value. "
+            f"Schedules end at step {config.schedule_horizon:,} and then hold their last value. "
             "A learning rate that falls to 0 learns nothing after that."
         )
     return lines

@@ -43,7 +43,7 @@ class Group:
         self.members = [Member(run, run.record, run.record.evaluation) for run in runs]
         self.seeds, self.axis = [run.config.seed for run in runs], SeedAxis(len(runs))
         self.config, self.started_trained = runs[0].config, runs[0].started_trained
-        self.first_step, self.horizon = self.step, self.config.schedule_steps or 1
+        self.first_step, self.horizon = self.step, self.config.schedule_horizon
         self.episodes = EpisodeTally(
             setup.spec.num_envs,
             setup.plan.restarts,
