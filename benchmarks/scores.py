@@ -68,7 +68,7 @@ class Score:
 
 def _preset(name: str, score: Score) -> Score:
     flags = f"--preset {name} {score.flags}".strip()
-    return replace(score, flags=flags, variant=name) if name else score
+    return replace(score, flags=flags, variant=name)
 
 
 ONCE = (1,)
@@ -215,23 +215,33 @@ PIXELS = [
     ),
 ]
 
+
+def _short(experiment: str, preset: str, env: str, steps: int, flags: str = "") -> Score:
+    return _preset(preset, Score(experiment, env, steps, ONCE, flags))
+
+
 # Short runs of the presets that no other table has. They show only that each one learns.
 PRESETS = [
-    _preset(name, Score(experiment, env, steps, ONCE))
-    for experiment, name, env, steps in (
-        ("ppo_atari", "paper", "Breakout", 500_000),
-        ("impala_atari", "paper", "Breakout", 750_000),
-        ("impala_atari", "accelerator", "Breakout", 500_000),
-        ("pqn_atari", "accelerator", "Breakout", 500_000),
-        ("dqn_atari", "ram", "Breakout", 300_000),
-        ("dqn_atari", "accelerator", "Breakout", 300_000),
-        ("rainbow_atari", "", "Breakout", 200_000),
-        ("ppo_control", "paper", "Pendulum-v1", 300_000),
-        ("sac_control", "paper", "Pendulum-v1", 20_000),
-        ("td3_control", "paper", "Pendulum-v1", 30_000),
-        ("ddpg_control", "paper", "Pendulum-v1", 30_000),
-        ("xqc_control", "flash", "Pendulum-v1", 14_000),
-    )
+    _short("ppo_atari", "paper", "Breakout", 500_000),
+    _short("impala_atari", "paper", "Breakout", 750_000),
+    _short("impala_atari", "accelerator", "Breakout", 500_000),
+    _short("impala_atari", "a3c", "Breakout", 500_000),
+    _short("pqn_atari", "paper", "Breakout", 500_000),
+    _short("pqn_atari", "accelerator", "Breakout", 500_000),
+    _short("dqn_atari", "paper", "Breakout", 800_000, "--schedule-steps 3e5"),
+    _short("dqn_atari", "ram", "Breakout", 300_000),
+    _short("dqn_atari", "accelerator", "Breakout", 300_000),
+    Score("rainbow_atari", "Breakout", 200_000, ONCE),
+    _short("rainbow_atari", "paper", "Breakout", 200_000),
+    replace(
+        _short("impala_atari", "a3c", "Qbert", 750_000, "--schedule-steps 5e7"),
+        published="random 164",
+    ),
+    _short("ppo_control", "paper", "Pendulum-v1", 300_000),
+    _short("sac_control", "paper", "Pendulum-v1", 20_000),
+    _short("td3_control", "paper", "Pendulum-v1", 30_000),
+    _short("ddpg_control", "paper", "Pendulum-v1", 30_000),
+    _short("xqc_control", "flash", "Pendulum-v1", 14_000),
 ]
 
 GOALS = [
