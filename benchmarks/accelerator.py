@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -32,7 +33,7 @@ MINUTES = 8.0
 GAMES = 20  # in a mean return
 TIMED_SECONDS = 10  # of training, at least
 POLL_SECONDS = 0.5
-TEST_SECONDS, BARE_SECONDS = 70, 20
+TEST_SECONDS, BARE_SECONDS = 90, 20
 
 
 class Case(NamedTuple):
@@ -53,7 +54,7 @@ _JAX = Case(
 )
 # The first four always have time. The others get what those leave.
 CASES = {
-    "pong": _PONG._replace(seconds=150, until=18),
+    "pong": _PONG._replace(seconds=130, until=18),
     "dqn": _DQN,
     "sac": _SAC,
     "jax": _JAX,
@@ -64,7 +65,9 @@ CASES = {
     "sac-plain": _SAC._replace(line=f"{_SAC.line} --replay-on host", branches=True),
     "jax-plain": _JAX._replace(branches=True),
 }
-TESTS = "-m", "pytest", "-q", "-n", "0", "tests/test_accelerators.py", "-k", "an_accelerator"
+# The tests mostly compile, so they run side by side. A TPU serves only one process.
+WORKERS = 0 if find_spec("libtpu") else 3
+TESTS = f"-m pytest -q -n {WORKERS} tests/test_accelerators.py -k an_accelerator".split()
 WITH_BRANCHES = """
 import runpy, sys
 from jaxrl.ops import switch

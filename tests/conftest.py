@@ -28,6 +28,7 @@ jax.config.update("jax_traceback_in_locations_limit", 1)  # lowering records eac
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share a GPU
 jax.devices()  # now no test can split the CPU for the tests after it
 
 os.fsync = lambda descriptor: None  # no test cuts the power, and a slow disk adds minutes

@@ -118,7 +118,6 @@ def test_an_accelerator_repeats_itself_when_asked(tmp_path, monkeypatch):
         "-m experiments.ppo_atari --repeatable --total-steps 256 --num-envs 4 "
         "--agent.rollout-length 32 --agent.network.torso impala --run-dir"
     )
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "false")  # each chooses its own kernels
     runs = [subprocess.Popen([sys.executable, *line.split(), tmp_path / x]) for x in "ab"]
     assert [run.wait() for run in runs] == [0, 0]
