@@ -15,7 +15,6 @@ from typing import Literal, NamedTuple
 
 import tyro
 
-from benchmarks.suite_tasks import earlier_flags
 from benchmarks.timing import software, write_json
 
 EPISODES = 20  # the latest training episodes, whose mean is the score
@@ -82,8 +81,7 @@ def race(command: Sequence[str], goal: float, patience: float = math.inf) -> Out
 
 
 def _command(library: str, env: Env, seed: int) -> list[str]:
-    name = GOALS[env].experiment
-    own = [f"experiments.{name}", *earlier_flags(name)]  # as the kept results were timed
+    own = [f"experiments.{GOALS[env].experiment}"]
     program = own if library == "jaxrl" else ["benchmarks.zoo_ppo", "--library", library]
     return [sys.executable, "-m", *program, "--env", env, "--seed", str(seed)]
 
