@@ -153,9 +153,6 @@ class ReplayBuffer(ABC):
             born = xp.maximum.accumulate(xp.where(reset, time, -first_age), axis=0)
             ages = xp.concatenate([first_age, xp.minimum(time - born, self._history)])
             age = self._put(age, rows, ages)
-        if self.goals:
-            ended = xp.concatenate([step.last[before], rollout.steps.last[:-1]])
-            episode = self._put(episode, rows, episode[before] + xp.cumsum(ended, axis=0))
 
         def put(columns: PyTree, rows: Any, values: PyTree) -> PyTree:
             return jax.tree.map(lambda x, new: self._put(x, rows, new), columns, values)
@@ -163,6 +160,9 @@ class ReplayBuffer(ABC):
         frames = jax.tree.map(lambda x: x[:, :, -1], self._stacks(rollout))
         step = put(step, rows, rollout.steps._replace(obs=frames))
         action, extras = put((action, extras), rows[:-1], (rollout.action, rollout.extras))
+        if self.goals:  # after both writes to `last`, or a GPU copies that column
+            ended = step.last[(rows - 1) % self.length]
+            episode = self._put(episode, rows, episode[before] + xp.cumsum(ended, axis=0))
         state = state._replace(columns=Row(step, action, extras, age, episode))
         return self._prioritise_new(state, cursor, len(reset)) if state.priorities else state
 
