@@ -257,7 +257,6 @@ def blocks() -> dict[str, str]:
         "headlines": headlines(runs),
         "accelerator": accelerator_speeds(_load("accelerator")["results"]),
         "speed": speeds(_load("throughput"), PEERS),
-        "bfloat16-speed": speeds(_load("throughput-bfloat16"), PEERS),
         "offline-speed": speeds(_load("throughput-offline"), {"d3rlpy": "d3rlpy"}),
         "loading": loading(_load("loading")),
         "jax-speed": speeds(_load("throughput-jax"), {"rejax": "rejax"}),
