@@ -74,10 +74,12 @@ def main(
     """
     task, results = ids.resolve(Task(env="Pong")), {}
     with ExitStack() as stack:
-        whole, even, odd = (
+        # Bare steps have a pool of their own: an actor's may be stepped by nothing else.
+        bare, whole, even, odd = (
             stack.enter_context(closing(make_pool(task, range(num_envs)[share], threads=threads)))
-            for share in (slice(None), slice(0, None, 2), slice(1, None, 2))
+            for share in (slice(None), slice(None), slice(0, None, 2), slice(1, None, 2))
         )
+        bare.reset()
         for way, compiled in ("compiled", True), ("from Python", False):
             shared = Transform(), np.float32(0), jax.random.key(0)
             actors = [
@@ -86,7 +88,7 @@ def main(
             ]
             rates = []
             for _ in range(turns + 1):
-                latency, own = _seconds_per_step(whole, length), []
+                latency, own = _seconds_per_step(bare, length), []
                 for actor in actors:
                     began = time.perf_counter()
                     actor.collect(latency)

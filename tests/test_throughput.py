@@ -1,10 +1,11 @@
-"""The speed benchmark runs on today's jaxrl."""
+"""The speed benchmarks run on today's jaxrl."""
 
+import json
 import time
 from contextlib import closing
 from dataclasses import replace
 
-from benchmarks import time_jaxrl
+from benchmarks import half_pools, time_jaxrl
 from benchmarks.rows import ROWS
 from benchmarks.timing import Contestant
 
@@ -23,3 +24,12 @@ def test_the_rest_between_turns_is_not_timed():
     last = contestant.intervals[-1]
     assert last.steps == 3 * row.rollout_size and last.seconds < 2
     assert 0.05 < last.collect_share < 1
+
+
+def test_half_pools_are_timed_beside_bare_steps_without_losing_step(tmp_path):
+    half_pools.main(num_envs=2, length=2, turns=1, out=(out := tmp_path / "results.json"))
+    results = json.loads(out.read_text())
+    assert [*results] == ["compiled", "from Python"]
+    for way in results.values():
+        [turn] = way["steps_per_second"]
+        assert way["ratio"] == turn["halves"] / turn["one pool"]
